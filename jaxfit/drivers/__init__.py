@@ -1,0 +1,1 @@
+"""Loops that run any solver. They know the protocol and no particular method."""

@@ -1,0 +1,42 @@
+"""The one loop over `step`, with or without a record of the path."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxfit.solvers.protocol import Solver, State
+from jaxfit.status import Status
+
+
+class History(NamedTuple):
+    """The start, then one row per step. Rows after the end repeat the last."""
+
+    x: Any
+    value: Array
+
+
+def run(solver: Solver, problem: Any, x: Array) -> Any:
+    """Step from `x` until the status is no longer `RUNNING`, and return that state."""
+    return lax.while_loop(
+        is_running, lambda state: solver.step(problem, state), solver.init(problem, x)
+    )
+
+
+def record(solver: Solver, problem: Any, x: Array, rows: int) -> tuple[Any, History]:
+    """`run`, with a history of `rows` rows, which must exceed the solver's `max_steps`."""
+
+    def advance(carry: tuple[State, History]) -> tuple[State, History]:
+        state, history = solver.step(problem, carry[0]), carry[1]
+        row = state.steps
+        return state, History(history.x.at[row].set(state.x), history.value.at[row].set(state.value))
+
+    state = solver.init(problem, x)
+    history = History(jnp.tile(state.x, (rows, 1)), jnp.full(rows, state.value))
+    state, history = lax.while_loop(lambda carry: is_running(carry[0]), advance, (state, history))
+    last = jnp.minimum(jnp.arange(rows), state.steps)
+    return state, History(history.x[last], history.value[last])
+
+
+def is_running(state: State) -> Array:
+    return state.status == Status.RUNNING

@@ -1,0 +1,76 @@
+"""Many solves at once: a tile of lanes under `vmap`, refilled as its solves finish."""
+
+import functools
+import os
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxfit.drivers.loop import is_running
+from jaxfit.solvers.protocol import Solver
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+def run_tiled(
+    solver: Solver,
+    problem_at: Callable[[Array], Any],
+    starts: Array,
+    count: Array,
+    lanes: int,
+    keep: Callable[[Any, Any], Array],
+    width: int,
+) -> Array:
+    """Solve `problem_at(i)` from `starts[i]` for each i < `count`; row i is `keep(problem, state)`.
+
+    A lane that finishes takes the next problem at once, so a slow solve holds up no
+    other, and each answer is independent of its neighbours. `count` is traced, so one
+    compilation serves every count up to `len(starts)`.
+    """
+    capacity = len(starts)
+
+    @jax.vmap
+    def begin(row: Array) -> Any:
+        row = jnp.minimum(row, count - 1)  # spare lanes repeat the last problem
+        return solver.init(problem_at(row), starts[row])
+
+    @jax.vmap
+    def step(row: Array, state: Any) -> tuple[Any, Array]:
+        problem = problem_at(jnp.minimum(row, count - 1))
+        state = solver.step(problem, state)
+        return state, keep(problem, state)
+
+    def advance(carry: tuple[Array, Any, Array]) -> tuple[Array, Any, Array]:
+        rows, states, kept = carry
+        states, answers = step(rows, states)
+        kept = kept.at[rows].set(answers, mode="drop", unique_indices=True)
+        done = ~is_running(states)
+        rows = jnp.where(done, rows.max() + jnp.cumsum(done, dtype=rows.dtype), rows)
+        refill = jax.vmap(lambda done, *pair: jax.tree.map(functools.partial(lax.select, done), *pair))
+        return rows, refill(done, begin(rows), states), kept
+
+    rows = jnp.arange(lanes, dtype=jnp.int32)
+    states = begin(rows)
+    kept = jnp.zeros((capacity, width), starts.dtype)
+    return lax.while_loop(lambda carry: carry[0].min() < count, advance, (rows, states, kept))[2]
+
+
+def core_count() -> int:
+    """The cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@functools.cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(core_count(), thread_name_prefix="jaxfit")
+
+
+def on_all_cores(work: Callable[[T], U], items: Iterable[T]) -> list[U]:
+    """`map` with one host thread per core: XLA runs a loop of small kernels on just one."""
+    items = list(items)
+    return list(map(work, items) if len(items) == 1 else _pool().map(work, items))

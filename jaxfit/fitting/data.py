@@ -1,0 +1,150 @@
+"""Checking measurements, and turning sigma, weights, masks and NaNs into one weight per point."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxfit.fitting.model import Layout, Model, broadcasts
+
+
+class Column(NamedTuple):
+    """One array that the user gave."""
+
+    name: str
+    values: np.ndarray
+    mask: np.ndarray | None = None
+
+
+def column(name: str, value: Any) -> Column:
+    """`value` as real numbers, in their own dtype and not copied."""
+    if type(value) is np.ndarray and value.dtype.kind == "f":
+        return Column(name, value)
+    try:
+        masked_rows = isinstance(value, list | tuple) and value and np.ndim(value[0])
+        array = np.ma.asarray(value) if masked_rows or np.ma.isMaskedArray(value) else np.asarray(value)
+        if array.dtype == object and value is not None:
+            array = array.astype(float)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be a rectangular array of numbers: {error}") from None
+    if array.dtype.kind not in "biuf":
+        remedy = {
+            "c": "stack its real and imaginary parts",
+            "M": "subtract a start and divide by a unit such as np.timedelta64(1, 's')",
+            "m": "divide by a unit such as np.timedelta64(1, 's')",
+        }.get(array.dtype.kind, "convert it first")
+        raise TypeError(f"{name} must hold real numbers, not {array.dtype}: {remedy}")
+    mask = np.ma.getmaskarray(array) if np.ma.is_masked(array) else None
+    return Column(name, np.asarray(array), mask)
+
+
+def variables(model: Model, x: Any) -> tuple[Layout, list[Column]]:
+    """The arrays in `x` that the model can read, and how they were arranged."""
+    layout: Layout
+    if type(x) is not np.ndarray and isinstance(x, Mapping):
+        layout = tuple(filter(model.reads, x))
+        columns = [column(f"x[{key!r}]", x[key]) for key in layout]
+    elif isinstance(x, tuple) and any(map(np.ndim, x)):
+        layout, columns = len(x), [column(f"x[{i}]", part) for i, part in enumerate(x)]
+    else:
+        layout, columns = None, [column("x", x)]
+    for name, values, _ in columns:
+        if values.dtype.kind in "iu" and values.size and not resolves(values, np.dtype(float)):
+            raise ValueError(f"{name} varies too little for float64 to hold: subtract its first value")
+    return layout, columns
+
+
+def resolves(values: np.ndarray, dtype: np.dtype) -> bool:
+    """Whether `dtype` holds the variation in `values` to about five digits, or exactly."""
+    low, high = np.fmin.reduce(values, None).item(), np.fmax.reduce(values, None).item()
+    largest, limits = max(-low, high), np.finfo(dtype)
+    exact = values.dtype.kind != "f" and largest <= 2 / float(limits.eps)
+    return exact or not largest * float(limits.eps) > 1e-5 * (high - low) > 0
+
+
+def spread_column(sigma: Any, weights: Any, shape: tuple[int, ...]) -> Column | None:
+    """Whichever of sigma and weights was given."""
+    if sigma is None and weights is None:
+        return None
+    if sigma is not None and weights is not None:
+        raise ValueError("give sigma (true standard deviations) or weights (relative), not both")
+    spread = column("weights", weights) if sigma is None else column("sigma", sigma)
+    if not broadcasts(spread.values.shape, shape):
+        raise ValueError(
+            f"{spread.name} has shape {spread.values.shape}, but y has shape {shape}: give a "
+            "scalar or one value per point (or, for one per fit of a batch, add a last axis of 1)"
+        )
+    return spread
+
+
+def omits(nan_policy: str) -> bool:
+    if nan_policy not in ("raise", "omit"):
+        raise ValueError(f'nan_policy must be "raise" or "omit", not {nan_policy!r}')
+    return nan_policy == "omit"
+
+
+# Called with the column, which of its entries are bad, what they are, and the remedy.
+OnFault = Callable[[Column, np.ndarray, str, str], None]
+
+
+def raise_fault(source: Column, bad: np.ndarray, what: str, remedy: str) -> None:
+    raise ValueError(f"{source.name} has {what}{first_index(bad, ' (first at index {})')}: {remedy}")
+
+
+def first_index(bad: np.ndarray, template: str) -> str:
+    """`template` filled with the first true index of `bad`, or nothing for a scalar."""
+    index = tuple(np.argwhere(bad)[0].tolist())
+    return template.format(index[0] if len(index) == 1 else index) if index else ""
+
+
+def root_weights(
+    y: Column, x: Sequence[Column], spread: Column | None, omit: bool, on_fault: OnFault
+) -> np.ndarray | None:
+    """What each residual is multiplied by: zero for a point left out, None if all are one.
+
+    Every column must broadcast to `y`. A bad value at a point left out is no fault.
+    """
+    columns = [y, *x] if spread is None else [y, *x, spread]
+    unclean = [c for c in columns if c.mask is not None or not np.isfinite(c.values).all()]
+    if spread is None and not unclean:
+        return None
+    dropped: Any = np.False_
+    if spread and spread.name == "weights":
+        dropped = spread.values == 0
+    for source in unclean:
+        if source.mask is not None:
+            dropped = dropped | source.mask
+        if omit:
+            dropped = dropped | np.isnan(source.values)
+
+    def forbid(source: Column, bad: np.ndarray, what: str, remedy: str) -> None:
+        if bad.any() and (bad := bad & ~dropped).any():
+            on_fault(source, bad, what, remedy)
+
+    for source in unclean:
+        forbid(source, np.isnan(source.values), "NaN entries", 'drop them with nan_policy="omit"')
+        forbid(source, np.isinf(source.values), "infinite entries", "values must be finite; mask them")
+    roots: Any = 1.0
+    if spread:
+        forbid(spread, spread.values < 0, "negative entries", "correct or mask them")
+        with np.errstate(all="ignore"):
+            if spread.name == "sigma":
+                forbid(spread, spread.values == 0, "zero entries", "it must be positive; correct or mask them")
+                roots = np.divide(1.0, spread.values, dtype=float)
+            else:
+                roots = np.sqrt(spread.values, dtype=float)
+    return np.where(dropped, 0.0, roots) if dropped.any() else np.asarray(roots)
+
+
+def weight_totals(roots: np.ndarray | None, points: int) -> tuple[Any, Any]:
+    """The number of points used and Σ log(root weight), along the last axis."""
+    if roots is None:
+        return points, 0.0
+    roots = np.atleast_1d(roots)
+    repeats, used = points // roots.shape[-1], roots > 0
+    return used.sum(-1) * repeats, np.log(np.where(used, roots, 1)).sum(-1) * repeats
+
+
+def filled(source: Column) -> np.ndarray:
+    """The values with NaN under the mask, so that what is hidden there can reach no result."""
+    return source.values if source.mask is None else np.where(source.mask, np.nan, source.values)

@@ -1,0 +1,209 @@
+"""`fit` and `fit_batch`."""
+
+import functools
+import math
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+import jax
+import numpy as np
+
+from jaxfit.fitting import data
+from jaxfit.fitting.batch import Batch, as_rows
+from jaxfit.fitting.data import Column
+from jaxfit.fitting.kernel import NORM, ROUNDING, STATUS, STEPS, Pass, Vectors
+from jaxfit.fitting.model import Curve, Model, Shape, as_model, broadcasts
+from jaxfit.fitting.parameters import parameters
+from jaxfit.fitting.passes import settle
+from jaxfit.fitting.report import failure_counts
+from jaxfit.fitting.result import FitError, FitResult, FitWarning
+from jaxfit.fitting.single import solve_one
+from jaxfit.solvers import LevenbergMarquardt
+from jaxfit.status import Status
+
+_FLOAT64 = np.dtype(np.float64)
+_BATCH_TOLERANCE = 1e-8
+
+
+def fit(
+    model: str | Callable[..., Any] | Model,
+    x: Any,
+    y: Any,
+    p0: Mapping[str, Any] | Sequence[Any] | np.ndarray | None = None,
+    *,
+    sigma: Any = None,
+    weights: Any = None,
+    bounds: Mapping[str, Any] | None = None,
+    fixed: Mapping[str, Any] | None = None,
+    loss: str = "l2",
+    nan_policy: str = "raise",
+    max_steps: int = LevenbergMarquardt.max_steps,
+) -> FitResult:
+    """Fit a model to data: minimise Σ wᵢ(model(x)ᵢ − yᵢ)².
+
+    Args:
+        model: A function `f(x, a, b, ...)` in `jax.numpy`, an expression, or a `Model`.
+        x: An array, or a tuple or mapping of arrays.
+        y: The measurements, in the shape that the model returns.
+        p0: Starting values, by name or in order. A missing one is the function's default, or 1.
+        sigma: True standard deviations of `y`: w = 1/σ², and the covariance is not rescaled.
+        weights: Relative inverse variances w. A point with zero weight is left out.
+        bounds: `(lower, upper)` by name, with None for an open side.
+        fixed: Values by name for the parameters that are not to be fitted.
+        loss: `"l2"`.
+        nan_policy: `"raise"`, or `"omit"` to leave out points with a NaN. Masks are honoured.
+        max_steps: The most trial steps in one attempt.
+
+    Raises:
+        ValueError, TypeError: For bad input, naming the argument.
+        FitError: If the fit does not converge.
+
+    Example:
+        >>> x = np.linspace(0, 4, 20)
+        >>> result = jf.fit("a*exp(-k*x)", x, 3 * np.exp(-0.5 * x), bounds={"k": (0, None)})
+        >>> round(result.params["k"], 9)
+        0.5
+    """
+    model, careful = as_model(model), _careful_pass(loss, max_steps)
+    layout, variables = data.variables(model, x)
+    measured = data.column("y", y)
+    shape = measured.values.shape
+    names = model.names(layout, p0)
+    unknowns = parameters(names, model.defaults, p0, bounds, fixed)
+    spread = data.spread_column(sigma, weights, shape)
+    curve = _curve(model, names, layout, variables, tuple([c.values.shape for c in variables]), shape)
+
+    screened = variables if curve.pointwise else [c for source in variables for c in _per_point(source, shape)]
+    roots = data.root_weights(measured, screened, spread, data.omits(nan_policy), data.raise_fault)
+    flat_roots = roots if roots is None or roots.ndim < 2 and len(shape) < 2 else np.broadcast_to(roots, shape).ravel()
+    points, log_weights = data.weight_totals(flat_roots, measured.values.size)
+    if points < len(unknowns.free):
+        raise ValueError(
+            f"y has {points} usable points, fewer than the {len(unknowns.free)} free parameters: "
+            "add data, or fix some parameters"
+        )
+
+    inputs = [*map(data.filled, variables), *curve.captured]
+    summary = solve_one(curve, unknowns, inputs, measured.values, roots, careful)
+    result = FitResult(model, unknowns, summary, points, log_weights, sigma is not None)
+    if summary[STATUS]:
+        _raise_failure(result, x, variables, roots, shape)
+    return result
+
+
+def fit_batch(
+    model: str | Callable[..., Any] | Model,
+    x: Any,
+    y: Any,
+    p0: Mapping[str, Any] | Sequence[Any] | np.ndarray | None = None,
+    *,
+    sigma: Any = None,
+    weights: Any = None,
+    bounds: Mapping[str, Any] | None = None,
+    fixed: Mapping[str, Any] | None = None,
+    loss: str = "l2",
+    nan_policy: str = "raise",
+    max_steps: int = LevenbergMarquardt.max_steps,
+) -> FitResult:
+    """`fit` for every row of `y`, of shape (..., n), at once and on all cores.
+
+    `x`, `sigma` and `weights` have shape (n,) if shared and (..., n) if not. Each value in
+    `p0`, `bounds` and `fixed` is a scalar or has shape (...). A bad or unconverged row
+    fails alone: `success` is false, its estimates are NaN, and one `FitWarning` gives the count.
+
+    Example:
+        >>> x, rates = np.linspace(0, 4, 20), np.array([[0.5, 1.0], [1.5, 2.0]])
+        >>> maps = jf.fit_batch("a*exp(-k*x)", x, 3 * np.exp(-rates[..., None] * x))
+        >>> maps.params["k"].round(6).tolist()
+        [[0.5, 1.0], [1.5, 2.0]]
+    """
+    model, careful = as_model(model), _careful_pass(loss, max_steps)._replace(tolerance=_BATCH_TOLERANCE)
+    layout, variables = data.variables(model, x)
+    measured = data.column("y", y)
+    shape = measured.values.shape
+    if len(shape) < 2:
+        raise ValueError(f"y has shape {shape}, but a batch needs (..., points): use fit for one curve")
+    batch, length = shape[:-1], shape[-1]
+    names = model.names(layout, p0)
+    unknowns = parameters(names, model.defaults, p0, bounds, fixed, batch)
+    if length < len(unknowns.free):
+        raise ValueError(
+            f"y has {length} points on its last axis, fewer than the {len(unknowns.free)} free "
+            "parameters: add data, or fix some parameters"
+        )
+    spread = data.spread_column(sigma, weights, shape)
+    if spread:
+        spread = as_rows(spread._replace(values=np.atleast_1d(spread.values)), batch)
+    variables = [as_rows(source, batch) for source in variables]
+    curve = _curve(model, names, layout, variables, tuple(c.values.shape[1:] for c in variables), (length,))
+
+    rows = Batch(unknowns, as_rows(measured, batch), variables, spread, data.omits(nan_policy))
+    summary = settle(functools.partial(rows.run, curve, _FLOAT64), unknowns, np.arange(math.prod(batch)), careful)
+    failed = summary[:, STATUS] != Status.CONVERGED
+    summary[failed, STEPS + 1 :] = np.nan
+    totals = rows.points.reshape(batch), rows.log_weights.reshape(batch)
+    result = FitResult(model, unknowns, summary.reshape(*batch, summary.shape[1]), *totals, sigma is not None)
+    if failed.any():
+        count = f"{failed.sum()} of {failed.size} fits failed, and their results are NaN"
+        warnings.warn("\n  ".join([count, *failure_counts(result.status)]), FitWarning, stacklevel=2)
+    return result
+
+
+def _careful_pass(loss: str, max_steps: int) -> Pass:
+    if not jax.config.jax_enable_x64:  # type: ignore[attr-defined]
+        raise ValueError(
+            "fitting needs float64, but JAX's 64-bit mode is off: unset JAX_ENABLE_X64, or call "
+            'jax.config.update("jax_enable_x64", True)'
+        )
+    if loss != "l2":
+        raise ValueError(f'loss must be "l2", not {loss!r}')
+    if not isinstance(max_steps, int | np.integer) or max_steps < 1:
+        raise ValueError(f"max_steps must be a positive integer, not {max_steps!r}")
+    return Pass(True, True, max_steps)
+
+
+def _curve(
+    model: Model, names: tuple[str, ...], layout: Any, variables: list[Column], shapes: tuple[Shape, ...], wanted: Shape
+) -> Curve:
+    """Trace the model, and refuse an output that would only broadcast against y."""
+    curve = model.curve(names, layout, shapes, _FLOAT64)
+    constant = curve.shape in ((), (1,)) and all(broadcasts(shape, wanted) for shape in shapes)
+    if curve.shape != wanted and not constant:
+        given = ", ".join(f"{c.name} of shape {shape}" for c, shape in zip(variables, shapes, strict=True))
+        raise ValueError(
+            f"the model returns shape {curve.shape} for {given}, but y has shape {wanted} for one fit: "
+            "make the lengths agree, flatten a column with .ravel(), or use fit_batch for many curves"
+        )
+    return curve
+
+
+def _per_point(source: Column, shape: Shape) -> list[Column]:
+    """The parts of x that line up with y: all of it, or each row of a stack of variables."""
+    name, values, mask = source
+    if broadcasts(values.shape, shape):
+        return [source]
+    if values.shape[1:] == shape:
+        return [Column(f"{name}[{i}]", row, None if mask is None else mask[i]) for i, row in enumerate(values)]
+    if (bad := ~np.isfinite(data.filled(source))).any():
+        data.raise_fault(source, bad, "NaN, infinite or masked entries", "remove them before fitting")
+    return []
+
+
+def _raise_failure(result: FitResult, x: Any, variables: list[Column], roots: Any, shape: Shape) -> NoReturn:
+    if result.status == Status.NOT_FINITE:
+        bad = np.broadcast_to(~np.isfinite(result.predict(x)) & (roots is None or roots > 0), shape)
+        if bad.any():
+            places = [
+                f"{name} = {np.broadcast_to(values, shape)[bad][0]:g}"
+                for name, values, _ in variables
+                if broadcasts(values.shape, shape)
+            ]
+            start = [f"{name} = {value:g}" for name, value in result.params.items()]
+            raise ValueError(
+                f"the model is not finite at p0{data.first_index(bad, ', at data index {}')} "
+                f"({', '.join(places + start)}): change the start, or leave out that point"
+            )
+    # The errors of a point that is not stationary mean nothing.
+    Vectors.of(result._summary, len(result._parameters.free)).unit_stderr[:] = np.nan
+    raise FitError(result)

@@ -1,0 +1,232 @@
+"""What a fit returns."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxfit.fitting.batch import as_rows
+from jaxfit.fitting.data import filled, variables
+from jaxfit.fitting.kernel import NORM, RANK, ROUNDING, STATUS, STEPS, Vectors
+from jaxfit.fitting.model import Model
+from jaxfit.fitting.parameters import Parameters
+from jaxfit.fitting.report import report
+from jaxfit.status import Status
+from jaxfit.tracing.program import Program
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class FitResult:
+    """The estimates of `fit`, or of `fit_batch` with the batch's leading axes on every field.
+
+    With r the weighted residuals, n points and J = ∂r/∂params, the covariance is
+    s²(JᵀJ)⁻¹, where s = 1 if `sigma` was given and s² = rss/dof otherwise.
+
+    Example:
+        >>> result = jf.fit("a*x + b", [0, 1, 2, 3], [1.1, 2.9, 5.1, 6.9])
+        >>> round(result.params["a"], 3), round(result.stderr["a"], 3), result.dof
+        (1.96, 0.057, 2)
+    """
+
+    model: Model
+    _parameters: Parameters
+    _summary: np.ndarray
+    _points: Any
+    _log_weights: Any
+    _noise_known: bool
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """All parameters, in the order of `covariance`."""
+        return self._parameters.names
+
+    @property
+    def fixed(self) -> tuple[str, ...]:
+        """The parameters that were not fitted."""
+        return tuple(name for i, name in enumerate(self.names) if i not in self._parameters.free)
+
+    @cached_property
+    def params(self) -> dict[str, Any]:
+        """The estimates by name."""
+        return self._by_name(self._with_fixed(self._vectors.x, self._parameters.start))
+
+    @cached_property
+    def stderr(self) -> dict[str, Any]:
+        """Standard errors by name: infinite if undetermined, NaN on a bound, zero if fixed."""
+        return self._by_name(self._with_fixed(self._stderr, 0.0))
+
+    @cached_property
+    def covariance(self) -> np.ndarray:
+        """Shape (..., p, p), in the order of `names`. Its diagonal is `stderr` squared."""
+        size, free = len(self.names), np.array(self._parameters.free)
+        full = np.zeros((*self._batch, size, size))
+        with np.errstate(all="ignore"):
+            scaled = self._vectors.correlation * self._stderr[..., None] * self._stderr[..., None, :]
+            full[..., free[:, None], free] = scaled
+            full[..., free, free] = self._stderr**2
+        return full
+
+    @cached_property
+    def at_bound(self) -> dict[str, Any]:
+        """Whether each parameter ended on a bound."""
+        held = np.isnan(self._vectors.unit_stderr) & np.asarray(self.success)[..., None]
+        return self._by_name(self._with_fixed(held, False))
+
+    @cached_property
+    def undetermined(self) -> dict[str, Any]:
+        """Whether the data leave each parameter free to take other values."""
+        return self._by_name(self._with_fixed(np.isinf(self._vectors.unit_stderr), False))
+
+    @cached_property
+    def status(self) -> Any:
+        """A `Status`, or for a batch an array of their integers."""
+        codes = self._summary[..., STATUS]
+        return codes.astype(np.int8) if self._batch else Status(int(codes))
+
+    @cached_property
+    def success(self) -> Any:
+        """Whether the estimates are a stationary point."""
+        return self.status == Status.CONVERGED
+
+    @property
+    def steps(self) -> Any:
+        """Trial steps, over all attempts."""
+        return self._count(self._summary[..., STEPS])
+
+    @property
+    def points(self) -> Any:
+        """The number of points that were fitted."""
+        return self._count(self._points)
+
+    @property
+    def dof(self) -> Any:
+        """Points, less the independent parameters that are neither fixed nor on a bound."""
+        return self._count(self._points - self._summary[..., RANK])
+
+    @property
+    def rss(self) -> Any:
+        """Σr², the weighted residual sum of squares: χ² if `sigma` was given."""
+        with np.errstate(over="ignore"):
+            return self._plain(self._summary[..., NORM] ** 2)
+
+    @property
+    def log_likelihood(self) -> Any:
+        """The Gaussian log-likelihood at the estimates, constants included."""
+        n = self._points
+        with np.errstate(all="ignore"):
+            log_variance = 2 * np.log(self._summary[..., NORM]) - np.log(n)
+            misfit = self.rss if self._noise_known else n * (log_variance + 1)
+        return self._plain(self._log_weights - (misfit + n * math.log(2 * math.pi)) / 2)
+
+    @property
+    def aic(self) -> Any:
+        """2k − 2·log_likelihood, where k counts an estimated noise level too."""
+        return self._plain(2 * self._estimated - 2 * self.log_likelihood)
+
+    @property
+    def bic(self) -> Any:
+        """k·log(points) − 2·log_likelihood, with k as in `aic`."""
+        return self._plain(self._estimated * np.log(np.maximum(self._points, 1)) - 2 * self.log_likelihood)
+
+    def predict(self, x: Any) -> np.ndarray:
+        """The model at `x`, given as for the fit. A batch's leading axes come first."""
+        layout, columns = variables(self.model, x)
+        if self.model.names(layout, self.names) != self.names:
+            raise ValueError("x must have the same variables as in the fit")
+        if self._batch:
+            inputs = [filled(as_rows(source, self._batch)) for source in columns]
+        else:
+            inputs = [filled(source)[None] for source in columns]
+        curve = self.model.curve(self.names, layout, tuple(a.shape[1:] for a in inputs), np.dtype(float))
+        values = np.reshape([self.params[name] for name in self.names], (len(self.names), -1))
+        inputs = [a.astype(float, copy=False) for a in inputs]
+        predicted = np.array(_predictor(curve.program)(curve.scalars, values, inputs, curve.captured), float)
+        # A constant model still has a value at each point.
+        shape = curve.shape or (np.broadcast_shapes(*(a.shape[1:] for a in inputs)) if curve.pointwise else ())
+        predicted = predicted.reshape(len(predicted), *[1] * (len(shape) + 1 - predicted.ndim), *predicted.shape[1:])
+        return np.broadcast_to(predicted, (len(predicted), *shape)).reshape(self._batch + shape).copy()
+
+    def __repr__(self) -> str:
+        return report(self)
+
+    @property
+    def _batch(self) -> tuple[int, ...]:
+        return self._summary.shape[:-1]
+
+    @cached_property
+    def _vectors(self) -> Vectors:
+        return Vectors.of(self._summary, len(self._parameters.free))
+
+    @cached_property
+    def _stderr(self) -> np.ndarray:
+        unit = self._vectors.unit_stderr
+        if self._noise_known:
+            return unit
+        summary = self._summary.T
+        dof = np.transpose(self._points) - summary[RANK]
+        # An exact fit is exact only to rounding. With no points to spare, the noise is unknown.
+        noise = np.hypot(summary[NORM], summary[ROUNDING] + 1e-300)
+        with np.errstate(divide="ignore", over="ignore", invalid="ignore"):
+            return (unit.T * (noise / np.sqrt(dof))).T
+
+    @property
+    def _estimated(self) -> Any:
+        on_bounds = np.isnan(self._vectors.unit_stderr).sum(-1)
+        return self._summary[..., RANK] + on_bounds + (not self._noise_known)
+
+    def _with_fixed(self, values: np.ndarray, others: Any) -> np.ndarray:
+        """Widen the last axis from the free parameters to all."""
+        if values.shape[-1] == len(self.names):
+            return values
+        full = np.empty((math.prod(self._batch), len(self.names)), values.dtype)
+        full[:] = others
+        full = full.reshape(*self._batch, len(self.names))
+        full[..., self._parameters.free] = values
+        if self._batch and values.dtype != bool:
+            full[~self.success] = np.nan
+        return full
+
+    def _by_name(self, values: np.ndarray) -> dict[str, Any]:
+        each = np.moveaxis(values, -1, 0).copy() if self._batch else values.tolist()
+        return dict(zip(self.names, each, strict=True))
+
+    def _plain(self, value: Any) -> Any:
+        return np.asarray(value) if self._batch else np.asarray(value).item()
+
+    def _count(self, value: Any) -> Any:
+        return self._plain(np.nan_to_num(value).astype(int))
+
+
+class FitError(RuntimeError):
+    """A fit did not converge. `result` holds its last state, which is no answer."""
+
+    def __init__(self, result: FitResult) -> None:
+        super().__init__(result)
+        self.result = result
+
+    def __str__(self) -> str:
+        status, values = self.result.status, self.result.params.items()
+        where = ", ".join(f"{name} = {value:.6g}" for name, value in values)
+        return f"the fit did not converge ({status.name}): {status.advice}. It stopped at {where}"
+
+
+class FitWarning(RuntimeWarning):
+    """Some fits of a batch failed."""
+
+
+@functools.lru_cache(maxsize=64)
+def _predictor(program: Program) -> Callable[..., Any]:
+    @jax.jit
+    def predict(scalars: Any, values: Any, inputs: list[Any], captured: list[Any]) -> Any:
+        def one(values: Any, inputs: list[Any]) -> Any:
+            return program(scalars, [*values, *inputs, *captured])[0]
+
+        axes = [None if len(a) == 1 else 0 for a in inputs]
+        return jax.vmap(one, (1, axes))(values, [a[0] if len(a) == 1 else a for a in inputs])
+
+    return predict

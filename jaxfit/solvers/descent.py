@@ -1,0 +1,244 @@
+"""The step that every least-squares method shares: evaluate, judge, test, propose.
+
+A method supplies only its proposal and the rule that adapts its `control` (a
+damping, a radius or a step length). Each `step` evaluates the function once, at the
+pending trial. The first trial is the start, so the function is compiled only once.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxfit.linalg import Gram, Linearisation, Solved, Triangle, diagonal
+from jaxfit.solvers.protocol import static
+from jaxfit.solvers.residuals import Residuals
+from jaxfit.status import Status
+
+_LEAST_GAIN = 1e-4
+# Steps without measurable progress before a nearly stationary point is accepted, and
+# before any other is given up. The second lets the damping cross the whole float range.
+_SETTLED, _STALLED = 8, 60
+
+
+class DescentState(NamedTuple):
+    x: Array
+    value: Array
+    steps: Array
+    status: Array
+    model: Linearisation  # [J r] at x
+    scale: Array  # D: a running maximum of the column norms that halves each step
+    trial: Array
+    predicted: Array  # the relative decrease of ‖r‖² expected at `trial`
+    control: Array
+    rejections: Array  # in a row
+    least_offset: Array  # since the objective last fell measurably
+    idle: Array  # steps since the last progress
+
+
+@dataclass(frozen=True, kw_only=True)
+class Descent(ABC):
+    """Settings of every least-squares solver.
+
+    With P the projection on the columns of J that no bound holds, ‖Pr‖ is the length
+    of the Gauss–Newton step in the metric of the data, and s² = ‖r‖²/(n − p).
+
+    Attributes:
+        tolerance: Stop when ‖Pr‖ ≤ tolerance·s, which puts every parameter within
+            that many standard errors of the stationary point, or when ‖Pr‖ is below
+            the rounding error of r, which is what makes the stop follow the dtype.
+        max_steps: The most trials.
+        careful: Use QR and decide rank. Otherwise use normal equations, which are
+            several times faster, and end as `ILL_CONDITIONED` where they do not suffice.
+    """
+
+    tolerance: float = 1e-9
+    max_steps: int = 2000
+    careful: bool = static(True)
+
+    @abstractmethod
+    def adapt(self, state: DescentState, gain: Array, measurable: Array) -> Array:
+        """The next `control`, given the ratio of actual to predicted decrease."""
+
+    @abstractmethod
+    def propose(self, state: DescentState, model: Linearisation, free: Array) -> Solved:
+        """A step on unit columns that moves the `free` parameters."""
+
+    @abstractmethod
+    def first_control(self, x: Array, model: Linearisation) -> Array | float:
+        """The `control` for the first proposal."""
+
+    def bend(self, problem: Residuals, state: DescentState, inverse: Array) -> DescentState:
+        """A correction to the pending trial."""
+        return state
+
+    def init(self, problem: Residuals, x: Array) -> DescentState:
+        if problem.bounds is not None:
+            x = jnp.clip(x, *problem.bounds)
+        size = x.size + 1
+        zero, infinity = jnp.zeros((), x.dtype), jnp.full((), jnp.inf, x.dtype)
+        form = Triangle if self.careful else Gram
+        return DescentState(
+            x=x,
+            value=infinity,
+            steps=jnp.int32(-1),
+            status=jnp.int32(Status.RUNNING),
+            model=form(jnp.zeros(size, x.dtype), jnp.zeros((size, size), x.dtype)),
+            scale=jnp.zeros_like(x),
+            trial=x,
+            predicted=zero,
+            control=zero,
+            rejections=zero,
+            least_offset=infinity,
+            idle=jnp.int32(0),
+        )
+
+    def step(self, problem: Residuals, state: DescentState) -> DescentState:
+        state, improved = self._judge(problem, state, problem.linearise(state.trial, self.careful))
+        free = state.model.norms[:-1] > 0
+        if problem.bounds is not None:
+            lower, upper = problem.bounds
+            gradient = state.model.gradient
+            free &= ~((state.x <= lower) & (gradient >= 0) | (state.x >= upper) & (gradient <= 0))
+        return self._test(problem, self._propose(problem, state, free), free, improved)
+
+    def _judge(
+        self, problem: Residuals, state: DescentState, candidate: Linearisation
+    ) -> tuple[DescentState, Array]:
+        """Accept or reject the trial. Also say whether the objective fell measurably."""
+        first = state.steps < 0
+        finite = jnp.isfinite(candidate.norms.sum())
+        actual = 1 - (candidate.norms[-1] / state.model.norms[-1]) ** 2
+        # Near the answer the decrease drowns in rounding long before the gradient does.
+        # Adding the rounding error to both sides then takes the gain to one.
+        slack = _slack(problem, state)
+        gain = (actual + slack) / (state.predicted + slack)
+        gain = jnp.where(finite & (state.predicted > 0), gain, -1)
+        accepted = first | (gain > _LEAST_GAIN)
+        gain = jnp.where(accepted, gain, -1)
+        control = self.adapt(state, gain, state.predicted > slack)
+        moved = (
+            state.trial,
+            jnp.minimum(state.value, candidate.norms[-1] ** 2 / 2),
+            candidate,
+            jnp.maximum(candidate.norms[:-1], state.scale / 2),
+        )
+        stayed = state.x, state.value, state.model, state.scale
+        x, value, model, scale = jax.tree.map(lambda a, b: jnp.where(accepted, a, b), moved, stayed)
+        state = state._replace(
+            x=x,
+            value=value,
+            steps=state.steps + 1,
+            model=model,
+            scale=scale,
+            control=jnp.where(first, self.first_control(x, model), control).astype(x.dtype),
+            rejections=jnp.where(accepted, 0, state.rejections + 1),
+        )
+        return state, first | accepted & (actual > slack)
+
+    def _propose(self, problem: Residuals, state: DescentState, free: Array) -> DescentState:
+        model, x = state.model, state.x
+        unit = step_unit(model)
+        solved = self.propose(state, model, free)
+        step = solved.step
+        trial = x + step * unit
+        if problem.bounds is not None:
+            # Pin the parameters that cross a bound there, and solve again for the rest.
+            clipped = jnp.clip(trial, *problem.bounds)
+            pinned = clipped != trial
+            shift = jnp.where(pinned, (clipped - x) / unit, 0)
+            solved = self.propose(state, model.shifted(shift), free & ~pinned)
+            wanted = jnp.where(pinned, clipped, x + solved.step * unit)
+            trial = jnp.clip(wanted, *problem.bounds)
+            step = jnp.where(pinned | (trial != wanted), (trial - x) / unit, solved.step)
+        state = state._replace(trial=trial, predicted=model.decrease(step))
+        state = self.bend(problem, state, solved.inverse)
+        # What is left after a near-total cancellation is noise: the answer may be zero.
+        cancelled = jnp.abs(state.trial) < 16 * jnp.finfo(x.dtype).eps * jnp.abs(x)
+        trial = jnp.where(cancelled, 0, state.trial)
+        if problem.bounds is not None:
+            trial = jnp.clip(trial, *problem.bounds)
+        return state._replace(trial=trial)
+
+    def _test(
+        self, problem: Residuals, state: DescentState, free: Array, improved: Array
+    ) -> DescentState:
+        """Set the status from the undamped step, which no damping can make look small."""
+        model, x = state.model, state.x
+        newton = model.solve(free)
+        size = model.norms[-1]
+        offset = newton.offset * size
+        noise = size * jax.lax.rsqrt(jnp.maximum(problem.count - x.size, 1).astype(x.dtype))
+        converged = offset <= jnp.maximum(self.tolerance * noise, rounding(problem, state))
+
+        progress = improved | (offset < 0.9 * state.least_offset)
+        idle = jnp.where(progress, 0, state.idle + 1)
+        near = (newton.offset**2 <= _slack(problem, state)) | (
+            offset <= jnp.maximum(1e-4 * noise, rounding(problem, state, ulps=2000))
+        )
+        converged |= near & (idle >= _SETTLED)
+        stalled = idle >= _STALLED
+
+        if self.careful:
+            # Where J is singular at a minimum, ‖Pr‖ stays large as the gradient vanishes.
+            flat = jnp.all(~free | (model.gradient**2 <= _slack(problem, state)))
+            converged |= stalled & flat
+            doubt = jnp.all(model.norms[:-1] == 0) & (size > 0), Status.PLATEAU
+        else:
+            # Save an evaluation when one more small step, at the rate seen, is enough.
+            move = newton.step * step_unit(model)
+            rate = jnp.clip(offset / state.least_offset, 0.01, 1)
+            closing = (offset * rate <= self.tolerance * noise) & (state.steps > 0)
+            closing &= jnp.all(jnp.abs(move) <= 1e-5 * jnp.abs(x))
+            closed = x + move if problem.bounds is None else jnp.clip(x + move, *problem.bounds)
+            x = jnp.where(closing & ~converged, closed, x)
+            converged |= closing
+            doubt = ~_normal_equations_suffice(problem, state, newton), Status.ILL_CONDITIONED
+
+        status = jnp.where(state.steps >= self.max_steps, Status.MAX_STEPS, Status.RUNNING)
+        status = jnp.where(stalled, Status.STALLED, status)
+        status = jnp.where(converged, jnp.where(*doubt, Status.CONVERGED), status)
+        status = jnp.where(jnp.isfinite(model.norms.sum()), status, Status.NOT_FINITE)
+        return state._replace(
+            x=x,
+            status=status.astype(jnp.int32),
+            least_offset=jnp.where(progress, offset, state.least_offset),
+            idle=idle,
+        )
+
+
+def step_unit(model: Linearisation) -> Array:
+    """‖r‖/‖Jᵢ‖, which turns a step on unit columns into a change of x."""
+    return jnp.where(model.norms[:-1] > 0, model.norms[-1] / model.norms[:-1], 1)
+
+
+def damping_weights(state: DescentState) -> Array:
+    """D on unit columns, kept small enough to square."""
+    norms = state.model.norms[:-1]
+    largest = jnp.finfo(norms.dtype).max ** 0.25
+    return jnp.where(norms > 0, jnp.minimum(state.scale / norms, largest), 1)
+
+
+def rounding(problem: Residuals, state: DescentState, ulps: float = 2) -> Array:
+    """The change in r when the data and each parameter move by a few units in the last place."""
+    terms = jnp.sum(jnp.abs(state.x) * state.model.norms[:-1]) + problem.magnitude
+    # Parameters that run off to huge, cancelling values must not excuse a bad fit.
+    most = jnp.where(problem.magnitude > 0, 1e-4 * problem.magnitude, jnp.inf)
+    return jnp.minimum(ulps * jnp.finfo(terms.dtype).eps * terms, most)
+
+
+def _slack(problem: Residuals, state: DescentState) -> Array:
+    """The relative rounding error of ‖r‖²."""
+    return rounding(problem, state) / state.model.norms[-1] + 8 * jnp.finfo(state.x.dtype).eps
+
+
+def _normal_equations_suffice(problem: Residuals, state: DescentState, newton: Solved) -> Array:
+    """Whether no square underflowed and the inverse kept about half of its digits."""
+    limits = jnp.finfo(state.x.dtype)
+    smallest = limits.tiny**0.5 / limits.eps
+    inflation = diagonal(newton.inverse)
+    sound = (inflation >= 0) & (inflation < limits.eps**-0.55) & (state.model.norms[:-1] > smallest)
+    return sound.all() & (state.model.norms[-1] + rounding(problem, state) > smallest)

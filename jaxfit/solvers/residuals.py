@@ -1,0 +1,89 @@
+"""A least-squares problem over a flat vector, as the solvers see it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxfit.linalg import Gram, Linearisation, Triangle, matmul
+
+# Beyond this, tracing one derivative for each parameter costs more than it saves.
+_MOST_SEPARATE_PARAMETERS = 32
+
+
+@dataclass(frozen=True)
+class Residuals:
+    """Minimise ½‖function(x)‖² subject to lower ≤ x ≤ upper.
+
+    Attributes:
+        function: Maps x of shape (p,) to residuals of shape (n,).
+        count: How many residuals are real, not padding or masked.
+        bounds: `(lower, upper)`, each of shape (p,), or None.
+        magnitude: The norm of the data inside the residuals, or zero if unknown.
+        separate: `function` also takes a list of scalars. Differentiating by one at
+            a time then skips every term that does not depend on it.
+        mend: Replace derivatives that are not finite by differences.
+    """
+
+    function: Callable[[Any], Array]
+    count: Array | int
+    bounds: tuple[Array, Array] | None = None
+    magnitude: Array | float = 0.0
+    separate: bool = False
+    mend: bool = True
+
+    def linearise(self, x: Array, careful: bool) -> Linearisation:
+        form = Triangle if careful else Gram
+        return form.scale(form.compress(self.columns(x)))
+
+    def columns(self, x: Array) -> Sequence[Array] | Array:
+        """The p + 1 columns of [J r] at x."""
+        if self.separate and x.size <= _MOST_SEPARATE_PARAMETERS:
+            values = list(jnp.unstack(x))
+            pairs = [self._partial(values, i) for i in range(x.size)]
+            columns = [slope for _, slope in pairs] + [pairs[0][0]]
+            return self._mended(x, jnp.stack(columns)) if self.mend else columns
+        jacobian, residual = jax.jacfwd(lambda x: (self.function(x),) * 2, has_aux=True)(x)
+        stacked = jnp.vstack([jacobian.T, residual])
+        return self._mended(x, stacked) if self.mend else stacked
+
+    def curvature(self, x: Array, velocity: Array, norms: Array) -> Array:
+        """Jᵀr″ on columns divided by `norms`, with r″ the second derivative along `velocity`."""
+
+        def slope(x: Array) -> Array:
+            return jax.jvp(self.function, (x,), (velocity,))[1]
+
+        bend = jax.jvp(slope, (x,), (velocity,))[1] / norms[-1]
+        jacobian = jax.jacfwd(self.function)(x) / norms[:-1]
+        # This only bends a trial that is then evaluated, so a 0·∞ entry can be left out.
+        return matmul(*(jnp.where(jnp.isfinite(a), a, 0) for a in (bend, jacobian)))
+
+    def _partial(self, values: list[Array], i: int) -> tuple[Array, Array]:
+        def along(value: Array) -> Array:
+            return self.function([*values[:i], value, *values[i + 1 :]])
+
+        return jax.jvp(along, (values[i],), (jnp.ones_like(values[i]),))
+
+    def _mended(self, x: Array, columns: Array) -> Array:
+        """Difference the entries where the chain rule met 0·∞. A steep slope stays steep."""
+        residual = columns[-1]
+        size = jnp.where(x == 0, 1, jnp.abs(x)) * jnp.finfo(x.dtype).eps ** (1 / 3)
+
+        def differenced(_: tuple[Array, Array]) -> tuple[Array, Array]:
+            points = x + jnp.stack([jnp.diag(size), -jnp.diag(size)])
+            if self.bounds is not None:
+                points = jnp.clip(points, *self.bounds)
+            values = jax.vmap(jax.vmap(self.function))(points)
+            moves = jnp.sum(points - x, -1, keepdims=True)
+            # One-sided where the other side is outside the function's domain.
+            valid = jnp.isfinite(values)
+            values, moves = jnp.where(valid, values, residual), jnp.where(valid, moves, 0)
+            slopes = jnp.vstack([(values[0] - values[1]) / (moves[0] - moves[1]), residual])
+            return jnp.array(False), jnp.where(jnp.isfinite(columns), columns, slopes)
+
+        # Unlike `cond`, a loop that runs at most once is skipped under `vmap` too.
+        needed = jnp.isfinite(residual).all() & ~jnp.isfinite(columns).all()
+        return lax.while_loop(lambda carry: carry[0], differenced, (needed, columns))[1]

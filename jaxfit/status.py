@@ -1,0 +1,51 @@
+"""How a solve ended. Compiled code carries the integer; people read the advice."""
+
+from enum import IntEnum
+
+
+class Status(IntEnum):
+    """The outcome of a solve. Only `CONVERGED` is a success.
+
+    Example:
+        >>> Status(2).name
+        'STALLED'
+    """
+
+    RUNNING = -1
+    CONVERGED = 0
+    MAX_STEPS = 1
+    STALLED = 2
+    NOT_FINITE = 3
+    PLATEAU = 4
+    ILL_CONDITIONED = 5
+    BAD_DATA = 6
+
+    @property
+    def advice(self) -> str:
+        """What happened, and what to do about it."""
+        return _ADVICE[self]
+
+
+_ADVICE = {
+    Status.RUNNING: "the solve has not finished",
+    Status.CONVERGED: "the point is stationary",
+    Status.MAX_STEPS: (
+        "the step limit was reached; start closer, or check for a parameter "
+        "that is running off to infinity"
+    ),
+    Status.STALLED: (
+        "no step improves a point that is not stationary; start closer, and check "
+        "that the function is smooth there"
+    ),
+    Status.NOT_FINITE: "the function or its derivative is not finite at the start",
+    Status.PLATEAU: (
+        "a parameter has no effect here, though it has elsewhere; start it where "
+        "the function responds to it"
+    ),
+    Status.ILL_CONDITIONED: (
+        "the fast setting cannot vouch for this answer; use the careful one"
+    ),
+    Status.BAD_DATA: (
+        "the data, start or bounds are invalid, or there are fewer points than parameters"
+    ),
+}

@@ -1,0 +1,1 @@
+"""Users' functions as programs that can be compared, so that compiled code is safe to reuse."""

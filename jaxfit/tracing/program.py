@@ -1,0 +1,173 @@
+"""A traced function, split into a comparable program and the constants that it captured.
+
+`jit` keyed on a function returns a stale answer once a global that it reads changes,
+and compiles again for every new lambda. Keyed on a `Program` it does neither.
+"""
+
+import os
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend import core
+
+from jaxfit.tracing.powers import SAFE_RULES
+
+_JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+
+
+class Slot(NamedTuple):
+    """Where an operand comes from."""
+
+    kind: str  # "input", "scalar", "result", or "literal"
+    at: Any  # a position, or the literal's value
+    dtype: np.dtype
+
+
+class Instruction(NamedTuple):
+    primitive: core.Primitive
+    params: dict[str, Any]
+    operands: tuple[Slot, ...]
+    results: tuple[int, ...]
+
+
+class Program:
+    """Straight-line code. Two programs are equal only if they compute the same function."""
+
+    def __init__(self, instructions: Sequence[Instruction], outputs: Sequence[Slot]) -> None:
+        self.instructions, self.outputs = tuple(instructions), tuple(outputs)
+        self._key = (
+            tuple((i.primitive, _params_key(i), *i[2:]) for i in instructions),
+            self.outputs,
+        )
+        self._hash = hash(self._key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Program) and self._key == other._key
+
+    def __call__(self, scalars: Array, inputs: Sequence[Any], safe: bool = False) -> list[Array]:
+        """Evaluate. With `safe`, powers get derivatives that are zero where 0·∞ would be NaN."""
+        results: dict[int, Any] = {}
+        sources: dict[str, Any] = {"input": inputs, "scalar": scalars, "result": results}
+
+        def read(slot: Slot) -> Array:
+            if slot.kind == "literal":
+                return np.asarray(slot.at, slot.dtype)  # type: ignore[return-value]
+            value = sources[slot.kind][slot.at]
+            return value if value.dtype == slot.dtype else value.astype(slot.dtype)
+
+        for primitive, params, slots, names in self.instructions:
+            operands = [read(slot) for slot in slots]
+            if primitive is lax.select_n_p:  # pointwise programs drop their broadcasts
+                operands = jnp.broadcast_arrays(*operands)
+            if safe and primitive in SAFE_RULES and slots[0].dtype.kind == "f":
+                answer = SAFE_RULES[primitive](*operands)
+            else:
+                answer = primitive.bind(*operands, **primitive.get_bind_params(params))
+            results.update(zip(names, answer if primitive.multiple_results else [answer], strict=True))
+        return [jnp.asarray(read(slot)) for slot in self.outputs]
+
+
+class Traced(NamedTuple):
+    """`program(scalars, [*arguments, *arrays])` equals the function of `arguments`."""
+
+    program: Program
+    scalars: np.ndarray  # the float literals, so that changing one compiles nothing
+    arrays: list[Any]  # captured arrays, which may be tracers
+    outputs: list[Any]  # the shape and dtype of each output
+
+
+def trace(function: Callable[..., Any], *arguments: Any) -> Traced:
+    """Run `function` on placeholders shaped like `arguments`, bypassing JAX's trace cache."""
+    closed = jax.make_jaxpr(lambda *values: function(*values))(*arguments)
+    instructions: list[Instruction] = []
+    scalars: list[float] = []
+    arrays: list[Any] = []
+    count = 0
+
+    def inline(closed: Any, operands: Sequence[Slot]) -> list[Slot]:
+        nonlocal count
+        jaxpr = closed.jaxpr
+        slots = dict(zip(jaxpr.invars, operands, strict=True))
+        for variable, value in zip(jaxpr.constvars, closed.consts, strict=True):
+            slots[variable] = Slot("input", len(inputs) + len(arrays), variable.aval.dtype)
+            arrays.append(value)
+
+        def read(atom: Any, is_exponent: bool = False) -> Slot:
+            if not isinstance(atom, core.Literal):
+                return slots[atom]
+            value, dtype = np.asarray(atom.val), atom.aval.dtype
+            if value.ndim:
+                arrays.append(value)
+                return Slot("input", len(inputs) + len(arrays) - 1, dtype)
+            # XLA turns these powers into products and roots, if it can see them.
+            if dtype.kind != "f" or (is_exponent and value in (-1, -0.5, 0.5, 2, 3)):
+                return Slot("literal", value.item(), dtype)
+            scalars.append(value.item())
+            return Slot("scalar", len(scalars) - 1, dtype)
+
+        for equation in jaxpr.eqns:
+            primitive = equation.primitive
+            power = primitive is lax.pow_p
+            operands = [read(atom, power and i == 1) for i, atom in enumerate(equation.invars)]
+            if primitive is core.primitives.jit_p:
+                results = inline(equation.params["jaxpr"], operands)
+            else:
+                names = tuple(range(count, count + len(equation.outvars)))
+                count += len(names)
+                instructions.append(Instruction(primitive, equation.params, tuple(operands), names))
+                dtypes = (variable.aval.dtype for variable in equation.outvars)
+                results = [Slot("result", *pair) for pair in zip(names, dtypes, strict=True)]
+            slots.update(zip(equation.outvars, results, strict=True))
+        return [read(atom) for atom in jaxpr.outvars]
+
+    inputs = [Slot("input", i, aval.dtype) for i, aval in enumerate(closed.in_avals)]
+    outputs = inline(closed, inputs)
+    return Traced(Program(instructions, outputs), np.array(scalars), arrays, closed.out_avals)
+
+
+def _params_key(equation: Any) -> Hashable:
+    params = dict(equation.params)
+    if equation.primitive is core.primitives.custom_jvp_call_p:
+        # JAX's own rules are pure. A user's may read anything, so it never compares equal.
+        source = params["jvp_jaxpr_fun"].debug_info.func_src_info or ""
+        params["jvp_jaxpr_fun"] = source if f" at {_JAX_FOLDER}" in source else object()
+    return tuple((name, _value_key(value)) for name, value in params.items())
+
+
+def _value_key(value: Any) -> Hashable:
+    """A key by content. Anything whose behaviour is hidden gets a key that matches nothing."""
+    if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
+        return _jaxpr_key(getattr(value, "jaxpr", value)), _value_key(getattr(value, "consts", ()))
+    if isinstance(value, tuple | list):
+        return tuple(map(_value_key, value))
+    if isinstance(value, jax.core.Tracer) or (callable(value) and not isinstance(value, _PLAIN)):
+        return object()
+    if hasattr(value, "__array__") and not isinstance(value, type):
+        array = np.asarray(value)
+        return array.shape, array.dtype, array.tobytes()
+    return value if isinstance(value, Hashable) else object()
+
+
+_PLAIN = type, jax.sharding.Mesh, jax.sharding.AbstractMesh  # callable, but only data
+
+
+def _jaxpr_key(jaxpr: Any) -> Hashable:
+    numbers: dict[Any, int] = {}
+
+    def name(atom: Any) -> Hashable:
+        if isinstance(atom, core.Literal):
+            return _value_key(np.asarray(atom.val))
+        return numbers.setdefault(atom, len(numbers)), atom.aval
+
+    return (
+        tuple(map(name, [*jaxpr.constvars, *jaxpr.invars])),
+        tuple((e.primitive, _params_key(e), *map(name, [*e.invars, *e.outvars])) for e in jaxpr.eqns),
+        tuple(map(name, jaxpr.outvars)),
+    )
