@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from scipy.optimize import curve_fit
 
 
 class Problem(NamedTuple):
@@ -64,3 +65,15 @@ SPECTRUM = Problem(
     (-5, 5), 200, (3.0, -1.0, 0.6, 2.0, 1.5, 0.9, 0.4), (2.5, -0.8, 0.8, 2.4, 1.7, 0.7, 0.2), 0.05,
 )  # fmt: skip
 SMALL = [DECAY, PEAK, RINGDOWN, DOUBLET]
+LARGE = [*SMALL, SPECTRUM]
+
+
+def ours(fit, model, x, y, start):
+    """Estimates and standard errors through the public call."""
+    result = fit(model, x, y, start)
+    return list(result.params.values()), list(result.stderr.values())
+
+
+def with_scipy(function, x, y, start):
+    estimates, covariance = curve_fit(function, x, y, start)
+    return estimates, np.sqrt(np.diag(covariance))

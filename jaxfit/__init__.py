@@ -1,18 +1,40 @@
 """Fit models to data on JAX."""
 
+import importlib
 import os
+from types import ModuleType
 
 import jax
+
+from jaxfit import solvers
+from jaxfit.fitting.front import fit, fit_batch
+from jaxfit.fitting.model import Model
+from jaxfit.fitting.result import FitError, FitResult, FitWarning
+from jaxfit.solve import Solution, least_squares
+from jaxfit.status import Status
 
 # In float32, thirty consecutive Unix seconds are one number. This is our only side effect.
 if "JAX_ENABLE_X64" not in os.environ:
     jax.config.update("jax_enable_x64", True)
 
-from jaxfit import solvers
-from jaxfit.solve import Solution, least_squares
-from jaxfit.status import Status
-from jaxfit.fitting.front import fit, fit_batch
-from jaxfit.fitting.model import Model
-from jaxfit.fitting.result import FitError, FitResult, FitWarning
+__all__ = [
+    "FitError",
+    "FitResult",
+    "FitWarning",
+    "Model",
+    "Solution",
+    "Status",
+    "fit",
+    "fit_batch",
+    "least_squares",
+    "solvers",
+]
 
-__all__ = ["FitError", "FitResult", "FitWarning", "Model", "Solution", "Status", "fit", "fit_batch", "least_squares", "solvers"]
+# Loaded on first use, so that a plain fit does not wait for their imports.
+_LAZY_MODULES = ("basis", "linear", "losses", "uncertainty")
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name not in _LAZY_MODULES:
+        raise AttributeError(f"module 'jaxfit' has no attribute {name!r}")
+    return importlib.import_module(f"jaxfit.{name}")

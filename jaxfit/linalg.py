@@ -5,14 +5,15 @@ dimensionless, uᵢ = δᵢ‖Jᵢ‖/‖r‖, and nothing depends on units. The
 plain array operations: LAPACK's call overhead exceeds their whole cost under `vmap`.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-# Up to this many columns, loops are unrolled and products are summed pair by pair.
-FEW_COLUMNS = 9
+MOST_PAIRED_COLUMNS = 9
 
 
 def matmul(a: Array, b: Array) -> Array:
@@ -43,22 +44,31 @@ class Solved(NamedTuple):
 
 
 class Gram(NamedTuple):
-    """Normal equations: cheap to accumulate, but they square the condition number."""
+    """Normal equations: cheap to accumulate, but they square the condition number.
+
+    Every array may have a last axis of lanes, one for each of a tile of problems.
+    """
 
     norms: Array  # (p + 1,): ‖Jᵢ‖, then ‖r‖
     matrix: Array  # (p + 1, p + 1): [J r]ᵀ[J r] on unit columns
 
     @staticmethod
     def compress(columns: Sequence[Array] | Array) -> Array:
-        """Reduce the p + 1 columns of [J r], each of shape (n,), to a square."""
-        size = len(columns)
-        if size > FEW_COLUMNS:
+        """Reduce the p + 1 columns of [J r], each of shape (n,) or (lanes, n), to a square."""
+        size, shape = len(columns), columns[0].shape
+        if size > MOST_PAIRED_COLUMNS:
             stacked = jnp.asarray(columns)
-            return matmul(stacked, stacked.T)
+            return jnp.einsum("i...n,j...n->ij...", stacked, stacked, precision="highest")
+        if (
+            len(shape) == 1 and shape[0] <= 256
+        ):  # one kernel is slower than many, but compiles sooner
+            stacked = lax.optimization_barrier(jnp.asarray(columns))
+            return jnp.sum(stacked * stacked[:, None], -1)
+        columns = lax.optimization_barrier(list(columns))  # or each kernel recomputes them
         pairs = [(i, j) for i in range(size) for j in range(i + 1)]
-        sums = {(i, j): lax.reduce_sum(columns[i] * columns[j], (0,)) for i, j in pairs}
+        sums = {(i, j): jnp.sum(columns[i] * columns[j], -1) for i, j in pairs}
         entries = [sums[max(i, j), min(i, j)] for i in range(size) for j in range(size)]
-        return jnp.stack(entries).reshape(size, size)
+        return lax.optimization_barrier(jnp.stack(entries)).reshape(size, size, *shape[:-1])
 
     @staticmethod
     def merge(squares: Array) -> Array:
@@ -78,35 +88,40 @@ class Gram(NamedTuple):
 
     def decrease(self, step: Array) -> Array:
         """‖r‖² − ‖r + Ju‖²."""
-        return -jnp.sum(step * (self.gradient + self.shifted(step).gradient))
+        return -total(step * (2 * self.gradient + total(self.matrix[:-1, :-1] * step[:, None])))
 
     def shifted(self, step: Array) -> Self:
         """The same model with r + Ju for r. Only the last row is kept up to date."""
-        row = jnp.sum(self.matrix * jnp.append(step, 1), 1)
+        row = self.matrix[-1] + total(self.matrix[:-1] * step[:, None])
         return self._replace(matrix=jnp.concatenate([self.matrix[:-1], row[None]]))
 
     def solve(self, free: Array, ridge: Array | float = 0.0) -> Solved:
         """Invert by Gauss–Jordan sweeps. A singular matrix gives a huge or NaN inverse."""
-        size = free.size
-        index = jnp.arange(size)
+        size, lanes = len(free), free.shape[1:]
         both = free & free[:, None]
-        damping = jnp.where(index == index[:, None], ridge, 0)
-        normal = jnp.where(both, self.matrix[:-1, :-1] + damping, index == index[:, None])
+        rows, columns = np.indices((size, size, *[1] * len(lanes)), np.int32, sparse=True)[:2]
+        normal = jnp.where(both, self.matrix[:-1, :-1], 0)
+        normal = jnp.where(rows == columns, jnp.where(free, normal + ridge, 1), normal)
 
-        def sweep(k: int | Array, a: Array) -> Array:
-            row = jnp.where(index == k, -1, a[k])
-            rest = jnp.where((index == k) | (index[:, None] == k), 0, a)
-            return rest - row * (1 / a[k, k]) * row[:, None]
+        def sweep(k: Array | int, a: Array) -> Array:
+            row = lax.dynamic_index_in_dim(a, k, allow_negative_indices=False)
+            pivot = lax.dynamic_index_in_dim(row, k, 1, allow_negative_indices=False)
+            row = jnp.where(columns == k, -1, row)
+            return jnp.where((rows == k) | (columns == k), 0, a) - row * (1 / pivot) * row.swapaxes(
+                0, 1
+            )
 
-        if size < FEW_COLUMNS:
+        if lanes and size < MOST_PAIRED_COLUMNS:
+            swept = normal
             for k in range(size):
-                normal = sweep(k, normal)
+                swept = sweep(k, lax.optimization_barrier(swept))
+            swept = lax.optimization_barrier(swept)
         else:
-            normal = lax.fori_loop(0, size, sweep, normal)
-        inverse = jnp.where(both, -normal, 0)
-        step = -jnp.sum(inverse * self.gradient, 1)
-        offset = jnp.sqrt(jnp.abs(jnp.sum(step * self.gradient)))
-        return Solved(step, inverse, offset, free.sum(), jnp.zeros_like(free))
+            swept = lax.fori_loop(np.int32(0), np.int32(size), sweep, normal)
+        inverse = jnp.where(both, -swept, 0)
+        step = -total(inverse * self.gradient[:, None])
+        offset = jnp.sqrt(jnp.abs(total(step * self.gradient)))
+        return Solved(step, inverse, offset, total(free.astype(step.dtype)), jnp.zeros_like(free))
 
 
 class Triangle(NamedTuple):
@@ -182,7 +197,7 @@ class Triangle(NamedTuple):
         # An entry of a null vector counts if it exceeds what rounding could put there.
         involved = jnp.abs(work[:-1, -size:]) > tolerance * jnp.sqrt(diagonal(inverse))
         dependent = jnp.any(involved & dropped[:, None], 0)
-        rank = jnp.sum(free & ~dropped)
+        rank = jnp.sum(free & ~dropped, dtype=dtype)
         return Solved(work[-1, -size:], inverse, jnp.sqrt(removed), rank, dependent)
 
 
@@ -190,5 +205,13 @@ Linearisation = Gram | Triangle
 
 
 def diagonal(square: Array) -> Array:
-    """A strided slice, which fuses with its neighbours where `jnp.diagonal` gathers."""
-    return lax.slice(square.reshape(-1), (0,), (square.size,), (len(square) + 1,))
+    """Of the first two axes: a slice, which fuses with its neighbours where a gather cannot."""
+    flat = square.reshape(-1, *square.shape[2:])
+    return lax.slice_in_dim(flat, 0, len(flat), len(square) + 1)
+
+
+def total(a: Array) -> Array:
+    """The sum over the first axis. Across lanes, XLA vectorises additions but not a reduction."""
+    if a.ndim > 1 and len(a) <= MOST_PAIRED_COLUMNS:
+        return lax.optimization_barrier(functools.reduce(lax.add, jnp.unstack(a)))
+    return jnp.sum(a, 0)

@@ -127,12 +127,14 @@ def _solve(
 @functools.lru_cache(maxsize=64)
 def _compiled(plan: _Plan) -> Callable[..., Solution]:
     @jax.jit
-    def solve(solver: Solver, x0: Any, bounds: Any, scalars: Array, arrays: list[Array]) -> Solution:
+    def solve(
+        solver: Solver, x0: Any, bounds: Any, scalars: Array, arrays: list[Array]
+    ) -> Solution:
         start, unravel = ravel_pytree(x0)
         limits = None if bounds is None else tuple(ravel_pytree(side)[0] for side in bounds)
 
         def function(x: Array) -> list[Array]:
-            return plan.program(scalars, [*jax.tree.leaves(unravel(x)), *arrays])
+            return plan.program(scalars, [*jax.tree.leaves(unravel(x)), *arrays], forward=True)
 
         problem = plan.make_problem(function, start, limits)
         if plan.history_rows:
@@ -157,7 +159,7 @@ def _trace(function: Callable[..., Any], x0: Any, args: Any) -> tuple[Traced, li
 
     def call(*values: Array) -> Any:
         given = iter(values)
-        x, args = structure.unflatten(next(given) if other is None else other for other in others)
+        x, args = jax.tree.unflatten(structure, [next(given) if o is None else o for o in others])
         return function(x, *args)
 
     state = snapshot((function, others))
@@ -199,7 +201,7 @@ def _like(x0: Any, side: Any, default: float) -> Any:
         return jax.tree.map(functools.partial(spread, bound), part)
 
     try:
-        if jax.tree.structure(x0).num_nodes == 1:
+        if isinstance(x0, np.ndarray | Array):
             return spread(side, x0)
         return jax.tree.map(lambda b, part: fill(part, b), side, x0, is_leaf=lambda b: b is None)
     except ValueError as error:

@@ -42,9 +42,7 @@ _ADVICE = {
         "a parameter has no effect here, though it has elsewhere; start it where "
         "the function responds to it"
     ),
-    Status.ILL_CONDITIONED: (
-        "the fast setting cannot vouch for this answer; use the careful one"
-    ),
+    Status.ILL_CONDITIONED: ("the fast setting cannot vouch for this answer; use the careful one"),
     Status.BAD_DATA: (
         "the data, start or bounds are invalid, or there are fewer points than parameters"
     ),

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxfit.linalg import Linearisation, diagonal
+from jaxfit.linalg import Solved, diagonal
 
 
 class Errors(NamedTuple):
@@ -13,14 +13,13 @@ class Errors(NamedTuple):
 
     stderr: Array  # (p,), for unit noise: infinite if undetermined, NaN if held
     correlation: Array  # (p, p): NaN beside an error that is not finite
-    rank: Array  # of the columns that are not held
 
 
-def errors(model: Linearisation, held: Array) -> Errors:
-    """The errors at a solution, with the `held` parameters, of shape (p,), kept where they are."""
-    norms = model.norms[:-1]
-    solved = model.solve(~held & (norms > 0))
+def errors(norms: Array, solved: Solved, on_bound: Array) -> Errors:
+    """The errors from the column norms and the undamped solve at a solution."""
     spread = jnp.sqrt(diagonal(solved.inverse))
-    spread = jnp.where(held, jnp.nan, jnp.where(solved.dependent | (norms == 0), jnp.inf, spread))
-    known = jnp.where(jnp.isfinite(spread), spread, jnp.nan)
-    return Errors(spread / norms, solved.inverse / known / known[:, None], solved.rank)
+    unknown = jnp.where(on_bound, jnp.nan, jnp.inf)
+    known = ~solved.dependent & (spread > 0)
+    reciprocal = jnp.where(known, 1 / spread, jnp.nan)
+    stderr = jnp.where(known, spread / norms, unknown)
+    return Errors(stderr, solved.inverse * reciprocal * reciprocal[:, None])

@@ -29,7 +29,9 @@ def record(solver: Solver, problem: Any, x: Array, rows: int) -> tuple[Any, Hist
     def advance(carry: tuple[State, History]) -> tuple[State, History]:
         state, history = solver.step(problem, carry[0]), carry[1]
         row = state.steps
-        return state, History(history.x.at[row].set(state.x), history.value.at[row].set(state.value))
+        return state, History(
+            history.x.at[row].set(state.x), history.value.at[row].set(state.value)
+        )
 
     state = solver.init(problem, x)
     history = History(jnp.tile(state.x, (rows, 1)), jnp.full(rows, state.value))

@@ -25,6 +25,7 @@ def run_tiled(
     lanes: int,
     keep: Callable[[Any, Any], Array],
     width: int,
+    tile_of: Callable[..., Any] | None = None,
 ) -> Array:
     """Solve `problem_at(i)` from `starts[i]` for each i < `count`; row i is `keep(problem, state)`.
 
@@ -32,32 +33,31 @@ def run_tiled(
     other, and each answer is independent of its neighbours. `count` is traced, so one
     compilation serves every count up to `len(starts)`.
     """
-    capacity = len(starts)
 
-    @jax.vmap
-    def begin(row: Array) -> Any:
-        row = jnp.minimum(row, count - 1)  # spare lanes repeat the last problem
-        return solver.init(problem_at(row), starts[row])
+    def over_lanes(function: Callable[[Any, Any], T], rows: Array, lanewise: Any) -> T:
+        rows = jnp.minimum(rows, count - 1)  # spare lanes repeat the last problem
+        if tile_of is not None:
+            return function(tile_of(problem_at, rows), lanewise)
+        return jax.vmap(lambda row, lane: function(problem_at(row), lane), -1, -1)(rows, lanewise)
 
-    @jax.vmap
-    def step(row: Array, state: Any) -> tuple[Any, Array]:
-        problem = problem_at(jnp.minimum(row, count - 1))
+    def begin(rows: Array) -> Any:
+        return over_lanes(solver.init, rows, starts.at[rows].get(mode="clip").T)
+
+    def step(problem: Any, state: Any) -> tuple[Any, Array]:
         state = solver.step(problem, state)
         return state, keep(problem, state)
 
     def advance(carry: tuple[Array, Any, Array]) -> tuple[Array, Any, Array]:
         rows, states, kept = carry
-        states, answers = step(rows, states)
-        kept = kept.at[rows].set(answers, mode="drop", unique_indices=True)
-        done = ~is_running(states)
+        states, answers = over_lanes(step, rows, states)
+        kept = kept.at[rows].set(answers.T, mode="drop", unique_indices=True)
+        done = lax.optimization_barrier(~is_running(states))
         rows = jnp.where(done, rows.max() + jnp.cumsum(done, dtype=rows.dtype), rows)
-        refill = jax.vmap(lambda done, *pair: jax.tree.map(functools.partial(lax.select, done), *pair))
-        return rows, refill(done, begin(rows), states), kept
+        return rows, jax.tree.map(functools.partial(jnp.where, done), begin(rows), states), kept
 
     rows = jnp.arange(lanes, dtype=jnp.int32)
-    states = begin(rows)
-    kept = jnp.zeros((capacity, width), starts.dtype)
-    return lax.while_loop(lambda carry: carry[0].min() < count, advance, (rows, states, kept))[2]
+    start = rows, begin(rows), jnp.zeros((len(starts), width), starts.dtype)
+    return lax.while_loop(lambda carry: carry[0].min() < count, advance, start)[2]
 
 
 def core_count() -> int:

@@ -1,6 +1,5 @@
 """Running many fits: chunks of rows on host threads, each a refilled tile in compiled code."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -16,10 +15,11 @@ from jaxfit.fitting.data import Column, filled, raise_fault, root_weights, weigh
 from jaxfit.fitting.kernel import STATUS, Kernel, Pass, summarise, summary_width
 from jaxfit.fitting.model import Curve, Shape, broadcasts
 from jaxfit.fitting.parameters import Parameters, take
-from jaxfit.solvers.residuals import Residuals
+from jaxfit.solvers.residuals import Residuals, Tile
 from jaxfit.status import Status
-import os
-_TILE=int(os.environ.get("TILE",1024)); _CH=int(os.environ.get("CH",1<<17))
+
+_TILE_POINTS = 1 << 13  # a tile's columns stay in the second-level cache
+_CHUNK_POINTS = 1 << 18
 
 
 def as_rows(source: Column, batch: Shape) -> Column:
@@ -36,7 +36,9 @@ def as_rows(source: Column, batch: Shape) -> Column:
             return array.reshape(1, *shape[-1:])
         return np.broadcast_to(array, batch + shape[-1:]).reshape(-1, shape[-1])
 
-    return Column(source.name, reshape(source.values), None if source.mask is None else reshape(source.mask))
+    return Column(
+        source.name, reshape(source.values), None if source.mask is None else reshape(source.mask)
+    )
 
 
 class Batch:
@@ -46,14 +48,24 @@ class Batch:
         points, log_weights: For each fit that has been run, its `weight_totals`.
     """
 
-    def __init__(self, parameters: Parameters, y: Column, x: list[Column], spread: Column | None, omit: bool) -> None:
+    def __init__(
+        self, parameters: Parameters, y: Column, x: list[Column], spread: Column | None, omit: bool
+    ) -> None:
         self.parameters, self.y, self.x, self.spread, self.omit = parameters, y, x, spread, omit
         self.points, self.log_weights = np.zeros((2, len(y.values)))
 
-    def run(self, curve: Curve, dtype: np.dtype, how: Pass, rows: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    def run(
+        self, curve: Curve, dtype: np.dtype, how: Pass, rows: np.ndarray, starts: np.ndarray
+    ) -> np.ndarray:
         """A `Runner`, once it is given the model."""
         parameters, length = self.parameters, self.y.values.shape[1]
-        kernel = Kernel(curve.program, len(parameters.names), parameters.free, parameters.bounds is not None, *how[:2])
+        kernel = Kernel(
+            curve.program,
+            len(parameters.names),
+            parameters.free,
+            parameters.bounds is not None,
+            *how[:2],
+        )
         lanes, capacity = _sizes(length, len(kernel.free), len(rows), how.careful)
         settings = np.concatenate([how[2:], curve.scalars]).astype(dtype)
         captured = jax.device_put(curve.captured)
@@ -73,11 +85,15 @@ class Batch:
             controls = np.broadcast_to(take(starts, places), (len(chosen), kernel.size))
             if parameters.bounds is not None:
                 limits = take(parameters.bounds, chosen).reshape(-1, 2 * kernel.size)
-                controls = np.hstack([controls, np.broadcast_to(limits, (len(chosen), 2 * kernel.size))])
+                controls = np.hstack(
+                    [controls, np.broadcast_to(limits, (len(chosen), 2 * kernel.size))]
+                )
             inputs = [pad(a, len(c.values) == 1) for a, c in zip(x, self.x, strict=True)]
             weights = None if roots is None else pad(roots, self._shares_weights)
             data = inputs, pad(y, False), weights
-            answer = _program(kernel, lanes)(settings, len(chosen), pad(controls, False), data, captured)
+            answer = _program(kernel, lanes)(
+                settings, len(chosen), pad(controls, False), data, captured
+            )
             np.copyto(summary[places], np.asarray(answer)[: len(chosen)], where=good[:, None])
 
         # Equal chunks, in a whole number of rounds over the cores.
@@ -93,7 +109,9 @@ class Batch:
         per_fit = [c for c in columns if len(c.values) > 1]
         return not any(self.omit or c.mask is not None or c is self.spread for c in per_fit)
 
-    def _read(self, rows: np.ndarray) -> tuple[list[np.ndarray], np.ndarray, np.ndarray | None, np.ndarray]:
+    def _read(
+        self, rows: np.ndarray
+    ) -> tuple[list[np.ndarray], np.ndarray, np.ndarray | None, np.ndarray]:
         """x, y, the root weights and which rows are valid. A fault in shared data raises."""
         good = np.ones(len(rows), bool)
         if self.parameters.invalid is not None:
@@ -121,7 +139,12 @@ class Batch:
         good &= points >= len(self.parameters.free)
         if not self._shares_weights:  # one program for every chunk, with or without gaps
             roots = np.broadcast_to(1.0 if roots is None else roots, y.values.shape)
-        return [filled(source) for source in x], y.values, None if roots is None else np.atleast_2d(roots), good
+        return (
+            [filled(source) for source in x],
+            y.values,
+            None if roots is None else np.atleast_2d(roots),
+            good,
+        )
 
 
 def _sizes(points: int, free: int, fits: int, careful: bool) -> tuple[int, int]:
@@ -130,9 +153,9 @@ def _sizes(points: int, free: int, fits: int, careful: bool) -> tuple[int, int]:
         most = _power_of_two((1 << 27) / (points * (free + 2) + 4 * free**2))
         capacity = min(most, 1 << max(8, -(-(fits - 1).bit_length() // 4) * 4))
         return max(1, capacity // 4), capacity
-    lanes = min(32, _power_of_two(_TILE / points))
+    lanes = min(128, _power_of_two(_TILE_POINTS / points))
     lanes = min(lanes, 4) if careful else lanes
-    return lanes, max(lanes, min(2048, _power_of_two(_CH / points)))
+    return lanes, max(lanes, min(4096, _power_of_two(_CHUNK_POINTS / points)))
 
 
 def _power_of_two(value: float) -> int:
@@ -149,12 +172,23 @@ def _aligned(shape: Shape, dtype: np.dtype) -> np.ndarray:
 
 @functools.lru_cache(maxsize=64)
 def _program(kernel: Kernel, lanes: int) -> Callable[..., Array]:
-    def solve(settings: Array, count: Array, controls: Array, data: Any, captured: list[Array]) -> Array:
+    def solve(
+        settings: Array, count: Array, controls: Array, data: Any, captured: list[Array]
+    ) -> Array:
         def problem_at(row: Array) -> Residuals:
             inputs, y, roots = jax.tree.map(lambda a: a[0] if len(a) == 1 else a[row], data)
             return kernel.residuals(settings, controls[row], [*inputs, *captured], y, roots)
 
         starts = jax.vmap(kernel.start)(controls)
-        return run_tiled(kernel.solver(settings), problem_at, starts, count, lanes, summarise, summary_width(len(kernel.free)))
+        return run_tiled(
+            kernel.solver(settings),
+            problem_at,
+            starts,
+            count,
+            lanes,
+            summarise,
+            summary_width(len(kernel.free)),
+            None if kernel.careful else Tile.of,
+        )
 
-    return compiled(solve)
+    return compiled(solve, bulk=True)

@@ -22,7 +22,9 @@ def column(name: str, value: Any) -> Column:
         return Column(name, value)
     try:
         masked_rows = isinstance(value, list | tuple) and value and np.ndim(value[0])
-        array = np.ma.asarray(value) if masked_rows or np.ma.isMaskedArray(value) else np.asarray(value)
+        array = (
+            np.ma.asarray(value) if masked_rows or np.ma.isMaskedArray(value) else np.asarray(value)
+        )
         if array.dtype == object and value is not None:
             array = array.astype(float)
     except (TypeError, ValueError) as error:
@@ -50,7 +52,9 @@ def variables(model: Model, x: Any) -> tuple[Layout, list[Column]]:
         layout, columns = None, [column("x", x)]
     for name, values, _ in columns:
         if values.dtype.kind in "iu" and values.size and not resolves(values, np.dtype(float)):
-            raise ValueError(f"{name} varies too little for float64 to hold: subtract its first value")
+            raise ValueError(
+                f"{name} varies too little for float64 to hold: subtract its first value"
+            )
     return layout, columns
 
 
@@ -88,7 +92,9 @@ OnFault = Callable[[Column, np.ndarray, str, str], None]
 
 
 def raise_fault(source: Column, bad: np.ndarray, what: str, remedy: str) -> None:
-    raise ValueError(f"{source.name} has {what}{first_index(bad, ' (first at index {})')}: {remedy}")
+    raise ValueError(
+        f"{source.name} has {what}{first_index(bad, ' (first at index {})')}: {remedy}"
+    )
 
 
 def first_index(bad: np.ndarray, template: str) -> str:
@@ -123,13 +129,20 @@ def root_weights(
 
     for source in unclean:
         forbid(source, np.isnan(source.values), "NaN entries", 'drop them with nan_policy="omit"')
-        forbid(source, np.isinf(source.values), "infinite entries", "values must be finite; mask them")
+        forbid(
+            source, np.isinf(source.values), "infinite entries", "values must be finite; mask them"
+        )
     roots: Any = 1.0
     if spread:
         forbid(spread, spread.values < 0, "negative entries", "correct or mask them")
         with np.errstate(all="ignore"):
             if spread.name == "sigma":
-                forbid(spread, spread.values == 0, "zero entries", "it must be positive; correct or mask them")
+                forbid(
+                    spread,
+                    spread.values == 0,
+                    "zero entries",
+                    "it must be positive; correct or mask them",
+                )
                 roots = np.divide(1.0, spread.values, dtype=float)
             else:
                 roots = np.sqrt(spread.values, dtype=float)

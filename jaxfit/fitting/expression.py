@@ -54,7 +54,9 @@ class Expression:
 
     def __init__(self, text: str) -> None:
         if len(text) > LONGEST:
-            raise ValueError(f"the expression has {len(text):,} characters; the limit is {LONGEST:,}")
+            raise ValueError(
+                f"the expression has {len(text):,} characters; the limit is {LONGEST:,}"
+            )
         # Python sees numbered stand-ins, so that `lambda` and `µ` are names like any other.
         self._words = list(dict.fromkeys(_NAME.findall(text)))
         numbers = {word: f"_{i}" for i, word in enumerate(self._words)}
@@ -89,7 +91,9 @@ class Expression:
             case ast.Name():
                 name = self._spell(node)
                 if name in FUNCTIONS:
-                    raise ValueError(f"{name} is a function: write {name}(...), or choose another name")
+                    raise ValueError(
+                        f"{name} is a function: write {name}(...), or choose another name"
+                    )
                 return (lambda values: math.pi) if name == "pi" else (lambda values: values[name])
             case ast.BinOp(base, ast.Pow(), ast.Constant(value=int() as power)) if power <= 64:
                 return apply(lambda value: lax.integer_pow(value * 1.0, power), base)

@@ -12,7 +12,7 @@ import numpy as np
 from jaxfit.fitting import data
 from jaxfit.fitting.batch import Batch, as_rows
 from jaxfit.fitting.data import Column
-from jaxfit.fitting.kernel import NORM, ROUNDING, STATUS, STEPS, Pass, Vectors
+from jaxfit.fitting.kernel import STATUS, STEPS, Pass, Vectors
 from jaxfit.fitting.model import Curve, Model, Shape, as_model, broadcasts
 from jaxfit.fitting.parameters import parameters
 from jaxfit.fitting.passes import settle
@@ -72,11 +72,21 @@ def fit(
     names = model.names(layout, p0)
     unknowns = parameters(names, model.defaults, p0, bounds, fixed)
     spread = data.spread_column(sigma, weights, shape)
-    curve = _curve(model, names, layout, variables, tuple([c.values.shape for c in variables]), shape)
+    curve = _curve(
+        model, names, layout, variables, tuple([c.values.shape for c in variables]), shape
+    )
 
-    screened = variables if curve.pointwise else [c for source in variables for c in _per_point(source, shape)]
+    screened = (
+        variables
+        if curve.pointwise
+        else [c for source in variables for c in _per_point(source, shape)]
+    )
     roots = data.root_weights(measured, screened, spread, data.omits(nan_policy), data.raise_fault)
-    flat_roots = roots if roots is None or roots.ndim < 2 and len(shape) < 2 else np.broadcast_to(roots, shape).ravel()
+    flat_roots = (
+        roots
+        if roots is None or (roots.ndim < 2 and len(shape) < 2)
+        else np.broadcast_to(roots, shape).ravel()
+    )
     points, log_weights = data.weight_totals(flat_roots, measured.values.size)
     if points < len(unknowns.free):
         raise ValueError(
@@ -118,12 +128,17 @@ def fit_batch(
         >>> maps.params["k"].round(6).tolist()
         [[0.5, 1.0], [1.5, 2.0]]
     """
-    model, careful = as_model(model), _careful_pass(loss, max_steps)._replace(tolerance=_BATCH_TOLERANCE)
+    model, careful = (
+        as_model(model),
+        _careful_pass(loss, max_steps)._replace(tolerance=_BATCH_TOLERANCE),
+    )
     layout, variables = data.variables(model, x)
     measured = data.column("y", y)
     shape = measured.values.shape
     if len(shape) < 2:
-        raise ValueError(f"y has shape {shape}, but a batch needs (..., points): use fit for one curve")
+        raise ValueError(
+            f"y has shape {shape}, but a batch needs (..., points): use fit for one curve"
+        )
     batch, length = shape[:-1], shape[-1]
     names = model.names(layout, p0)
     unknowns = parameters(names, model.defaults, p0, bounds, fixed, batch)
@@ -136,17 +151,25 @@ def fit_batch(
     if spread:
         spread = as_rows(spread._replace(values=np.atleast_1d(spread.values)), batch)
     variables = [as_rows(source, batch) for source in variables]
-    curve = _curve(model, names, layout, variables, tuple(c.values.shape[1:] for c in variables), (length,))
+    curve = _curve(
+        model, names, layout, variables, tuple(c.values.shape[1:] for c in variables), (length,)
+    )
 
     rows = Batch(unknowns, as_rows(measured, batch), variables, spread, data.omits(nan_policy))
-    summary = settle(functools.partial(rows.run, curve, _FLOAT64), unknowns, np.arange(math.prod(batch)), careful)
+    summary = settle(
+        functools.partial(rows.run, curve, _FLOAT64), unknowns, np.arange(math.prod(batch)), careful
+    )
     failed = summary[:, STATUS] != Status.CONVERGED
     summary[failed, STEPS + 1 :] = np.nan
     totals = rows.points.reshape(batch), rows.log_weights.reshape(batch)
-    result = FitResult(model, unknowns, summary.reshape(*batch, summary.shape[1]), *totals, sigma is not None)
+    result = FitResult(
+        model, unknowns, summary.reshape(*batch, summary.shape[1]), *totals, sigma is not None
+    )
     if failed.any():
         count = f"{failed.sum()} of {failed.size} fits failed, and their results are NaN"
-        warnings.warn("\n  ".join([count, *failure_counts(result.status)]), FitWarning, stacklevel=2)
+        warnings.warn(
+            "\n  ".join([count, *failure_counts(result.status)]), FitWarning, stacklevel=2
+        )
     return result
 
 
@@ -164,16 +187,24 @@ def _careful_pass(loss: str, max_steps: int) -> Pass:
 
 
 def _curve(
-    model: Model, names: tuple[str, ...], layout: Any, variables: list[Column], shapes: tuple[Shape, ...], wanted: Shape
+    model: Model,
+    names: tuple[str, ...],
+    layout: Any,
+    variables: list[Column],
+    shapes: tuple[Shape, ...],
+    wanted: Shape,
 ) -> Curve:
     """Trace the model, and refuse an output that would only broadcast against y."""
     curve = model.curve(names, layout, shapes, _FLOAT64)
     constant = curve.shape in ((), (1,)) and all(broadcasts(shape, wanted) for shape in shapes)
     if curve.shape != wanted and not constant:
-        given = ", ".join(f"{c.name} of shape {shape}" for c, shape in zip(variables, shapes, strict=True))
+        given = ", ".join(
+            f"{c.name} of shape {shape}" for c, shape in zip(variables, shapes, strict=True)
+        )
         raise ValueError(
-            f"the model returns shape {curve.shape} for {given}, but y has shape {wanted} for one fit: "
-            "make the lengths agree, flatten a column with .ravel(), or use fit_batch for many curves"
+            f"the model returns shape {curve.shape} for {given}, but y has shape {wanted} for "
+            "one fit: make the lengths agree, flatten a column with .ravel(), or use fit_batch "
+            "for many curves"
         )
     return curve
 
@@ -184,13 +215,20 @@ def _per_point(source: Column, shape: Shape) -> list[Column]:
     if broadcasts(values.shape, shape):
         return [source]
     if values.shape[1:] == shape:
-        return [Column(f"{name}[{i}]", row, None if mask is None else mask[i]) for i, row in enumerate(values)]
+        return [
+            Column(f"{name}[{i}]", row, None if mask is None else mask[i])
+            for i, row in enumerate(values)
+        ]
     if (bad := ~np.isfinite(data.filled(source))).any():
-        data.raise_fault(source, bad, "NaN, infinite or masked entries", "remove them before fitting")
+        data.raise_fault(
+            source, bad, "NaN, infinite or masked entries", "remove them before fitting"
+        )
     return []
 
 
-def _raise_failure(result: FitResult, x: Any, variables: list[Column], roots: Any, shape: Shape) -> NoReturn:
+def _raise_failure(
+    result: FitResult, x: Any, variables: list[Column], roots: Any, shape: Shape
+) -> NoReturn:
     if result.status == Status.NOT_FINITE:
         bad = np.broadcast_to(~np.isfinite(result.predict(x)) & (roots is None or roots > 0), shape)
         if bad.any():

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxfit.solvers import LevenbergMarquardt
 from jaxfit.solvers.descent import DescentState, rounding
@@ -36,7 +36,8 @@ class Kernel(NamedTuple):
 
     def solver(self, settings: Array) -> LevenbergMarquardt:
         """From the last entries of a `Pass`, which lead the vector of settings."""
-        max_steps, tolerance, damping = settings[:SETTINGS]
+        leaves: Any = settings[:SETTINGS]
+        max_steps, tolerance, damping = leaves
         return LevenbergMarquardt(
             careful=self.careful, max_steps=max_steps, tolerance=tolerance, damping=damping
         )
@@ -49,7 +50,12 @@ class Kernel(NamedTuple):
         return (self._free(controls, 1), self._free(controls, 2)) if self.bounded else None
 
     def residuals(
-        self, settings: Array, controls: Array, inputs: Sequence[Array], y: Array, roots: Array | None
+        self,
+        settings: Array,
+        controls: Array,
+        inputs: Sequence[Array],
+        y: Array,
+        roots: Array | None,
     ) -> Residuals:
         """The problem roots·(model − y). A point whose root weight is zero may hold anything."""
 
@@ -59,7 +65,7 @@ class Kernel(NamedTuple):
         def function(x: Any) -> Array:
             moving = dict(zip(self.free, x, strict=True))
             values = [moving[i] if i in moving else controls[i] for i in range(self.size)]
-            (predicted,) = self.program(settings[SETTINGS:], [*values, *inputs], safe=True)
+            (predicted,) = self.program(settings[SETTINGS:], [*values, *inputs], forward=True)
             return weigh(predicted.astype(y.dtype) - y)
 
         count = y.size if roots is None else jnp.sum(jnp.broadcast_to(roots > 0, y.shape))
@@ -75,7 +81,7 @@ class Kernel(NamedTuple):
 SETTINGS = 3
 
 # Columns of a summary. After them come x, the unit errors, ‖Jᵢ‖ and the correlations.
-STATUS, STEPS, NORM, ROUNDING, RANK, _VECTORS = range(6)
+STATUS, STEPS, NORM, ROUNDING, RANK, NOISE, _VECTORS = range(7)
 
 # Runs a pass on some rows, from the given starts, and returns their summaries.
 Runner = Callable[[Pass, np.ndarray, np.ndarray], np.ndarray]
@@ -87,10 +93,14 @@ def summarise(problem: Residuals, state: DescentState) -> Array:
     held = jnp.zeros(x.shape, bool)
     if problem.bounds is not None:
         held = (x <= problem.bounds[0]) | (x >= problem.bounds[1])
-    stderr, correlation, rank = errors(state.model, held)
-    head = [state.status, state.steps, norms[-1], rounding(problem, state), rank]
-    parts = [jnp.stack(head, dtype=x.dtype), x, stderr, norms[:-1], correlation.ravel()]
-    return jnp.concatenate(parts)
+    stderr, correlation = errors(norms[:-1], state.newton, held)
+    least, rank = rounding(problem, state), state.newton.rank
+    # An exact fit is exact only to rounding. With no points to spare, the noise is infinite.
+    misfit = jnp.maximum(jnp.maximum(norms[-1], least), jnp.finfo(x.dtype).tiny)
+    noise = misfit * lax.rsqrt(problem.count - rank)
+    head = [state.status, state.steps, norms[-1], least, rank, noise]
+    pairs = correlation.reshape(-1, *x.shape[1:])
+    return jnp.concatenate([jnp.stack(head, dtype=x.dtype), x, stderr, norms[:-1], pairs])
 
 
 def summary_width(free: int) -> int:
@@ -107,5 +117,5 @@ class Vectors(NamedTuple):
 
     @classmethod
     def of(cls, summary: np.ndarray, free: int) -> "Vectors":
-        rows = summary[..., _VECTORS:].reshape(*summary.shape[:-1], free + 3, free)
-        return cls(rows[..., 0, :], rows[..., 1, :], rows[..., 2, :], rows[..., 3:, :])
+        parts = summary[..., _VECTORS:].reshape(*summary.shape[:-1], free + 3, free)
+        return cls(parts[..., 0, :], parts[..., 1, :], parts[..., 2, :], parts[..., 3:, :])

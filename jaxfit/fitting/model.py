@@ -77,7 +77,9 @@ class Model:
         if len(values) + len(named) != len(names) or set(named) != set(names[len(values) :]):
             raise TypeError(f"the model needs one value for each of {', '.join(names)}")
         given = {**variables, **dict(zip(names, values, strict=False)), **named}
-        return self._expression.evaluate({n: jnp.asarray(given[n]) * 1.0 for n in self._expression.names})
+        return self._expression.evaluate(
+            {n: jnp.asarray(given[n]) * 1.0 for n in self._expression.names}
+        )
 
     def __str__(self) -> str:
         if self._expression:
@@ -106,8 +108,12 @@ class Model:
         if self._expression is None:
             names, star = self._signature.names, self._signature.star
             if star and (p0 is None or isinstance(p0, Mapping)):
-                raise ValueError(f"the model takes *{star}, so p0 must be a sequence, to count them")
-            return names + tuple(f"{star}{i}" for i in range(len(p0) - len(names))) if star else names
+                raise ValueError(
+                    f"the model takes *{star}, so p0 must be a sequence, to count them"
+                )
+            return (
+                names + tuple(f"{star}{i}" for i in range(len(p0) - len(names))) if star else names
+            )
         if isinstance(layout, int):
             raise TypeError("an expression needs named variables: pass x as {'u': u, 'v': v}")
         names = self._expression_names(("x",) if layout is None else layout)
@@ -119,19 +125,25 @@ class Model:
             )
         return names
 
-    def curve(self, names: tuple[str, ...], layout: Layout, shapes: tuple[Shape, ...], dtype: np.dtype) -> Curve:
+    def curve(
+        self, names: tuple[str, ...], layout: Layout, shapes: tuple[Shape, ...], dtype: np.dtype
+    ) -> Curve:
         """Trace the model, or recall a trace that is known to be current."""
         state = (self._source,) if self._expression else snapshot(self._source)
         make = functools.partial(self._trace, names, layout, shapes, dtype)
         if UNKNOWN not in state:
             return _curves.get((state, names, layout, shapes, dtype), make)
-        return _curves.get((self, state, layout, names, shapes, dtype), make) if self._pure else make()
+        return (
+            _curves.get((self, state, layout, names, shapes, dtype), make) if self._pure else make()
+        )
 
     def _expression_names(self, variables: Sequence[Hashable]) -> tuple[str, ...]:
         assert self._expression
         return tuple([name for name in self._expression.names if name not in variables])
 
-    def _trace(self, names: tuple[str, ...], layout: Layout, shapes: tuple[Shape, ...], dtype: np.dtype) -> Curve:
+    def _trace(
+        self, names: tuple[str, ...], layout: Layout, shapes: tuple[Shape, ...], dtype: np.dtype
+    ) -> Curve:
         def flat(*inputs: Any) -> Any:
             values, arrays = inputs[: len(names)], inputs[len(names) :]
             x: Any = arrays[0] if layout is None else arrays
@@ -139,15 +151,21 @@ class Model:
                 x = dict(zip(layout, arrays, strict=True))
             if self._expression:
                 variables = {"x": x} if layout is None else x
-                return self._expression.evaluate({**variables, **dict(zip(names, values, strict=True))})
+                return self._expression.evaluate(
+                    {**variables, **dict(zip(names, values, strict=True))}
+                )
             split = len(names) - self._signature.keywords
-            output = self._source(x, *values[:split], **dict(zip(names[split:], values[split:], strict=True)))
+            output = self._source(
+                x, *values[:split], **dict(zip(names[split:], values[split:], strict=True))
+            )
             if output is None:
                 raise TypeError("the model returned None: does it lack a return statement?")
             return jnp.asarray(output) if isinstance(output, list | tuple | dict) else output
 
         try:
-            traced = trace(flat, *[_placeholder(shape, dtype) for shape in ((),) * len(names) + shapes])
+            traced = trace(
+                flat, *[_placeholder(shape, dtype) for shape in ((),) * len(names) + shapes]
+            )
         except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
             raise TypeError(
                 "JAX cannot trace the model. Use jax.numpy in place of numpy and math, and "
@@ -158,7 +176,9 @@ class Model:
             raise TypeError("the model is complex: fit its real and imaginary parts, stacked")
         captured = [np.array(array) for array in traced.arrays]
         simple = pointwise(traced.program)
-        if not all(broadcasts(shape, output.shape) for shape in [*shapes, *map(np.shape, captured)]):
+        if not all(
+            broadcasts(shape, output.shape) for shape in [*shapes, *map(np.shape, captured)]
+        ):
             simple = None
         if any(array.dtype.kind == "c" for array in captured):
             simple = None
@@ -197,7 +217,10 @@ def _signature(function: Any) -> _Signature:
     star = next((a.name for a in arguments if a.kind is a.VAR_POSITIONAL), None)
     names, defaults, keywords = [], {}, 0
     for argument in arguments:
-        required, numeric = argument.default is argument.empty, type(argument.default) in (int, float)
+        required, numeric = (
+            argument.default is argument.empty,
+            type(argument.default) in (int, float),
+        )
         if argument.kind is argument.KEYWORD_ONLY and required:
             keywords += 1
         elif argument.kind > argument.POSITIONAL_OR_KEYWORD:

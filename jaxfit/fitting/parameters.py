@@ -21,7 +21,12 @@ class Parameters(NamedTuple):
 
 
 def parameters(
-    names: tuple[str, ...], defaults: Mapping[str, float], p0: Any, bounds: Any, fixed: Any, batch: Shape = ()
+    names: tuple[str, ...],
+    defaults: Mapping[str, float],
+    p0: Any,
+    bounds: Any,
+    fixed: Any,
+    batch: Shape = (),
 ) -> Parameters:
     """Check and arrange. A bad value that all fits share raises; one of a single fit is marked."""
     given = _starts(names, p0)
@@ -29,7 +34,9 @@ def parameters(
     bounds = _by_name("bounds", bounds, names, '{"k": (0, None)}')
     free = tuple([i for i, name in enumerate(names) if name not in fixed])
     if not free:
-        raise ValueError("the model has no free parameters: " + ("all are fixed" if names else "it takes only x"))
+        raise ValueError(
+            "the model has no free parameters: " + ("all are fixed" if names else "it takes only x")
+        )
     invalid: Any = False
 
     def require(good: Any, message: str) -> None:
@@ -37,7 +44,9 @@ def parameters(
         if isinstance(good, np.ndarray):
             invalid = invalid | ~good
         elif not good:
-            raise ValueError(message.format(name=name, value=value, low=low, high=high, argument=argument))
+            raise ValueError(
+                message.format(name=name, value=value, low=low, high=high, argument=argument)
+            )
 
     starts, lows, highs = [], [], []
     for name in names:
@@ -50,10 +59,14 @@ def parameters(
             require(abs(value) < np.inf, "{argument} for {name} is {value}: it must be finite")
             require(
                 (low <= value) & (value <= high),
-                "{argument} for {name} is {value}, outside its bounds ({low}, {high}): move one of them",
+                "{argument} for {name} is {value}, outside its bounds ({low}, {high}): move either",
             )
         else:
-            value = inside(defaults.get(name, 1.0), low, high) if name in bounds else defaults.get(name, 1.0)
+            value = (
+                inside(defaults.get(name, 1.0), low, high)
+                if name in bounds
+                else defaults.get(name, 1.0)
+            )
         starts.append(value)
         lows.append(low)
         highs.append(high)
@@ -110,7 +123,9 @@ def _pair(name: str, pair: Any, batch: Shape) -> tuple[Any, Any]:
     try:
         low, high = pair
     except (TypeError, ValueError):
-        raise TypeError(f"bounds for {name} must be (lower, upper), with None for no bound") from None
+        raise TypeError(
+            f"bounds for {name} must be (lower, upper), with None for no bound"
+        ) from None
     return (
         -np.inf if low is None else _number("bounds", name, low, batch),
         np.inf if high is None else _number("bounds", name, high, batch),

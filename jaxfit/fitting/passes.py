@@ -30,7 +30,9 @@ def settle(run: Runner, parameters: Parameters, rows: np.ndarray, careful: Pass)
     status = summary[:, STATUS]
     # Only the derivative is at fault. This compiles one more program, so not for a lone fit.
     if len(rows) > 1:
-        redo(fast._replace(mend=True), (status == Status.NOT_FINITE) & np.isfinite(summary[:, NORM]))
+        redo(
+            fast._replace(mend=True), (status == Status.NOT_FINITE) & np.isfinite(summary[:, NORM])
+        )
     usable = status != Status.BAD_DATA
     redo(careful, usable & (status != Status.CONVERGED) & ~np.isnan(summary[:, NORM]))
 
@@ -51,7 +53,13 @@ class _Review:
     """A second look at fits that failed or lost rank."""
 
     def __init__(
-        self, run: Runner, careful: Pass, free: tuple[int, ...], rows: np.ndarray, start: np.ndarray, bounds: np.ndarray
+        self,
+        run: Runner,
+        careful: Pass,
+        free: tuple[int, ...],
+        rows: np.ndarray,
+        start: np.ndarray,
+        bounds: np.ndarray,
     ) -> None:
         self.run, self.careful, self.free = run, careful, list(free)
         self.rows, self.start, self.low, self.high = rows, start, bounds[:, 0], bounds[:, 1]
@@ -63,7 +71,9 @@ class _Review:
         given = self.start[:, self.free]
         on_bound = (given == self.low) | (given == self.high)
         moved = np.where(given == 0, 1, given) * self.factors
-        moved = np.where((self.low < moved) & (moved < self.high), moved, inside(given, self.low, self.high))
+        moved = np.where(
+            (self.low < moved) & (moved < self.high), moved, inside(given, self.low, self.high)
+        )
         unstarted = summary[:, STATUS] == Status.NOT_FINITE
         chosen = np.flatnonzero(~unstarted | on_bound.any(1))
         if chosen.size:

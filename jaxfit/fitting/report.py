@@ -22,26 +22,37 @@ def failure_counts(status: np.ndarray) -> Iterator[str]:
     for code in np.unique(status[status != Status.CONVERGED]):
         index = tuple(np.argwhere(status == code)[0].tolist())
         first = index[0] if len(index) == 1 else index
-        yield f"{np.sum(status == code):,} {Status(code).name} (first at index {first}): {Status(code).advice}"
+        kind = Status(code)
+        yield f"{np.sum(status == code):,} {kind.name} (first at index {first}): {kind.advice}"
 
 
 def _single_lines(result: Any) -> Iterator[str]:
     if not result.success:
         yield f"NOT CONVERGED after {result.steps} steps: {result.status.advice}."
-        yield from _table([("parameter", "last value"), *((n, f"{v:.6g}") for n, v in result.params.items())])
+        yield from _table(
+            [("parameter", "last value"), *((n, f"{v:.6g}") for n, v in result.params.items())]
+        )
         return
-    yield f"Converged in {result.steps} steps, on {result.points:,} points with {result.dof:,} degrees of freedom."
+    yield (
+        f"Converged in {result.steps} steps, on {result.points:,} points "
+        f"with {result.dof:,} degrees of freedom."
+    )
     yield ""
-    yield from _table([("parameter", "value", "std. error", ""), *(_row(result, n) for n in result.names)])
+    yield from _table(
+        [("parameter", "value", "std. error", ""), *(_row(result, n) for n in result.names)]
+    )
     yield ""
     if result._noise_known:
         misfit = f"chi-square {result.rss:.6g}"
         misfit += f" (reduced {result.rss / result.dof:.4g})" if result.dof else ""
     else:
         misfit = f"RSS {result.rss:.6g}"
-        misfit += f" (residual std. dev. {math.sqrt(result.rss / result.dof):.4g})" if result.dof else ""
+        misfit += (
+            f" (residual std. dev. {math.sqrt(result.rss / result.dof):.4g})" if result.dof else ""
+        )
     yield misfit
-    yield f"log-likelihood {result.log_likelihood:.3f}   AIC {result.aic:.3f}   BIC {result.bic:.3f}"
+    criteria = f"AIC {result.aic:.3f}   BIC {result.bic:.3f}"
+    yield f"log-likelihood {result.log_likelihood:.3f}   {criteria}"
     if result._noise_known:
         yield "Errors follow from the given sigma."
     elif result.dof:
@@ -52,7 +63,10 @@ def _single_lines(result: Any) -> Iterator[str]:
         yield "The data do not fix an undetermined parameter: fix it, remove it, or centre x."
     if any(result.at_bound.values()):
         yield "The other errors are those with a parameter on a bound held there."
-    free, correlation = [n for n in result.names if n not in result.fixed], result._vectors.correlation
+    free, correlation = (
+        [n for n in result.names if n not in result.fixed],
+        result._vectors.correlation,
+    )
     pairs = [
         f"{free[i]} and {free[j]} ({correlation[i, j]:+.4f})"
         for i, j in itertools.combinations(range(len(free)), 2)
@@ -71,23 +85,39 @@ def _row(result: Any, name: str) -> tuple[str, ...]:
     # Enough digits to show the error's first two, as 5.2 GHz ± 1 Hz needs.
     digits = 6
     if value and 0 < error < math.inf:
-        digits = min(15, max(6, math.floor(math.log10(abs(value))) - math.floor(math.log10(error)) + 2))
+        digits = min(
+            15, max(6, math.floor(math.log10(abs(value))) - math.floor(math.log10(error)) + 2)
+        )
     return name, f"{value:.{digits}g}", f"{error:.4g}", "undetermined" * result.undetermined[name]
 
 
 def _batch_lines(result: Any) -> Iterator[str]:
     success = result.success
-    yield f"{success.sum():,} of {success.size:,} fits converged, in a batch of shape {success.shape}."
+    yield f"{success.sum():,} of {success.size:,} fits converged; batch shape {success.shape}."
     yield from failure_counts(result.status)
     if not success.any():
         return
-    rows = [("parameter", "median", "5%", "95%", "median error", "")]
+    rows: list[Sequence[str]] = [("parameter", "median", "5%", "95%", "median error", "")]
     for name in result.names:
         quantiles = np.quantile(result.params[name][success], [0.5, 0.05, 0.95])
         errors = result.stderr[name][success & ~result.at_bound[name]]
-        counts = (result.at_bound[name].sum(), "at bound"), (result.undetermined[name].sum(), "undetermined")
-        note = "fixed" if name in result.fixed else ", ".join(f"{n:,} {what}" for n, what in counts if n)
-        rows.append((name, *(f"{q:.6g}" for q in quantiles), f"{np.median(errors):.4g}" if errors.size else "", note))
+        counts = (
+            (result.at_bound[name].sum(), "at bound"),
+            (result.undetermined[name].sum(), "undetermined"),
+        )
+        note = (
+            "fixed"
+            if name in result.fixed
+            else ", ".join(f"{n:,} {what}" for n, what in counts if n)
+        )
+        rows.append(
+            (
+                name,
+                *(f"{q:.6g}" for q in quantiles),
+                f"{np.median(errors):.4g}" if errors.size else "",
+                note,
+            )
+        )
     yield ""
     yield from _table(rows)
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxfit.fitting.batch import as_rows
 from jaxfit.fitting.data import filled, variables
-from jaxfit.fitting.kernel import NORM, RANK, ROUNDING, STATUS, STEPS, Vectors
+from jaxfit.fitting.kernel import NOISE, NORM, RANK, STATUS, STEPS, Vectors
 from jaxfit.fitting.model import Model
 from jaxfit.fitting.parameters import Parameters
 from jaxfit.fitting.report import report
@@ -20,12 +20,16 @@ from jaxfit.status import Status
 from jaxfit.tracing.program import Program
 
 
-@dataclass(frozen=True, repr=False, eq=False)
+@dataclass(repr=False, eq=False)
 class FitResult:
     """The estimates of `fit`, or of `fit_batch` with the batch's leading axes on every field.
 
     With r the weighted residuals, n points and J = ∂r/∂params, the covariance is
     s²(JᵀJ)⁻¹, where s = 1 if `sigma` was given and s² = rss/dof otherwise.
+
+    Attributes:
+        model: What was fitted.
+        names: All parameters, in the order of `covariance`.
 
     Example:
         >>> result = jf.fit("a*x + b", [0, 1, 2, 3], [1.1, 2.9, 5.1, 6.9])
@@ -40,10 +44,10 @@ class FitResult:
     _log_weights: Any
     _noise_known: bool
 
-    @property
-    def names(self) -> tuple[str, ...]:
-        """All parameters, in the order of `covariance`."""
-        return self._parameters.names
+    def __post_init__(self) -> None:
+        self.names = self._parameters.names
+        self._batch = self._summary.shape[:-1]
+        self._vectors = Vectors.of(self._summary, len(self._parameters.free))
 
     @property
     def fixed(self) -> tuple[str, ...]:
@@ -66,7 +70,9 @@ class FitResult:
         size, free = len(self.names), np.array(self._parameters.free)
         full = np.zeros((*self._batch, size, size))
         with np.errstate(all="ignore"):
-            scaled = self._vectors.correlation * self._stderr[..., None] * self._stderr[..., None, :]
+            scaled = (
+                self._vectors.correlation * self._stderr[..., None] * self._stderr[..., None, :]
+            )
             full[..., free[:, None], free] = scaled
             full[..., free, free] = self._stderr**2
         return full
@@ -131,7 +137,9 @@ class FitResult:
     @property
     def bic(self) -> Any:
         """k·log(points) − 2·log_likelihood, with k as in `aic`."""
-        return self._plain(self._estimated * np.log(np.maximum(self._points, 1)) - 2 * self.log_likelihood)
+        return self._plain(
+            self._estimated * np.log(np.maximum(self._points, 1)) - 2 * self.log_likelihood
+        )
 
     def predict(self, x: Any) -> np.ndarray:
         """The model at `x`, given as for the fit. A batch's leading axes come first."""
@@ -142,37 +150,32 @@ class FitResult:
             inputs = [filled(as_rows(source, self._batch)) for source in columns]
         else:
             inputs = [filled(source)[None] for source in columns]
-        curve = self.model.curve(self.names, layout, tuple(a.shape[1:] for a in inputs), np.dtype(float))
+        curve = self.model.curve(
+            self.names, layout, tuple(a.shape[1:] for a in inputs), np.dtype(float)
+        )
         values = np.reshape([self.params[name] for name in self.names], (len(self.names), -1))
         inputs = [a.astype(float, copy=False) for a in inputs]
-        predicted = np.array(_predictor(curve.program)(curve.scalars, values, inputs, curve.captured), float)
+        predicted = np.array(
+            _predictor(curve.program)(curve.scalars, values, inputs, curve.captured), float
+        )
         # A constant model still has a value at each point.
-        shape = curve.shape or (np.broadcast_shapes(*(a.shape[1:] for a in inputs)) if curve.pointwise else ())
-        predicted = predicted.reshape(len(predicted), *[1] * (len(shape) + 1 - predicted.ndim), *predicted.shape[1:])
-        return np.broadcast_to(predicted, (len(predicted), *shape)).reshape(self._batch + shape).copy()
+        shape = curve.shape or (
+            np.broadcast_shapes(*(a.shape[1:] for a in inputs)) if curve.pointwise else ()
+        )
+        predicted = predicted.reshape(
+            len(predicted), *[1] * (len(shape) + 1 - predicted.ndim), *predicted.shape[1:]
+        )
+        return (
+            np.broadcast_to(predicted, (len(predicted), *shape)).reshape(self._batch + shape).copy()
+        )
 
     def __repr__(self) -> str:
         return report(self)
 
     @property
-    def _batch(self) -> tuple[int, ...]:
-        return self._summary.shape[:-1]
-
-    @cached_property
-    def _vectors(self) -> Vectors:
-        return Vectors.of(self._summary, len(self._parameters.free))
-
-    @cached_property
     def _stderr(self) -> np.ndarray:
         unit = self._vectors.unit_stderr
-        if self._noise_known:
-            return unit
-        summary = self._summary.T
-        dof = np.transpose(self._points) - summary[RANK]
-        # An exact fit is exact only to rounding. With no points to spare, the noise is unknown.
-        noise = np.hypot(summary[NORM], summary[ROUNDING] + 1e-300)
-        with np.errstate(divide="ignore", over="ignore", invalid="ignore"):
-            return (unit.T * (noise / np.sqrt(dof))).T
+        return unit if self._noise_known else unit * self._summary[..., NOISE : NOISE + 1]
 
     @property
     def _estimated(self) -> Any:

@@ -7,13 +7,14 @@ pending trial. The first trial is the start, so the function is compiled only on
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxfit.linalg import Gram, Linearisation, Solved, Triangle, diagonal
+from jaxfit.linalg import Gram, Linearisation, Solved, Triangle, diagonal, total
 from jaxfit.solvers.protocol import static
 from jaxfit.solvers.residuals import Residuals
 from jaxfit.status import Status
@@ -30,6 +31,7 @@ class DescentState(NamedTuple):
     steps: Array
     status: Array
     model: Linearisation  # [J r] at x
+    newton: Solved  # its undamped solution, with the parameters that bounds hold left out
     scale: Array  # D: a running maximum of the column norms that halves each step
     trial: Array
     predicted: Array  # the relative decrease of ‖r‖² expected at `trial`
@@ -78,22 +80,27 @@ class Descent(ABC):
     def init(self, problem: Residuals, x: Array) -> DescentState:
         if problem.bounds is not None:
             x = jnp.clip(x, *problem.bounds)
-        size = x.size + 1
-        zero, infinity = jnp.zeros((), x.dtype), jnp.full((), jnp.inf, x.dtype)
+        size, lanes = len(x), x.shape[1:]
+
+        def blank(*shape: int, value: float = 0, dtype: Any = x.dtype) -> Any:
+            return jnp.full(shape + lanes, value, dtype)
+
+        zero, infinity = blank(), blank(value=np.inf)
         form = Triangle if self.careful else Gram
         return DescentState(
             x=x,
             value=infinity,
-            steps=jnp.int32(-1),
-            status=jnp.int32(Status.RUNNING),
-            model=form(jnp.zeros(size, x.dtype), jnp.zeros((size, size), x.dtype)),
-            scale=jnp.zeros_like(x),
+            steps=blank(value=-1, dtype=np.int32),
+            status=blank(value=Status.RUNNING, dtype=np.int32),
+            model=form(blank(size + 1), blank(size + 1, size + 1)),
+            newton=Solved(blank(size), blank(size, size), zero, zero, blank(size, dtype=bool)),
+            scale=blank(size),
             trial=x,
             predicted=zero,
             control=zero,
             rejections=zero,
             least_offset=infinity,
-            idle=jnp.int32(0),
+            idle=blank(dtype=np.int32),
         )
 
     def step(self, problem: Residuals, state: DescentState) -> DescentState:
@@ -110,14 +117,14 @@ class Descent(ABC):
     ) -> tuple[DescentState, Array]:
         """Accept or reject the trial. Also say whether the objective fell measurably."""
         first = state.steps < 0
-        finite = jnp.isfinite(candidate.norms.sum())
+        finite = jnp.isfinite(total(candidate.norms))
         actual = 1 - (candidate.norms[-1] / state.model.norms[-1]) ** 2
         # Near the answer the decrease drowns in rounding long before the gradient does.
         # Adding the rounding error to both sides then takes the gain to one.
         slack = _slack(problem, state)
         gain = (actual + slack) / (state.predicted + slack)
         gain = jnp.where(finite & (state.predicted > 0), gain, -1)
-        accepted = first | (gain > _LEAST_GAIN)
+        accepted = jax.lax.optimization_barrier(first | (gain > _LEAST_GAIN))  # computed once
         gain = jnp.where(accepted, gain, -1)
         control = self.adapt(state, gain, state.predicted > slack)
         moved = (
@@ -171,7 +178,7 @@ class Descent(ABC):
         newton = model.solve(free)
         size = model.norms[-1]
         offset = newton.offset * size
-        noise = size * jax.lax.rsqrt(jnp.maximum(problem.count - x.size, 1).astype(x.dtype))
+        noise = size * jax.lax.rsqrt(jnp.maximum(problem.count - len(x), 1).astype(x.dtype))
         converged = offset <= jnp.maximum(self.tolerance * noise, rounding(problem, state))
 
         progress = improved | (offset < 0.9 * state.least_offset)
@@ -192,7 +199,7 @@ class Descent(ABC):
             move = newton.step * step_unit(model)
             rate = jnp.clip(offset / state.least_offset, 0.01, 1)
             closing = (offset * rate <= self.tolerance * noise) & (state.steps > 0)
-            closing &= jnp.all(jnp.abs(move) <= 1e-5 * jnp.abs(x))
+            closing &= jnp.all(jnp.abs(move) <= 1e-5 * jnp.abs(x), 0)
             closed = x + move if problem.bounds is None else jnp.clip(x + move, *problem.bounds)
             x = jnp.where(closing & ~converged, closed, x)
             converged |= closing
@@ -201,9 +208,10 @@ class Descent(ABC):
         status = jnp.where(state.steps >= self.max_steps, Status.MAX_STEPS, Status.RUNNING)
         status = jnp.where(stalled, Status.STALLED, status)
         status = jnp.where(converged, jnp.where(*doubt, Status.CONVERGED), status)
-        status = jnp.where(jnp.isfinite(model.norms.sum()), status, Status.NOT_FINITE)
+        status = jnp.where(jnp.isfinite(total(model.norms)), status, Status.NOT_FINITE)
         return state._replace(
             x=x,
+            newton=newton,
             status=status.astype(jnp.int32),
             least_offset=jnp.where(progress, offset, state.least_offset),
             idle=idle,
@@ -224,7 +232,7 @@ def damping_weights(state: DescentState) -> Array:
 
 def rounding(problem: Residuals, state: DescentState, ulps: float = 2) -> Array:
     """The change in r when the data and each parameter move by a few units in the last place."""
-    terms = jnp.sum(jnp.abs(state.x) * state.model.norms[:-1]) + problem.magnitude
+    terms = total(jnp.abs(state.x) * state.model.norms[:-1]) + problem.magnitude
     # Parameters that run off to huge, cancelling values must not excuse a bad fit.
     most = jnp.where(problem.magnitude > 0, 1e-4 * problem.magnitude, jnp.inf)
     return jnp.minimum(ulps * jnp.finfo(terms.dtype).eps * terms, most)
@@ -241,4 +249,4 @@ def _normal_equations_suffice(problem: Residuals, state: DescentState, newton: S
     smallest = limits.tiny**0.5 / limits.eps
     inflation = diagonal(newton.inverse)
     sound = (inflation >= 0) & (inflation < limits.eps**-0.55) & (state.model.norms[:-1] > smallest)
-    return sound.all() & (state.model.norms[-1] + rounding(problem, state) > smallest)
+    return sound.all(0) & (state.model.norms[-1] + rounding(problem, state) > smallest)

@@ -47,7 +47,9 @@ class LevenbergMarquardt(Descent):
             return state
         velocity = state.trial - state.x
         unit, weights = step_unit(state.model), damping_weights(state)
-        acceleration = -jnp.sum(inverse * problem.curvature(state.x, velocity, state.model.norms), 1)
+        acceleration = -jnp.sum(
+            inverse * problem.curvature(state.x, velocity, state.model.norms), 1
+        )
         # A large correction means that the step leaves the region where the model holds.
         ratio = jnp.sum((weights * acceleration) ** 2) / jnp.sum((weights * velocity / unit) ** 2)
         return state._replace(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -87,3 +87,22 @@ class Residuals:
         # Unlike `cond`, a loop that runs at most once is skipped under `vmap` too.
         needed = jnp.isfinite(residual).all() & ~jnp.isfinite(columns).all()
         return lax.while_loop(lambda carry: carry[0], differenced, (needed, columns))[1]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tile(Residuals):
+    """Several problems side by side on a last axis, for the fast setting."""
+
+    at: Callable[[Array], Residuals]
+    rows: Array
+
+    @classmethod
+    def of(cls, at: Callable[[Array], Residuals], rows: Array) -> Self:
+        def fields(row: Array) -> tuple[Any, ...]:
+            problem = at(row)
+            return problem.count, problem.bounds, problem.magnitude
+
+        return cls(jnp.asarray, *jax.vmap(fields, out_axes=-1)(rows), at=at, rows=rows)
+
+    def columns(self, x: Array) -> Sequence[Array] | Array:
+        return jax.vmap(lambda row, x: self.at(row).columns(x), -1, -2)(self.rows, x)

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend import core
 
-from jaxfit.tracing.powers import SAFE_RULES
+from jaxfit.tracing.rules import FORWARD_RULES
 
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 
@@ -51,8 +51,8 @@ class Program:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Program) and self._key == other._key
 
-    def __call__(self, scalars: Array, inputs: Sequence[Any], safe: bool = False) -> list[Array]:
-        """Evaluate. With `safe`, powers get derivatives that are zero where 0·∞ would be NaN."""
+    def __call__(self, scalars: Array, inputs: Sequence[Any], forward: bool = False) -> list[Array]:
+        """Evaluate. `forward` swaps in the rules that serve forward-mode derivatives only."""
         results: dict[int, Any] = {}
         sources: dict[str, Any] = {"input": inputs, "scalar": scalars, "result": results}
 
@@ -65,12 +65,14 @@ class Program:
         for primitive, params, slots, names in self.instructions:
             operands = [read(slot) for slot in slots]
             if primitive is lax.select_n_p:  # pointwise programs drop their broadcasts
-                operands = jnp.broadcast_arrays(*operands)
-            if safe and primitive in SAFE_RULES and slots[0].dtype.kind == "f":
-                answer = SAFE_RULES[primitive](*operands)
+                operands = list(jnp.broadcast_arrays(*operands))
+            if forward and primitive in FORWARD_RULES and slots[0].dtype.kind == "f":
+                answer = FORWARD_RULES[primitive](*operands)
             else:
                 answer = primitive.bind(*operands, **primitive.get_bind_params(params))
-            results.update(zip(names, answer if primitive.multiple_results else [answer], strict=True))
+            results.update(
+                zip(names, answer if primitive.multiple_results else [answer], strict=True)
+            )
         return [jnp.asarray(read(slot)) for slot in self.outputs]
 
 
@@ -85,7 +87,7 @@ class Traced(NamedTuple):
 
 def trace(function: Callable[..., Any], *arguments: Any) -> Traced:
     """Run `function` on placeholders shaped like `arguments`, bypassing JAX's trace cache."""
-    closed = jax.make_jaxpr(lambda *values: function(*values))(*arguments)
+    closed: Any = jax.make_jaxpr(lambda *values: function(*values))(*arguments)
     instructions: list[Instruction] = []
     scalars: list[float] = []
     arrays: list[Any] = []
@@ -168,6 +170,8 @@ def _jaxpr_key(jaxpr: Any) -> Hashable:
 
     return (
         tuple(map(name, [*jaxpr.constvars, *jaxpr.invars])),
-        tuple((e.primitive, _params_key(e), *map(name, [*e.invars, *e.outvars])) for e in jaxpr.eqns),
+        tuple(
+            (e.primitive, _params_key(e), *map(name, [*e.invars, *e.outvars])) for e in jaxpr.eqns
+        ),
         tuple(map(name, jaxpr.outvars)),
     )

@@ -27,12 +27,30 @@ _PURE_MODULES = ("jax.numpy", "jax.scipy", "jax.lax", "jax.nn", "math")
 _FILE_READERS = ("load", "fromfile")
 _PURE_BUILTINS = (abs, enumerate, float, int, len, max, min, pow, range, sum, zip)
 _ARRAY_ATTRIBUTES = frozenset(
-    "T add astype at cumsum dtype imag max mean min ravel real reshape set shape size sum".split()
+    [
+        "T",
+        "add",
+        "astype",
+        "at",
+        "cumsum",
+        "dtype",
+        "imag",
+        "max",
+        "mean",
+        "min",
+        "ravel",
+        "real",
+        "reshape",
+        "set",
+        "shape",
+        "size",
+        "sum",
+    ]
 )
 _WRITES = ("IMPORT", "STORE_GLOBAL", "STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "STORE_DEREF")
 
 
-def snapshot(value: Any, depth: int = 0) -> tuple[Hashable, ...]:
+def snapshot(value: Any, depth: int = 0) -> tuple[Any, ...]:
     """A flat key that changes whenever `value` could. It holds `UNKNOWN` if that is in doubt."""
     if value is None or isinstance(value, int | float | complex | str | np.number):
         return type(value), repr(value)

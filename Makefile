@@ -1,0 +1,29 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/with-base
+	$(BIN)/python -m jaxfit.cli.demo
+
+test: $(VENV)/with-test
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+
+lint: $(VENV)/with-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Cold starts are timed from bytecode, as a user's would be.
+bench: $(VENV)/with-bench
+	$(BIN)/python -m compileall -q jaxfit benchmarks
+	$(BIN)/python -m benchmarks $(ONLY)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/with-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -e ".$(if $(filter base,$*),,[$*])"
+	touch $@

@@ -1,0 +1,1 @@
+"""Commands. Only this layer touches files."""
