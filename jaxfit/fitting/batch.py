@@ -191,4 +191,4 @@ def _program(kernel: Kernel, lanes: int) -> Callable[..., Array]:
             None if kernel.careful else Tile.of,
         )
 
-    return compiled(solve, bulk=True)
+    return compiled(solve, "bulk")

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxfit.drivers.compile import compiled, on_cpu, one_kernel
+from jaxfit.drivers.compile import compiled, on_cpu
 from jaxfit.drivers.loop import run
 from jaxfit.drivers.tiles import on_all_cores
 from jaxfit.fitting.kernel import NORM, STATUS, STEPS, Kernel, Pass, Runner, Vectors, summarise
@@ -126,8 +126,10 @@ def _padded_program(kernel: Kernel, length: int) -> Callable[..., Array]:
         *inputs, y, roots = table
         return _solve(kernel, vector, inputs, y, roots)
 
-    small = not kernel.careful and len(kernel.free) < MOST_PAIRED_COLUMNS and length < _BLOCK
-    return compiled(one_kernel(solve)) if small else compiled(solve, bulk=length >= _BLOCK)
+    if length >= _BLOCK:
+        return compiled(solve, "bulk")
+    tiny = not kernel.careful and len(kernel.free) < MOST_PAIRED_COLUMNS and length <= 256
+    return compiled(solve, "tiny" if tiny else "plain")
 
 
 def _padded(columns: Sequence[np.ndarray], count: int) -> Attempt:
@@ -221,4 +223,4 @@ def _stream_programs(kernel: Kernel) -> tuple[Callable[..., Any], ...]:
         state = kernel.solver(settings).step(problem, state)
         return state, summarise(problem, state)
 
-    return compiled(begin), compiled(reduce, bulk=True), compiled(advance)
+    return compiled(begin), compiled(reduce, "bulk"), compiled(advance)

@@ -98,13 +98,13 @@ def trace(function: Callable[..., Any], *arguments: Any) -> Traced:
         jaxpr = closed.jaxpr
         slots = dict(zip(jaxpr.invars, operands, strict=True))
         for variable, value in zip(jaxpr.constvars, closed.consts, strict=True):
-            slots[variable] = Slot("input", len(inputs) + len(arrays), variable.aval.dtype)
+            slots[variable] = Slot("input", len(inputs) + len(arrays), _dtype(variable))
             arrays.append(value)
 
         def read(atom: Any, is_exponent: bool = False) -> Slot:
             if not isinstance(atom, core.Literal):
                 return slots[atom]
-            value, dtype = np.asarray(atom.val), atom.aval.dtype
+            value, dtype = np.asarray(atom.val), _dtype(atom)
             if value.ndim:
                 arrays.append(value)
                 return Slot("input", len(inputs) + len(arrays) - 1, dtype)
@@ -124,7 +124,7 @@ def trace(function: Callable[..., Any], *arguments: Any) -> Traced:
                 names = tuple(range(count, count + len(equation.outvars)))
                 count += len(names)
                 instructions.append(Instruction(primitive, equation.params, tuple(operands), names))
-                dtypes = (variable.aval.dtype for variable in equation.outvars)
+                dtypes = (_dtype(variable) for variable in equation.outvars)
                 results = [Slot("result", *pair) for pair in zip(names, dtypes, strict=True)]
             slots.update(zip(equation.outvars, results, strict=True))
         return [read(atom) for atom in jaxpr.outvars]
@@ -132,6 +132,10 @@ def trace(function: Callable[..., Any], *arguments: Any) -> Traced:
     inputs = [Slot("input", i, aval.dtype) for i, aval in enumerate(closed.in_avals)]
     outputs = inline(closed, inputs)
     return Traced(Program(instructions, outputs), np.array(scalars), arrays, closed.out_avals)
+
+
+def _dtype(atom: Any) -> np.dtype:
+    return atom.aval.dtype
 
 
 def _params_key(equation: Any) -> Hashable:
