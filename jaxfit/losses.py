@@ -1,0 +1,297 @@
+"""Norms, robust losses, penalties and likelihoods, as pure functions.
+
+Each returns a sum over all elements, or along `axis` where it has one; `axis=()` keeps
+every term. Without `axis`, residuals and weights may be any pytree. A wrong shape raises,
+and an invalid value gives NaN, in the gradient too.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.scipy.special import gammaln
+from jax.typing import ArrayLike
+
+from jaxfit.linalg import matmul
+
+Axis = int | tuple[int, ...] | None
+
+
+def lp_norm(r: Any, p: ArrayLike = 2, axis: Axis = None) -> Array:
+    """(Σ|r|^p)^(1/p) for 1 ≤ p ≤ ∞, without overflow. The gradient at r = 0 is zero.
+
+    Example:
+        >>> [float(jf.losses.lp_norm(jnp.array([3.0, -4.0]), p)) for p in (1, 2, np.inf)]
+        [7.0, 5.0, 4.0]
+    """
+    return _power_mean(jnp.sum, r, p, axis)
+
+
+def lp_error(r: Any, p: ArrayLike = 2, axis: Axis = None) -> Array:
+    """(Σ|r|^p / n)^(1/p): the mean absolute error at p = 1, RMS at 2 and the maximum at ∞.
+
+    Example:
+        >>> float(jf.losses.lp_error(jnp.array([3.0, -4.0]), 1))
+        3.5
+    """
+    return _power_mean(jnp.mean, r, p, axis)
+
+
+def huber(r: Any, scale: ArrayLike = 1.0, axis: Axis = None) -> Array:
+    """Σρ(r), with ρ = r²/2 for |r| ≤ s and s(|r| − s/2) beyond, where s is `scale`.
+
+    Example:
+        >>> float(jf.losses.huber(jnp.array([1.0, -3.0])))
+        3.0
+    """
+    return _robust(lambda r, s: r * r / 2, lambda r, s: s * (r - s / 2), r, scale, axis)
+
+
+def soft_l1(r: Any, scale: ArrayLike = 1.0, axis: Axis = None) -> Array:
+    """Σs²(√(1 + (r/s)²) − 1), where s is `scale`: a smooth Huber loss.
+
+    Example:
+        >>> float(jf.losses.soft_l1(0.75))
+        0.25
+    """
+    return _robust(
+        lambda r, s: r * (r / (1 + jnp.sqrt(1 + (r / s) ** 2))),
+        lambda r, s: s * (r * jnp.sqrt(1 + (s / r) ** 2) - s),
+        *(r, scale, axis),
+    )
+
+
+def cauchy(r: Any, scale: ArrayLike = 1.0, axis: Axis = None) -> Array:
+    """Σ(s²/2)·log(1 + (r/s)²), where s is `scale`.
+
+    Example:
+        >>> round(float(jf.losses.cauchy(1e200)), 3)
+        460.517
+    """
+    return _robust(
+        lambda r, s: s * s / 2 * jnp.log1p((r / s) ** 2),
+        lambda r, s: s * s * (jnp.log(r) - jnp.log(s) + jnp.log1p((s / r) ** 2) / 2),
+        *(r, scale, axis),
+    )
+
+
+def bisquare(r: Any, scale: ArrayLike = 1.0, axis: Axis = None) -> Array:
+    """Tukey's Σρ(r), with ρ = (s²/6)(1 − (1 − (r/s)²)³) for |r| ≤ s and s²/6 beyond.
+
+    Example:
+        >>> float(jf.losses.bisquare(100.0, scale=3.0))
+        1.5
+    """
+
+    def inner(r: Array, s: Array) -> Array:
+        square = (r / s) ** 2
+        return r * r / 2 * (1 - square + square * square / 3)
+
+    return _robust(inner, lambda r, s: s * s / 6, r, scale, axis)
+
+
+def penalty(w: Any, q: ArrayLike = 2, axis: Axis = None) -> Array:
+    """Σ|w|^q for q ≥ 0; q = 0 counts the non-zeros. The gradient at w = 0 is zero.
+
+    Example:
+        >>> float(jf.losses.penalty(jnp.array([4.0, 0.0, -9.0]), 0.5))
+        5.0
+    """
+    w = _values(w, axis)
+    return jnp.sum(_power(w, q), axis) * _in_range("q", q, 0, np.inf, w.dtype)
+
+
+def elastic_net(w: Any, l1_ratio: ArrayLike = 0.5, axis: Axis = None) -> Array:
+    """ρ‖w‖₁ + (1 − ρ)‖w‖²/2 with ρ = `l1_ratio`, as in scikit-learn.
+
+    Example:
+        >>> float(jf.losses.elastic_net(jnp.array([1.0, -3.0])))
+        4.5
+    """
+    sparse, smooth = penalty(w, 1, axis), penalty(w, 2, axis)
+    ratio = jnp.asarray(l1_ratio, sparse.dtype)
+    valid = _in_range("l1_ratio", l1_ratio, 0, 1, sparse.dtype)
+    return (ratio * sparse + (1 - ratio) * smooth / 2) * valid
+
+
+def tikhonov(w: ArrayLike, F: ArrayLike | None = None, g: ArrayLike = 0.0) -> Array:
+    """‖Fw − g‖², for w of shape (n,), F of (m, n) or the identity, and g of (m,) or ().
+
+    Example:
+        >>> float(jf.losses.tikhonov(jnp.array([1.0, 4.0]), jnp.array([[-1.0, 1.0]]), 1.0))
+        4.0
+    """
+    image = _real(w) if F is None else matmul(_real(F), _real(w))
+    _check_shapes(Fw=image, g=g)
+    return penalty(image - jnp.asarray(g))
+
+
+def penalised(
+    loss: Callable[..., Array], *penalties: tuple[ArrayLike, Callable[[Any], Array]]
+) -> Callable[..., Array]:
+    """The objective (w, *args) ↦ loss(w, *args) + Σλ·penalty(w), from pairs (λ, penalty).
+
+    Example:
+        >>> objective = jf.losses.penalised(lambda w, y: (w - y) ** 2, (0.5, jf.losses.penalty))
+        >>> float(objective(2.0, 3.0))
+        3.0
+    """
+    if not all(isinstance(p, tuple) and len(p) == 2 and callable(p[1]) for p in penalties):
+        raise TypeError("each penalty must be a pair (weight, function)")
+
+    def objective(w: Any, *args: Any) -> Array:
+        return sum((weight * term(w) for weight, term in penalties), loss(w, *args))
+
+    return objective
+
+
+def gaussian_nll(
+    y: ArrayLike, mean: ArrayLike, sigma: ArrayLike | None = None, axis: Axis = None
+) -> Array:
+    """Σ[(y − mean)²/2σ² + log σ + ½ log 2π].
+
+    `sigma` is a scalar or one for each point, so it may be a function of x. None stands
+    for its maximum-likelihood estimate, the RMS residual.
+
+    Example:
+        >>> round(float(jf.losses.gaussian_nll(jnp.array([1.0, -1.0]), 0.0)), 4)
+        2.8379
+    """
+    _check_shapes(y=y, mean=mean, sigma=sigma)
+    r, constant = _real(y) - _real(mean), math.log(2 * math.pi) / 2
+    if sigma is None:
+        count = jnp.sum(jnp.ones_like(r), axis)
+        return count * (jnp.log(lp_error(r, 2, axis)) + 0.5 + constant)
+    sigma = _real(sigma)
+    log_sigma = jnp.log(sigma)
+    # r/σ, in a form whose derivative does not square σ.
+    z = r / lax.stop_gradient(sigma) * jnp.exp(lax.stop_gradient(log_sigma) - log_sigma)
+    return jnp.sum(z * z / 2 + log_sigma + constant, axis)
+
+
+def poisson_nll(counts: ArrayLike, rate: ArrayLike, axis: Axis = None) -> Array:
+    """Σ[rate − counts·log(rate) + log(counts!)]. A zero count may have a zero rate.
+
+    Example:
+        >>> float(jf.losses.poisson_nll(jnp.array([0, 1]), jnp.array([0.0, 1.0])))
+        1.0
+    """
+    _check_shapes(counts=counts, rate=rate)
+    counts, rate = _real(counts), _real(rate)
+    log_rate = jnp.log(jnp.where((counts == 0) & (rate == 0), 1, rate))
+    terms = rate - counts * log_rate + gammaln(counts + 1)
+    return jnp.sum(_only_if((counts >= 0) & (rate >= 0), terms), axis)
+
+
+def binary_cross_entropy(logits: ArrayLike, labels: ArrayLike, axis: Axis = None) -> Array:
+    """−Σ[y log σ(z) + (1 − y) log σ(−z)], for logits z and labels or probabilities y in [0, 1].
+
+    Example:
+        >>> float(jf.losses.binary_cross_entropy(jnp.array([1e4, -1e4]), jnp.array([1, 1])))
+        10000.0
+    """
+    _check_shapes(logits=logits, labels=labels)
+    z, y = _real(logits), _real(labels)
+    terms = _weighted(y, jax.nn.softplus(-z)) + _weighted(1 - y, jax.nn.softplus(z))
+    return jnp.sum(_only_if((y >= 0) & (y <= 1), terms), axis)
+
+
+def cross_entropy(logits: ArrayLike, labels: ArrayLike, axis: Axis = None) -> Array:
+    """−Σ y·log softmax(z), for logits z of shape (..., K).
+
+    `labels` holds classes from 0 to K − 1 in shape (...), or probabilities that sum
+    to one in shape (..., K). `axis` refers to the leading axes.
+
+    Example:
+        >>> float(jf.losses.cross_entropy(jnp.zeros((1, 3)), jnp.array([3])))
+        nan
+    """
+    z, y = _real(logits), jnp.asarray(labels)
+    if z.ndim == 0 or z.shape[-1] < 2 or (y.ndim == z.ndim == 1 and y.dtype.kind != "f"):
+        raise ValueError("logits need a last axis of classes: for one, use binary_cross_entropy")
+    if y.shape == z.shape[:-1]:
+        y = y[..., None] == jnp.arange(z.shape[-1])
+    elif y.shape != z.shape:
+        raise ValueError(f"labels must have shape {z.shape[:-1]} or {z.shape}, not {y.shape}")
+    y = y.astype(z.dtype)
+    valid = jnp.all(y >= 0, -1) & (jnp.abs(y.sum(-1) - 1) < 1e-4)
+    return jnp.sum(_only_if(valid, _weighted(y, -jax.nn.log_softmax(z)).sum(-1)), axis)
+
+
+def _power_mean(reduce: Callable[..., Array], r: Any, p: Any, axis: Axis) -> Array:
+    r = _values(r, axis)
+    valid = _in_range("p", p, 1, np.inf, r.dtype)
+    largest = jnp.max(_power(r, 1), axis, keepdims=True, initial=0)
+    usable = (largest > 0) & (largest < np.inf)
+    unit = lax.stop_gradient(jnp.where(usable, largest, 1))
+    if isinstance(p, int | float):
+        finite_p = 1 if p == np.inf else p
+    else:
+        finite_p = jnp.where(p == np.inf, 1, p).astype(r.dtype)
+    total = reduce(_power(r / unit, finite_p), axis, keepdims=True)
+    root = unit * jnp.where(usable, total, 1) ** (1 / finite_p)
+    return jnp.squeeze(jnp.where(usable & (p != np.inf), root, largest), axis) * valid
+
+
+def _power(r: Array, q: Any) -> Array:
+    """|r|^q, with no slope at zero."""
+    if isinstance(q, int | float) and q == 2:
+        return r * r  # keeps the curvature at zero
+    size = jnp.where(r == 0, 1, jnp.abs(r))
+    power = size ** (q if isinstance(q, int | float) else jnp.asarray(q, r.dtype))
+    return jnp.where(r == 0, jnp.where(q == 2, r, 0) ** 2, _only_if(r == r, power))
+
+
+def _robust(
+    inner: Callable[..., Array], outer: Callable[..., Array], r: Any, scale: Any, axis: Axis
+) -> Array:
+    """Each formula sees only its own range, so the other cannot overflow into the gradient."""
+    r = _values(r, axis) if np.ndim(scale) == 0 else _real(r)
+    _check_shapes(r=r, scale=scale)
+    scale = jnp.asarray(scale, r.dtype)
+    far = jnp.abs(r) > scale
+    near_terms = inner(jnp.where(far, 0, r), scale)
+    terms = jnp.where(far, outer(jnp.where(far, jnp.abs(r), scale), scale), near_terms)
+    return jnp.sum(_only_if(scale > 0, terms), axis)
+
+
+def _real(a: Any) -> Array:
+    """A floating array. Integers become weakly typed, so they follow the floats beside them."""
+    a = jnp.asarray(a)
+    if jnp.iscomplexobj(a):
+        raise TypeError("losses take real arrays: pass abs(r), or the real and imaginary parts")
+    return a if jnp.issubdtype(a.dtype, jnp.floating) else a * 1.0
+
+
+def _values(tree: Any, axis: Axis) -> Array:
+    if axis is not None:
+        return _real(tree)
+    return jnp.concatenate([_real(leaf).ravel() for leaf in jax.tree.leaves(tree)])
+
+
+def _weighted(weight: Array, term: Array) -> Array:
+    """weight·term, with 0·∞ = 0."""
+    return weight * jnp.where((weight == 0) & jnp.isinf(term), 0, term)
+
+
+def _only_if(valid: Array, terms: Array) -> Array:
+    """A factor of NaN, unlike a selection, reaches the gradient too."""
+    return terms * jnp.where(valid, 1.0, jnp.nan)
+
+
+def _in_range(name: str, value: Any, low: float, high: float, dtype: Any) -> Array:
+    """One if `value` is in range. Otherwise raise, or give NaN if it is an array."""
+    if isinstance(value, int | float) and not low <= value <= high:
+        raise ValueError(f"{name} must be between {low} and {high}, not {value}")
+    return _only_if((value >= low) & (value <= high), jnp.ones((), dtype))
+
+
+def _check_shapes(**arrays: Any) -> None:
+    """Refuse the (n,) against (n, 1) that would silently sum n² terms."""
+    shapes = {name: np.shape(a) for name, a in arrays.items() if a is not None}
+    if np.broadcast_shapes(*shapes.values()) not in shapes.values():
+        raise ValueError(f"the shapes {shapes} broadcast to a larger one: make them match")
