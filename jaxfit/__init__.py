@@ -10,7 +10,7 @@ from jaxfit import solvers
 from jaxfit.fitting.front import fit, fit_batch
 from jaxfit.fitting.model import Model
 from jaxfit.fitting.result import FitError, FitResult, FitWarning
-from jaxfit.solve import Solution, least_squares
+from jaxfit.solve import Solution, least_squares, minimize
 from jaxfit.status import Status
 
 # In float32, thirty consecutive Unix seconds are one number. This is our only side effect.
@@ -27,6 +27,7 @@ __all__ = [
     "fit",
     "fit_batch",
     "least_squares",
+    "minimize",
     "solvers",
 ]
 

@@ -19,6 +19,8 @@ class Status(IntEnum):
     PLATEAU = 4
     ILL_CONDITIONED = 5
     BAD_DATA = 6
+    UNBOUNDED = 7
+    SADDLE = 8
 
     @property
     def advice(self) -> str:
@@ -46,4 +48,6 @@ _ADVICE = {
     Status.BAD_DATA: (
         "the data, start or bounds are invalid, or there are fewer points than parameters"
     ),
+    Status.UNBOUNDED: "the objective falls without limit; add bounds or a penalty",
+    Status.SADDLE: "the point is stationary, but curves downwards; start somewhere else",
 }

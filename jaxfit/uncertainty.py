@@ -1,11 +1,17 @@
 """Standard errors that know about rank and bounds."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.flatten_util import ravel_pytree
 
-from jaxfit.linalg import Solved, diagonal
+from jaxfit.linalg import Solved, Triangle, diagonal
+from jaxfit.solve.arguments import start_and_bounds
+from jaxfit.solve.compiled import Solution, flat_bounds, on_flat, split
+from jaxfit.solvers.residuals import Residuals
 
 
 class Errors(NamedTuple):
@@ -23,3 +29,80 @@ def errors(norms: Array, solved: Solved, on_bound: Array) -> Errors:
     reciprocal = jnp.where(known, 1 / spread, jnp.nan)
     stderr = jnp.where(known, spread / norms, unknown)
     return Errors(stderr, solved.inverse * reciprocal * reciprocal[:, None])
+
+
+def covariance(
+    residual: Callable[..., Any],
+    x: Any,
+    args: tuple[Any, ...] = (),
+    *,
+    bounds: tuple[Any, Any] | None = None,
+    absolute: bool = False,
+) -> Array:
+    """s²(JᵀJ)⁻¹ at a least-squares solution, with s² = ‖r‖²/(n − rank), under `jit` and `vmap`.
+
+    Args:
+        residual: As given to `least_squares`, like `args` and `bounds`.
+        x: Its `Solution`, or a point. A failed solution gives NaN.
+        absolute: The residuals are divided by their true standard deviations, so s² = 1.
+
+    Returns:
+        Shape (p, p), in the order of `jax.flatten_util.ravel_pytree(x)`. The variance of an
+        undetermined parameter is infinite, and that of one on a bound is NaN; their
+        covariances are NaN. The others' are those with the bound holding.
+
+    Example:
+        >>> residual = lambda mean: mean - jnp.array([1.0, 2.0, 6.0])
+        >>> jf.uncertainty.covariance(residual, jf.least_squares(residual, 0.0)).round(6)
+        Array([[2.333333]], dtype=float64)
+    """
+    (stderr, correlation), _ = _errors_at(residual, x, args, bounds, absolute)
+    same = jnp.eye(len(stderr), dtype=bool)
+    return jnp.where(same, 1, correlation) * stderr * stderr[:, None]
+
+
+def standard_errors(
+    residual: Callable[..., Any],
+    x: Any,
+    args: tuple[Any, ...] = (),
+    *,
+    bounds: tuple[Any, Any] | None = None,
+    absolute: bool = False,
+) -> Any:
+    """The square roots of the diagonal of `covariance`, with the structure of the parameters.
+
+    Example:
+        >>> residual = lambda p: p["mean"] - jnp.array([1.0, 3.0])
+        >>> jf.uncertainty.standard_errors(residual, {"mean": 2.0})["mean"].round(6)
+        Array(1., dtype=float64)
+    """
+    found, unravel = _errors_at(residual, x, args, bounds, absolute)
+    return unravel(found.stderr)
+
+
+def _errors_at(
+    residual: Callable[..., Any], x: Any, args: tuple[Any, ...], bounds: Any, absolute: bool
+) -> tuple[Errors, Callable[[Array], Any]]:
+    x, success = (x.x, x.success) if isinstance(x, Solution) else (x, True)
+    x, bounds = start_and_bounds(x, bounds)
+    flat, unravel = ravel_pytree(x)
+    limits = flat_bounds(bounds)
+    function = on_flat(*split(residual, x, args), unravel, squares=True, forward=True)
+    count = jax.eval_shape(function, flat).size
+    columns = Residuals(function, count, limits).columns(flat)
+    lower, upper = limits or (-jnp.inf, jnp.inf)
+    on_bound = (flat <= lower) | (flat >= upper)
+    return _scaled_errors(columns, on_bound, success, absolute), unravel
+
+
+@jax.jit
+def _scaled_errors(columns: Array, on_bound: Array, success: Array, absolute: Array) -> Errors:
+    model = Triangle.scale(Triangle.compress(columns))
+    solved = model.solve(~on_bound & (model.norms[:-1] > 0))
+    stderr, correlation = errors(model.norms[:-1], solved, on_bound)
+    spare = columns.shape[1] - solved.rank
+    noise = jnp.where(absolute, 1, jnp.where(spare > 0, model.norms[-1] / jnp.sqrt(spare), jnp.nan))
+    stderr = jnp.where(jnp.isinf(stderr), stderr, noise * stderr)
+    return Errors(
+        jnp.where(success & jnp.isfinite(model.norms).all(), stderr, jnp.nan), correlation
+    )

@@ -18,9 +18,12 @@ class History(NamedTuple):
 
 def run(solver: Solver, problem: Any, x: Array) -> Any:
     """Step from `x` until the status is no longer `RUNNING`, and return that state."""
-    return lax.while_loop(
-        is_running, lambda state: solver.step(problem, state), solver.init(problem, x)
-    )
+    return resume(solver, problem, solver.init(problem, x))
+
+
+def resume(solver: Solver, problem: Any, state: State) -> Any:
+    """`run`, from a state."""
+    return lax.while_loop(is_running, lambda state: solver.step(problem, state), state)
 
 
 def record(solver: Solver, problem: Any, x: Array, rows: int) -> tuple[Any, History]:

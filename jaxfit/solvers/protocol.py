@@ -41,7 +41,11 @@ class State(Protocol):
 
 
 class Solver(Protocol):
-    """Two pure functions. Drivers own the loop, and never step a finished state."""
+    """Two pure functions. Drivers own the loop, and never step a finished state.
+
+    A solver may name another as its `polish`, and a third as its `fallback`:
+    `drivers.polish` says when they run.
+    """
 
     @property
     def max_steps(self) -> int: ...

@@ -1,0 +1,100 @@
+"""The derivative of a minimum with respect to whatever defines the problem.
+
+At a minimum of f(x, θ) the gradient g is zero in the parameters that no bound holds, and
+stays zero as θ moves, so H·dx = −(∂g/∂θ)·dθ. A held parameter moves with its bound.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+from jax.scipy.linalg import cho_solve, solve_triangular
+
+from jaxfit.linalg import Triangle, diagonal, matmul, norm, rank_tolerance
+
+
+def differentiable(
+    solve: Callable[[Any, Any], Any], pose: Callable[[Any], Any], squares: bool
+) -> Callable[[Any, Any], Any]:
+    """Give `solve(theta, settings)` derivatives in `theta`, of any order and in either mode.
+
+    Args:
+        solve: Returns a named tuple with a flat `x`, `value` and `success`.
+        pose: Maps `theta` to the function of x and its bounds, or None.
+        squares: The function returns residuals, and f is half of their sum of squares.
+    """
+    wrapped = jax.custom_jvp(solve)
+
+    def rule(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
+        solution = wrapped(*primals)
+        leaves, structure = jax.tree.flatten(primals[0])
+        # Only what moves is differentiated: a constant's zero could meet an infinite slope.
+        dots = {i: dot for i, dot in enumerate(jax.tree.leaves(tangents[0])) if _moves(dot)}
+
+        def posed(moving: dict[int, Array]) -> Any:
+            return pose(structure.unflatten([moving.get(i, a) for i, a in enumerate(leaves)]))
+
+        x_dot, value_dot = _tangents(posed, {i: leaves[i] for i in dots}, dots, solution.x, squares)
+        failure = jnp.where(solution.success, 1, jnp.nan).astype(x_dot.dtype)
+        zeros = jax.tree.map(lambda a: SymbolicZero(jax.typeof(a).to_tangent_aval()), solution)
+        return solution, zeros._replace(x=x_dot * failure, value=value_dot * failure)
+
+    wrapped.defjvp(rule, symbolic_zeros=True)
+    return wrapped
+
+
+def _moves(tangent: Any) -> bool:
+    return not isinstance(tangent, SymbolicZero) and tangent.dtype != jax.dtypes.float0
+
+
+def _tangents(
+    pose: Callable[[Any], Any], theta: Any, theta_dot: Any, x: Array, squares: bool
+) -> tuple[Array, Array]:
+    function, bounds = pose(lax.stop_gradient(theta))
+    held = jnp.zeros(x.shape, bool) if bounds is None else (x <= bounds[0]) | (x >= bounds[1])
+    # x + basis·z, with J·basis orthonormal, does not square the condition number of J.
+    basis = _whitener(function, lax.stop_gradient(x), held) if squares else None
+
+    def point(z: Array, theta: Any) -> Array:
+        moved, bounds = x + (z if basis is None else matmul(basis, z)), pose(theta)[1]
+        return (
+            moved if bounds is None else jnp.where(held, jnp.where(x <= bounds[0], *bounds), moved)
+        )
+
+    def objective(z: Array, theta: Any) -> Array:
+        value = pose(theta)[0](point(z, theta))
+        return jnp.sum(value * value) / 2 if squares else value
+
+    def along_theta(function: Callable[[Array, Any], Array]) -> Array:
+        return jax.jvp(lambda theta: function(origin, theta), (theta,), (theta_dot,))[1]
+
+    origin = jnp.zeros_like(x)
+    hessian = jax.hessian(objective)(origin, theta)
+    z_dot = -_solve_definite(hessian, along_theta(jax.grad(objective)), held)
+    # At a minimum the motion of x leaves the value alone, so it needs no solve.
+    return jax.jvp(point, (origin, theta), (z_dot, theta_dot))[1], along_theta(objective)
+
+
+def _solve_definite(matrix: Array, vector: Array, held: Array) -> Array:
+    """Solve for all but the held parameters, on a unit diagonal. NaN if that is singular."""
+    matrix = jnp.where(held | held[:, None], 0, matrix)
+    scale = lax.stop_gradient(lax.rsqrt(jnp.where(held, 1, diagonal(matrix))))
+    factor = jnp.linalg.cholesky(matrix * scale * scale[:, None] + jnp.diag(held))
+    regular = jnp.min(diagonal(factor)) ** 2 > rank_tolerance(matrix.dtype)
+    solved = cho_solve((factor, True), jnp.where(held, 0, vector) * scale) * scale
+    return solved * jnp.where(regular, 1, jnp.nan).astype(matrix.dtype)
+
+
+def _whitener(residual: Callable[[Array], Array], x: Array, held: Array) -> Array:
+    """R⁻¹, for J = QR on the parameters that are free and have an effect."""
+    columns = jnp.where(held[:, None], 0, jax.jacfwd(residual)(x).T)
+    norms = norm(columns, 1)
+    idle, norms = norms == 0, jnp.where(norms == 0, 1, norms)
+    triangle = Triangle.compress(jnp.hstack([columns / norms[:, None], jnp.diag(idle)]))
+    # Where J is singular the residuals' own curvature may still fix x, so leave that to H.
+    regular = jnp.min(jnp.abs(diagonal(triangle))) > rank_tolerance(x.dtype)
+    identity = jnp.eye(x.size, dtype=x.dtype)
+    return jnp.where(regular, solve_triangular(triangle, identity), identity) / norms[:, None]

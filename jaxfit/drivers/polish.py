@@ -1,0 +1,41 @@
+"""Hand the end of one solve to the next solver, which may improve it and decides the status."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxfit.drivers.loop import resume
+from jaxfit.solvers.protocol import Solver
+from jaxfit.status import Status
+
+# Which of a solver's successors runs after which endings. None runs after a step limit.
+_SUCCESSORS = {
+    "polish": (Status.CONVERGED, Status.STALLED),
+    "fallback": (Status.STALLED, Status.NOT_FINITE),
+}
+
+
+class End(NamedTuple):
+    x: Array
+    value: Array
+    status: Array
+
+
+def polished(solver: Solver, problem: Any, state: Any, wanted: Array | bool = True) -> End:
+    """Where `state` ends up once the successors of `solver`, and theirs, have run."""
+    end = End(state.x, state.value, state.status)
+    for name, endings in _SUCCESSORS.items():
+        if (successor := getattr(solver, name, None)) is None:
+            continue
+        needed = wanted & ((end.status == endings[0]) | (end.status == endings[1]))
+        problem = dataclasses.replace(problem, extent=state.extent)
+        start = successor.init(problem, end.x)
+        # A finished state takes no step, which skips the work even under vmap.
+        start = start._replace(status=jnp.where(needed, start.status, state.status))
+        later = polished(successor, problem, resume(successor, problem, start), needed)
+        later = later._replace(value=jnp.fmin(later.value, end.value))
+        end = jax.tree.map(lambda a, b, needed=needed: jnp.where(needed, a, b), later, end)
+    return end

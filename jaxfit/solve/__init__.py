@@ -1,0 +1,89 @@
+"""`minimize` and `least_squares`: pytrees and closures outside, a flat vector inside."""
+
+from collections.abc import Callable
+from typing import Any
+
+from jaxfit.solve.arguments import start_and_bounds
+from jaxfit.solve.compiled import Solution, solve
+from jaxfit.solvers import LBFGS, LevenbergMarquardt
+from jaxfit.solvers.descent import Descent
+from jaxfit.solvers.objective import Minimiser
+
+__all__ = ["Solution", "least_squares", "minimize"]
+
+
+def minimize(
+    objective: Callable[..., Any],
+    x0: Any,
+    args: tuple[Any, ...] = (),
+    *,
+    solver: Minimiser | None = None,
+    bounds: tuple[Any, Any] | None = None,
+    history: bool = False,
+    key: Any = None,
+) -> Solution:
+    """Minimise objective(x, *args) subject to lower ≤ x ≤ upper, under `jit` and `vmap` too.
+
+    `x` and `value` have derivatives with respect to `args`, `bounds` and whatever `objective`
+    closes over. They are NaN if the solve failed, or for `x` if the Hessian is singular.
+
+    Args:
+        objective: Returns a real scalar. NaN marks a point to keep away from.
+        x0: The start: any pytree. One outside the bounds is moved onto them.
+        args: Further arguments of `objective`.
+        solver: `LBFGS` by default.
+        bounds: `(lower, upper)`, each shaped like `x0`, or a scalar or None for any part of it.
+        history: Record the path.
+        key: A JAX random key, for global solvers and mini-batches.
+
+    Example:
+        >>> def lowest(c):
+        ...     return jf.minimize(lambda x: jnp.exp(x) - c * x, 0.0).x  # log c
+        >>> [round(float(v), 9) for v in jax.value_and_grad(lowest)(2.0)]
+        [0.693147181, 0.5]
+    """
+    solver = LBFGS() if solver is None else solver
+    if not isinstance(solver, Minimiser):
+        raise TypeError(
+            f"solver must be an instance such as LBFGS() or NelderMead(), not {solver!r}; "
+            "the least-squares solvers belong to least_squares"
+        )
+    x0, bounds = start_and_bounds(x0, bounds)
+    solver.check(bounds, key)
+    return solve(solver, objective, x0, args, bounds, history, key)
+
+
+def least_squares(
+    residual: Callable[..., Any],
+    x0: Any,
+    args: tuple[Any, ...] = (),
+    *,
+    solver: Descent | None = None,
+    bounds: tuple[Any, Any] | None = None,
+    history: bool = False,
+) -> Solution:
+    """Minimise ½‖residual(x, *args)‖² subject to lower ≤ x ≤ upper, under `jit` and `vmap` too.
+
+    Derivatives of `x` and `value` are as for `minimize`.
+
+    Args:
+        residual: Returns an array, or any pytree of arrays. JAX differentiates it forwards.
+        x0: The start: any pytree. One outside the bounds is moved onto them.
+        args: Further arguments of `residual`.
+        solver: The careful `LevenbergMarquardt` by default.
+        bounds: `(lower, upper)`, each shaped like `x0`, or a scalar or None for any part of it.
+        history: Record the path.
+
+    Example:
+        >>> t, y = jnp.arange(4.0), jnp.array([2.0, 1.0, 0.5, 0.25])
+        >>> solution = jf.least_squares(lambda p: p["a"] * p["r"] ** t - y, {"a": 1.0, "r": 1.0})
+        >>> bool(solution.success), round(float(solution.x["r"]), 9)
+        (True, 0.5)
+    """
+    solver = LevenbergMarquardt() if solver is None else solver
+    if not isinstance(solver, Descent):
+        raise TypeError(
+            f"solver must be LevenbergMarquardt(), GaussNewton() or TrustRegion(), not {solver!r}"
+        )
+    x0, bounds = start_and_bounds(x0, bounds)
+    return solve(solver, residual, x0, args, bounds, history)

@@ -1,0 +1,102 @@
+"""The user's start, bounds and function, checked and put in one form."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxfit.tracing.program import Traced, trace
+from jaxfit.tracing.snapshot import UNKNOWN, Recent, snapshot
+
+_traces: Recent[Traced] = Recent(256)
+
+
+def start_and_bounds(x0: Any, bounds: tuple[Any, Any] | None) -> tuple[Any, Any]:
+    """Floating arrays of one dtype, with each side of the bounds shaped like `x0`."""
+    x0 = _floating(x0)
+    if bounds is None:
+        return x0, None
+    if len(bounds) != 2:
+        raise ValueError(f"bounds must be (lower, upper), but it has {len(bounds)} entries")
+    return x0, (_like(x0, bounds[0], -np.inf), _like(x0, bounds[1], np.inf))
+
+
+def first_rows(args: Any, count: int) -> Any:
+    """`args` with each array of one or more dimensions cut to a mini-batch."""
+    lengths = {len(leaf) for leaf in jax.tree.leaves(args) if _has_rows(leaf)}
+    if len(lengths) != 1:
+        raise ValueError(
+            f"mini-batches need arrays of one length in args, not of {sorted(lengths)}: "
+            "let the objective close over whatever is not data"
+        )
+    if not 0 < count <= min(lengths):
+        raise ValueError(f"batch_size must be between 1 and {min(lengths)}, not {count}")
+    return jax.tree.map(lambda leaf: leaf[:count] if _has_rows(leaf) else leaf, args)
+
+
+def _has_rows(leaf: Any) -> bool:
+    return isinstance(leaf, np.ndarray | Array) and leaf.ndim > 0
+
+
+def traced_with(function: Callable[..., Any], x0: Any, args: Any) -> tuple[Traced, list[Any]]:
+    """Trace with the arrays in `args` as inputs; its other leaves stay Python values."""
+    if not isinstance(args, tuple):
+        raise TypeError(f"args must be a tuple, not {type(args).__name__}: write args=(value,)")
+    leaves, structure = jax.tree.flatten((x0, args))
+    is_array = [isinstance(leaf, np.ndarray | Array) for leaf in leaves]
+    arrays = [leaf for leaf, flag in zip(leaves, is_array, strict=True) if flag]
+    others = tuple(None if flag else leaf for leaf, flag in zip(leaves, is_array, strict=True))
+
+    def call(*values: Array) -> Any:
+        given = iter(values)
+        x, args = jax.tree.unflatten(structure, [next(given) if o is None else o for o in others])
+        return function(x, *args)
+
+    state = snapshot((function, others))
+    # A custom pytree node may have methods that read anything.
+    if UNKNOWN in state or "CustomNode" in str(structure):
+        traced = trace(call, *arrays)
+    else:
+        key = state, structure, tuple(map(jax.typeof, arrays))
+        traced = _traces.get(key, lambda: trace(call, *arrays))
+    return traced, arrays[len(jax.tree.leaves(x0)) :]
+
+
+def _floating(x0: Any) -> Any:
+    """Each leaf as a real floating array. Python numbers follow the arrays beside them."""
+    leaves = jax.tree.leaves(x0)
+    if not sum(np.size(leaf) for leaf in leaves):
+        raise ValueError("x0 holds no parameters")
+    dtype = jnp.result_type(float, *leaves)
+    if not jnp.issubdtype(dtype, jnp.floating):
+        raise TypeError(f"x0 must be real, not {dtype}: pass real and imaginary parts separately")
+    return jax.tree.map(lambda leaf: _as_array(leaf, dtype), x0)
+
+
+def _as_array(value: Any, dtype: Any) -> Any:
+    # NumPy where possible: an eager JAX operation costs as much as a solver step.
+    if isinstance(value, Array):
+        return value if value.dtype == dtype and not value.weak_type else value.astype(dtype)
+    return np.asarray(value, dtype)
+
+
+def _like(x0: Any, side: Any, default: float) -> Any:
+    """One side of the bounds, broadcast to the structure and shapes of `x0`."""
+
+    def spread(bound: Any, leaf: Any) -> Any:
+        bound = _as_array(default if bound is None else bound, leaf.dtype)
+        return (jnp if isinstance(bound, Array) else np).broadcast_to(bound, leaf.shape)
+
+    def fill(part: Any, bound: Any) -> Any:
+        return jax.tree.map(functools.partial(spread, bound), part)
+
+    try:
+        if isinstance(x0, np.ndarray | Array):
+            return spread(side, x0)
+        return jax.tree.map(lambda b, part: fill(part, b), side, x0, is_leaf=lambda b: b is None)
+    except ValueError as error:
+        raise ValueError(f"bounds do not match the shape of x0: {error}") from None

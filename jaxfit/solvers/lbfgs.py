@@ -1,0 +1,90 @@
+"""Limited-memory BFGS, on optax's two-loop recursion."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxfit.linalg import norm
+from jaxfit.solvers.backtracking import SearchState, advance, begin
+from jaxfit.solvers.curvature import MOST_DENSE_PARAMETERS
+from jaxfit.solvers.newton import Newton
+from jaxfit.solvers.objective import Minimiser, Objective, epsilon, negligible, select, unit
+from jaxfit.solvers.protocol import solver_class, static
+from jaxfit.status import Status
+
+_STALLED = 20  # steps without progress
+
+
+class _Memory(NamedTuple):
+    """The recent changes s of x and y of the gradient, oldest first."""
+
+    moves: Array
+    changes: Array
+    weights: Array  # 1/(s·y), or zero for an empty place
+
+
+@solver_class
+class LBFGS(Minimiser):
+    """The default for `minimize`: step by −Bg, with B ≈ H⁻¹ built from recent gradients.
+
+    B knows only the directions that it has travelled, so a short step proves little.
+    Newton's method therefore has the last word, and takes over where this one crawls.
+
+    Attributes:
+        tolerance: Hand over when every |(Bg)ᵢ| ≤ tolerance·|xᵢ|, or is lost in rounding.
+        max_steps: The most trials.
+        memory: How many pairs of gradients to keep.
+        polish: None needs no second derivatives, but cannot tell a minimum from a saddle,
+            or from a badly scaled valley.
+
+    Example:
+        >>> solver = jf.solvers.LBFGS(memory=5)
+        >>> jf.minimize(lambda x: jnp.cosh(x - 2), 0.0, solver=solver).x.round(9)
+        Array(2., dtype=float64)
+    """
+
+    tolerance: float = 1e-11
+    max_steps: int = 10_000
+    memory: int = static(10)
+    polish: Minimiser | None = Newton()
+
+    def init(self, problem: Objective, x: Array) -> SearchState:
+        if self.memory < 1:
+            raise ValueError(f"memory must be at least 1, not {self.memory}")
+        empty = jnp.zeros((min(self.memory, 2 * x.size), x.size), x.dtype)
+        return begin(problem, x, _Memory(empty, empty, empty[:, 0]))
+
+    def step(self, problem: Objective, state: SearchState) -> SearchState:
+        value, free, gradient = problem.slope(state.trial)
+        move = state.trial - state.x
+        change = jnp.where(free & (move != 0), gradient - state.gradient, 0)
+        curved = jnp.sum(move * change) > -(epsilon(move) ** 0.5) * jnp.sum(move * state.gradient)
+        curved &= jnp.any(move != 0)
+        memory, direction = _update(state.model, move, change, gradient)
+        # With no curvature to learn from, lengthen the stride until some appears.
+        stride = jnp.where(jnp.any(move != 0), 4 * norm(move), unit(norm(state.extent)) / 10)
+        downhill = -gradient / unit(norm(gradient)) * stride
+        direction = jnp.where(free, jnp.where(curved, direction, downhill), 0)
+        memory = select(curved, memory, state.model)
+        state = advance(problem, state, value, gradient, memory, direction)
+
+        short = negligible(state.direction, state.x, state.extent, self.tolerance)
+        stalled = state.idle >= _STALLED
+        if self.polish is not None and move.size <= MOST_DENSE_PARAMETERS:
+            stalled |= state.steps >= 200 + 20 * move.size
+        ends = (short, Status.CONVERGED), (stalled, Status.STALLED)
+        return state._replace(status=self.status(state.steps, state.x, state.value, *ends))
+
+
+def _update(memory: _Memory, move: Array, change: Array, gradient: Array) -> tuple[_Memory, Array]:
+    """Learn one pair, and return −Bg."""
+    import optax
+
+    # Rolling the memory here keeps optax's place in it constant: under vmap it would gather.
+    size = len(memory.weights)
+    rolled = jax.tree.map(lambda a: jnp.roll(a, -1, 0), memory)
+    before = optax.ScaleByLBFGSState(size, -move, gradient - change, *rolled)
+    uphill, after = optax.scale_by_lbfgs(size).update(gradient, before, jnp.zeros_like(move))
+    return _Memory(*after[3:]), -uphill

@@ -1,0 +1,100 @@
+"""Newton's method, safeguarded. It is also the judge of every other method that has derivatives."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxfit.solvers.backtracking import SearchState, advance, begin
+from jaxfit.solvers.curvature import Curvature
+from jaxfit.solvers.objective import Minimiser, Objective, epsilon, integer, select, slack, unit
+from jaxfit.solvers.protocol import solver_class
+from jaxfit.status import Status
+
+# Steps without progress before a nearly stationary point is accepted, and any other given up.
+_SETTLED, _STALLED = 6, 40
+# Steps taken below the rounding of the extent, in case the answer is tiny and not zero.
+_STEPS_NEAR_ZERO = 3
+_PROBES = np.array([[1], [-1]]) * [1e-1, 1e-3, 1e-6]
+
+
+class _Model(NamedTuple):
+    curvature: Curvature
+    near_zero: Array  # accepted steps in a row
+
+
+@solver_class
+class Newton(Minimiser):
+    """Step by δ = −|H|⁻¹g, shortened until the objective falls.
+
+    |H| is the Hessian with its eigenvalues made positive, so δ always leads downhill.
+    Beyond 256 parameters H is taken in a Krylov subspace of 64 dimensions. Success needs
+    H to have no negative curvature, and no lower value along its softest direction.
+
+    Attributes:
+        tolerance: Stop when every |δᵢ| ≤ tolerance·|xᵢ| and −g·δ ≤ tolerance·|f|, or
+            when δ is lost in rounding, which is what makes the stop follow the dtype.
+        max_steps: The most trials.
+
+    Example:
+        >>> solution = jf.minimize(lambda x: (x - 3) ** 2, 0.0, solver=jf.solvers.Newton())
+        >>> round(float(solution.x), 9), int(solution.steps)
+        (3.0, 1)
+    """
+
+    tolerance: float = 1e-9
+    max_steps: int = 1000
+
+    def init(self, problem: Objective, x: Array) -> SearchState:
+        return begin(problem, x, _Model(Curvature.blank(x), integer(0)))
+
+    def step(self, problem: Objective, state: SearchState) -> SearchState:
+        x, old = state.trial, state.model.curvature
+        extent = jnp.maximum(state.extent, jnp.abs(x))
+        (value, free, gradient), linear = jax.linearize(problem.slope, x)
+        new = Curvature.at(lambda v: linear(v)[2], x, gradient, free, unit(extent))
+        floor = 64 * epsilon(x) * extent
+        still = jnp.abs(new.step) <= jnp.where(jnp.abs(x) <= floor, floor, 4 * epsilon(x) * abs(x))
+        model = _Model(new, jnp.where(still.all(), state.model.near_zero + 1, 0))
+        # Cancellation can hide a decrease. A short step that went as predicted made one.
+        trusted = jnp.all(jnp.abs(x - state.x) <= 1e-4 * extent) & ~old.indefinite
+        trusted &= jnp.all(jnp.abs(new.scale - old.scale) <= 0.1 * old.scale) & (state.length == 1)
+        trusted &= 4 * jnp.sum(gradient * new.step) > jnp.sum(state.gradient * old.step)
+        state = advance(problem, state, value, gradient, model, new.step, trusted)
+        return self._test(problem, state)
+
+    def _test(self, problem: Objective, state: SearchState) -> SearchState:
+        x, value, curvature = state.x, state.value, state.model.curvature
+        distance, promise = jnp.abs(curvature.step), -jnp.sum(state.gradient * curvature.step)
+        close = jnp.all(distance <= self.tolerance * jnp.abs(x))
+        close &= promise <= self.tolerance * jnp.abs(value)
+        close |= jnp.all(distance == 0) | (state.model.near_zero > _STEPS_NEAR_ZERO)
+        near = jnp.all(distance <= jnp.maximum(self.tolerance, 64 * epsilon(x)) * state.extent)
+        close |= (state.idle >= _SETTLED) & (near | (promise <= slack(value)))
+
+        # Derivatives cannot tell x⁴ from x³ or from a plateau, nor lead away from a saddle.
+        moves = _PROBES.astype(x.dtype).reshape(-1, 1) * curvature.softest(unit(state.extent))
+        probes = problem.clip(x + moves)
+        values = jax.vmap(problem.cost)(probes)
+        lower = (values.min() < value - slack(value)) & (state.idle < _STALLED)
+        best = jnp.sum(
+            jnp.where((jnp.arange(len(values)) == values.argmin())[:, None], probes, 0), 0
+        )
+        rises = (values > value) | jnp.any(probes != x + moves, 1)
+        flat = jnp.all(curvature.scale == 0) & jnp.any(moves != 0)
+        flat &= ~rises.reshape(_PROBES.shape).any(1).all()
+
+        stalled = state.idle >= _STALLED
+        status = self.status(
+            *(state.steps, x, value),
+            (close & ~lower & curvature.indefinite, Status.SADDLE),
+            (close & ~lower & flat, Status.PLATEAU),
+            (close & ~lower & ~stalled, Status.CONVERGED),
+            (stalled, Status.STALLED),
+        )
+        escape = state._replace(
+            trial=best, direction=best - x, length=jnp.ones_like(value), gradient=0 * x
+        )
+        return select(close & lower, escape, state)._replace(status=status)

@@ -1,0 +1,104 @@
+"""Any optax optimiser, on all of the data or on mini-batches."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.flatten_util import ravel_pytree
+
+from jaxfit.solvers.newton import Newton
+from jaxfit.solvers.objective import Minimiser, Objective, epsilon, integer
+from jaxfit.solvers.protocol import static
+from jaxfit.status import Status
+
+
+class OptaxState(NamedTuple):
+    x: Array  # the latest point, which need not be the best
+    value: Array
+    steps: Array
+    status: Array
+    extent: Array
+    gradient: Array
+    steepest: Array  # the largest entry of any gradient so far
+    inner: Any
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Optax(Minimiser):
+    """Run `optimiser`, projecting each update onto the bounds.
+
+    A fixed learning rate on mini-batches never settles: expect `MAX_STEPS`, with a useful `x`.
+
+    Attributes:
+        optimiser: An optax transformation. It sees the pytree of `x0`. Each new one compiles.
+        tolerance: Stop when the full gradient is this small a part of the largest so far.
+        max_steps: The most updates or, with a `batch_size`, the most passes over the data.
+        batch_size: Each update sees this many rows of every array in `args`, shuffled by
+            `key`. A pass leaves out the rows that do not fill a batch.
+        polish: A small gradient may only mean a saddle, so this decides the status.
+
+    Example:
+        >>> import optax
+        >>> solver = jf.solvers.Optax(optax.adam(0.1))
+        >>> jf.minimize(lambda x: (x - 2) ** 2, 0.0, solver=solver).x.round(6)
+        Array(2., dtype=float64)
+    """
+
+    optimiser: Any = field(metadata={"static": True})
+    tolerance: float = 1e-8
+    max_steps: int = 10_000
+    batch_size: int | None = static(None)
+    polish: Minimiser | None = Newton(max_steps=200)
+
+    def check(self, bounds: Any, key: Any) -> None:
+        if not hasattr(self.optimiser, "update"):
+            raise TypeError(f"optimiser must be like optax.adam(1e-2), not {self.optimiser!r}")
+        if self.batch_size is not None and key is None:
+            raise ValueError("mini-batches are shuffled: pass key=jax.random.key(0)")
+
+    def init(self, problem: Objective, x: Array) -> OptaxState:
+        x, zero = problem.clip(x), jnp.zeros_like(x)
+        inner = self.optimiser.init(problem.unravel(x))
+        blank = OptaxState(x, zero[0], integer(-1), integer(0), zero, zero, zero[0], inner)
+        return self._arrive(problem, blank._replace(extent=zero + problem.extent), x, inner)
+
+    def step(self, problem: Objective, state: OptaxState) -> OptaxState:
+        import optax
+
+        optimiser = optax.with_extra_args_support(self.optimiser)
+
+        def update(function: Any, x: Array, inner: Any, value: Array, gradient: Array) -> Any:
+            tree = problem.unravel(gradient)
+            extra = {
+                "value": value,
+                "grad": tree,
+                "value_fn": lambda p: function(ravel_pytree(p)[0]),
+            }
+            change, inner = optimiser.update(tree, inner, problem.unravel(x), **extra)
+            return problem.clip(x + ravel_pytree(change)[0].astype(x.dtype)), inner
+
+        def on_batch(carry: tuple[Array, Any], rows: Array) -> tuple[Any, None]:
+            function = jax.tree_util.Partial(problem.on_rows, rows)
+            return update(function, *carry, *jax.value_and_grad(function)(carry[0])), None
+
+        if self.batch_size is None:
+            x, inner = update(problem.function, state.x, state.inner, state.value, state.gradient)
+        else:
+            order = jax.random.permutation(
+                jax.random.fold_in(problem.key, state.steps), problem.rows
+            )
+            batches = order[problem.rows % self.batch_size :].reshape(-1, self.batch_size)
+            x, inner = lax.scan(on_batch, (state.x, state.inner), batches)[0]
+        return self._arrive(problem, state, x, inner)
+
+    def _arrive(self, problem: Objective, state: OptaxState, x: Array, inner: Any) -> OptaxState:
+        value, _, gradient = problem.slope(x)
+        steps, steepness = state.steps + 1, jnp.max(jnp.abs(gradient))
+        steepest = jnp.maximum(state.steepest, steepness)
+        level = steepness <= jnp.maximum(self.tolerance, 256 * epsilon(x)) * steepest
+        ends = (~jnp.isfinite(steepness), Status.NOT_FINITE), (level, Status.CONVERGED)
+        status, extent = self.status(steps, x, value, *ends), jnp.maximum(state.extent, jnp.abs(x))
+        return OptaxState(x, value, steps, status, extent, gradient, steepest, inner)
