@@ -96,6 +96,8 @@ class Batch:
             )
             np.copyto(summary[places], np.asarray(answer)[: len(chosen)], where=good[:, None])
 
+        if not len(rows):
+            return summary
         # Equal chunks, in a whole number of rounds over the cores.
         workers = min(core_count(), math.ceil(len(rows) / (4 * lanes))) if on_cpu() else 1
         size = math.ceil(len(rows) / (workers * math.ceil(len(rows) / (workers * capacity))))

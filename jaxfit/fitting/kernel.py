@@ -10,6 +10,7 @@ from jax import Array, lax
 from jaxfit.solvers import LevenbergMarquardt
 from jaxfit.solvers.descent import DescentState, rounding
 from jaxfit.solvers.residuals import Residuals
+from jaxfit.tracing.affine import affine_inputs
 from jaxfit.tracing.program import Program
 from jaxfit.uncertainty import errors
 
@@ -71,7 +72,9 @@ class Kernel(NamedTuple):
         count = y.size if roots is None else jnp.sum(jnp.broadcast_to(roots > 0, y.shape))
         # A lower bound on the norm that needs no squares, which could overflow.
         magnitude = jnp.abs(weigh(y)).sum() / jnp.sqrt(jnp.maximum(count, 1).astype(y.dtype))
-        return Residuals(function, count, self.bounds(controls), magnitude, True, self.mend)
+        affine = affine_inputs(self.program, self.free)
+        linear = jnp.array([i in affine for i in self.free]) if affine else None
+        return Residuals(function, count, self.bounds(controls), magnitude, True, self.mend, linear)
 
     def _free(self, controls: Array, part: int) -> Array:
         values = controls[part * self.size : (part + 1) * self.size]
@@ -96,7 +99,7 @@ def summarise(problem: Residuals, state: DescentState) -> Array:
     stderr, correlation = errors(norms[:-1], state.newton, held)
     least, rank = rounding(problem, state), state.newton.rank
     # An exact fit is exact only to rounding. With no points to spare, the noise is infinite.
-    misfit = jnp.maximum(jnp.maximum(norms[-1], least), jnp.finfo(x.dtype).tiny)
+    misfit = jnp.maximum(jnp.maximum(norms[-1], least), 1e6 * jnp.finfo(x.dtype).tiny)
     noise = misfit * lax.rsqrt(problem.count - rank)
     head = [state.status, state.steps, norms[-1], least, rank, noise]
     pairs = correlation.reshape(-1, *x.shape[1:])

@@ -159,9 +159,7 @@ class FitResult:
             _predictor(curve.program)(curve.scalars, values, inputs, curve.captured), float
         )
         # A constant model still has a value at each point.
-        shape = curve.shape or (
-            np.broadcast_shapes(*(a.shape[1:] for a in inputs)) if curve.pointwise else ()
-        )
+        shape = curve.shape or np.broadcast_shapes(*(a.shape[1:] for a in inputs))
         predicted = predicted.reshape(
             len(predicted), *[1] * (len(shape) + 1 - predicted.ndim), *predicted.shape[1:]
         )

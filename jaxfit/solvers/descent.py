@@ -19,7 +19,7 @@ from jaxfit.solvers.protocol import static
 from jaxfit.solvers.residuals import Residuals
 from jaxfit.status import Status
 
-_LEAST_GAIN = 1e-4
+_LEAST_GAIN, _RISKY_MISS = 1e-4, 0.25
 # Steps without measurable progress before a nearly stationary point is accepted, and
 # before any other is given up. The second lets the damping cross the whole float range.
 _SETTLED, _STALLED = 8, 60
@@ -32,7 +32,7 @@ class DescentState(NamedTuple):
     status: Array
     model: Linearisation  # [J r] at x
     newton: Solved  # its undamped solution, with the parameters that bounds hold left out
-    scale: Array  # D: a running maximum of the column norms that halves each step
+    scale: Array  # D: a running maximum of the column norms
     trial: Array
     predicted: Array  # the relative decrease of ‖r‖² expected at `trial`
     control: Array
@@ -124,14 +124,22 @@ class Descent(ABC):
         slack = _slack(problem, state)
         gain = (actual + slack) / (state.predicted + slack)
         gain = jnp.where(finite & (state.predicted > 0), gain, -1)
-        accepted = jax.lax.optimization_barrier(first | (gain > _LEAST_GAIN))  # computed once
+        # Poles and plateaus lie at zero and on bounds, so a step there must be well predicted.
+        risky = jnp.sign(state.trial) * jnp.sign(state.x) < 0
+        for bound in problem.bounds or ():
+            risky |= (state.trial == bound) & (state.x != bound)
+        good = jnp.where(risky.any(0), jnp.abs(gain - 1) < _RISKY_MISS, gain > _LEAST_GAIN)
+        accepted = jax.lax.optimization_barrier(first | good)  # or each use recomputes it
         gain = jnp.where(accepted, gain, -1)
         control = self.adapt(state, gain, state.predicted > slack)
+        # D forgets, so that it can follow a column over many decades. It does not for a parameter
+        # whose whole effect is as small as r: there the curvature that J omits dominates.
+        strong = state.scale * jnp.abs(state.trial) > 3 * candidate.norms[-1]
         moved = (
             state.trial,
             jnp.minimum(state.value, candidate.norms[-1] ** 2 / 2),
             candidate,
-            jnp.maximum(candidate.norms[:-1], state.scale / 2),
+            jnp.maximum(candidate.norms[:-1], jnp.where(strong, state.scale / 2, state.scale)),
         )
         stayed = state.x, state.value, state.model, state.scale
         x, value, model, scale = jax.tree.map(lambda a, b: jnp.where(accepted, a, b), moved, stayed)
@@ -149,6 +157,11 @@ class Descent(ABC):
     def _propose(self, problem: Residuals, state: DescentState, free: Array) -> DescentState:
         model, x = state.model, state.x
         unit = step_unit(model)
+        if problem.linear is not None:
+            # While the amplitudes are far too small, so is the apparent effect of the other
+            # parameters, and a joint first step would throw those far away.
+            amplitude = total(jnp.where(problem.linear, jnp.abs(x) * model.norms[:-1], 0))
+            free &= problem.linear | (state.steps > 0) | (model.norms[-1] < 2 * amplitude)
         solved = self.propose(state, model, free)
         step = solved.step
         trial = x + step * unit
@@ -176,7 +189,7 @@ class Descent(ABC):
         """Set the status from the undamped step, which no damping can make look small."""
         model, x = state.model, state.x
         newton = model.solve(free)
-        size = model.norms[-1]
+        size, eps = model.norms[-1], jnp.finfo(x.dtype).eps
         offset = newton.offset * size
         noise = size * jax.lax.rsqrt(jnp.maximum(problem.count - len(x), 1).astype(x.dtype))
         converged = offset <= jnp.maximum(self.tolerance * noise, rounding(problem, state))
@@ -192,7 +205,9 @@ class Descent(ABC):
         if self.careful:
             # Where J is singular at a minimum, ‖Pr‖ stays large as the gradient vanishes.
             flat = jnp.all(~free | (model.gradient**2 <= _slack(problem, state)))
-            converged |= stalled & flat
+            # Huge, cancelling terms flatten the gradient too, on the way to infinity.
+            moderate = rounding(problem, state, ulps=1e-3) <= eps * (size + problem.magnitude)
+            converged |= stalled & flat & moderate
             doubt = jnp.all(model.norms[:-1] == 0) & (size > 0), Status.PLATEAU
         else:
             # Save an evaluation when one more small step, at the rate seen, is enough.

@@ -26,6 +26,7 @@ class Residuals:
         separate: `function` also takes a list of scalars. Differentiating by one at
             a time then skips every term that does not depend on it.
         mend: Replace derivatives that are not finite by differences.
+        linear: Which parameters `function` is known to be affine in, as a mask.
     """
 
     function: Callable[[Any], Array]
@@ -34,6 +35,7 @@ class Residuals:
     magnitude: Array | float = 0.0
     separate: bool = False
     mend: bool = True
+    linear: Array | None = None
 
     def linearise(self, x: Array, careful: bool) -> Linearisation:
         form = Triangle if careful else Gram
@@ -100,9 +102,10 @@ class Tile(Residuals):
     def of(cls, at: Callable[[Array], Residuals], rows: Array) -> Self:
         def fields(row: Array) -> tuple[Any, ...]:
             problem = at(row)
-            return problem.count, problem.bounds, problem.magnitude
+            return problem.count, problem.bounds, problem.magnitude, problem.linear
 
-        return cls(jnp.asarray, *jax.vmap(fields, out_axes=-1)(rows), at=at, rows=rows)
+        *common, linear = jax.vmap(fields, out_axes=-1)(rows)
+        return cls(jnp.asarray, *common, linear=linear, at=at, rows=rows)
 
     def columns(self, x: Array) -> Sequence[Array] | Array:
         return jax.vmap(lambda row, x: self.at(row).columns(x), -1, -2)(self.rows, x)

@@ -143,7 +143,8 @@ def _params_key(equation: Any) -> Hashable:
     if equation.primitive is core.primitives.custom_jvp_call_p:
         # JAX's own rules are pure. A user's may read anything, so it never compares equal.
         source = params["jvp_jaxpr_fun"].debug_info.func_src_info or ""
-        params["jvp_jaxpr_fun"] = source if f" at {_JAX_FOLDER}" in source else object()
+        own = f" at {_JAX_FOLDER}" in source and "custom_derivatives" not in source  # not a wrapper
+        params["jvp_jaxpr_fun"] = source if own else object()
     return tuple((name, _value_key(value)) for name, value in params.items())
 
 

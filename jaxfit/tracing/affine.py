@@ -1,0 +1,42 @@
+"""Which inputs of a program enter it linearly."""
+
+from collections.abc import Iterable
+
+from jaxfit.tracing.program import Program, Slot
+
+_CURVED = 2
+_SUMS = frozenset(
+    """add add_any broadcast_in_dim concatenate convert_element_type copy cumsum neg pad
+    reduce_sum reshape rev select_n slice squeeze stack sub transpose""".split()
+)
+_PRODUCTS = frozenset(["conv_general_dilated", "dot_general", "mul"])
+
+
+def affine_inputs(program: Program, candidates: Iterable[int]) -> set[int]:
+    """Inputs in which the program is jointly affine: of a and b in a*b*x, only the first."""
+    chosen: set[int] = set()
+    for candidate in candidates:
+        if _degree(program, chosen | {candidate}) == 1:
+            chosen.add(candidate)
+    return chosen
+
+
+def _degree(program: Program, inputs: set[int]) -> int:
+    """0 if the outputs are constant in `inputs`, 1 if affine, and more otherwise."""
+    degrees: dict[int, int] = {}
+
+    def of(slot: Slot) -> int:
+        if slot.kind == "result":
+            return degrees[slot.at]
+        return int(slot.kind == "input" and slot.at in inputs)
+
+    for primitive, _, operands, results in program.instructions:
+        parts = [of(slot) for slot in operands]
+        if primitive.name in _SUMS or (primitive.name == "div" and not parts[1]):
+            degree = max(parts)
+        elif primitive.name in _PRODUCTS:
+            degree = min(sum(parts), _CURVED)
+        else:
+            degree = _CURVED * any(parts)
+        degrees.update(dict.fromkeys(results, degree))
+    return max(map(of, program.outputs))

@@ -1,0 +1,108 @@
+"""`least_squares` against SciPy and known minima."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from reference import digits, nist
+from scipy import optimize
+
+import jaxfit as jf
+from jaxfit.solvers import GaussNewton, LevenbergMarquardt, TrustRegion
+
+SOLVERS = [LevenbergMarquardt(), LevenbergMarquardt(careful=False), GaussNewton(), TrustRegion()]
+NAMES = ["careful", "fast", "gauss-newton", "trust-region"]
+
+
+def linear(x, matrix, target):
+    return matrix @ x - target
+
+
+@pytest.mark.parametrize("solver", SOLVERS, ids=NAMES)
+def test_random_boxes_under_vmap_against_an_exact_method(solver):
+    rng = np.random.default_rng(0)
+    matrices = rng.normal(size=(100, 12, 5)) + 2 * rng.normal(size=(100, 12, 1))
+    targets, lows = 3 * rng.normal(size=(100, 12)), rng.uniform(-1, 0.3, (100, 5))
+
+    def solve(matrix, target, low):
+        return jf.least_squares(linear, low, (matrix, target), solver=solver, bounds=(low, low + 1))
+
+    solutions = jax.jit(jax.vmap(solve))(matrices, targets, lows)
+    assert solutions.success.all()
+    for x, matrix, target, low in zip(solutions.x, matrices, targets, lows, strict=True):
+        exact = optimize.lsq_linear(matrix, target, (low, low + 1), method="bvls", tol=1e-14)
+        np.testing.assert_allclose(x, exact.x, atol=1e-8)
+
+
+@pytest.mark.parametrize("solver", SOLVERS, ids=NAMES)
+def test_rosenbrock_as_a_pytree_with_history(solver):
+    def residual(p):
+        return {"valley": 10 * (p["v"][0] - p["u"] ** 2), "slope": 1 - p["u"]}
+
+    solution = jf.least_squares(residual, {"u": -1.2, "v": (1,)}, solver=solver, history=True)
+    assert solution.success
+    assert (solution.x["u"], solution.x["v"][0]) == pytest.approx((1, 1), abs=1e-12)
+    path, values = solution.history.x["u"], solution.history.value
+    assert (path[0], values[0]) == pytest.approx((-1.2, 12.1))
+    assert np.all(np.diff(values) <= 0) and np.all(path[solution.steps :] == solution.x["u"])
+
+
+@pytest.mark.parametrize("name", ["BoxBOD", "MGH10", "MGH17"])
+def test_the_default_solver_on_hard_starts(name):
+    problem = nist(name)
+    model = jf.Model(problem.model)
+    solution = jf.least_squares(lambda p: model(problem.x, **p) - problem.y, problem.starts[0])
+    assert solution.success and digits(solution.x, problem.params) >= 8
+    assert 2 * solution.value == pytest.approx(problem.rss, rel=1e-9)
+
+
+def test_singular_jacobians_and_large_residuals():
+    def powell(x):
+        a, b, c, d = x
+        return [a + 10 * b, 5**0.5 * (c - d), (b - 2 * c) ** 2, 10**0.5 * (a - d) ** 2]
+
+    def jennrich(x, i):
+        return 2 + 2 * i - jnp.exp(i * x[0]) - jnp.exp(i * x[1])
+
+    def brown(x, t):
+        return (x[0] + t * x[1] - jnp.exp(t)) ** 2 + (x[2] + x[3] * jnp.sin(t) - jnp.cos(t)) ** 2
+
+    # Minima from Moré, Garbow and Hillstrom's test set.
+    for residual, start, args, minimum in [
+        (powell, [3, -1, 0, 1], (), 0),
+        (jennrich, [0.3, 0.4], (np.arange(1.0, 11),), 124.362),
+        (brown, [25, 5, -5, -1], (np.arange(1, 21) / 5,), 85822.2),
+    ]:
+        solution = jf.least_squares(residual, np.array(start), args)
+        assert solution.success
+        assert 2 * solution.value == pytest.approx(minimum, rel=1e-5, abs=1e-30)
+
+
+def test_fewer_residuals_than_parameters_and_complex_ones():
+    assert jf.least_squares(lambda x: x @ x - 4, np.ones(3)).value < 1e-28
+    np.testing.assert_allclose(
+        jf.least_squares(lambda x: x[0] + 1j * x[1] - (2 + 3j), np.zeros(2)).x, [2, 3]
+    )
+
+
+def test_the_fast_setting_knows_its_limits():
+    t = 1e6 + np.arange(30.0)
+    args = np.stack([np.ones(30), t], 1), np.sin(t)
+    fast = jf.least_squares(linear, np.ones(2), args, solver=LevenbergMarquardt(careful=False))
+    assert not fast.success
+    careful = jf.least_squares(linear, np.ones(2), args)
+    assert careful.x[1] == pytest.approx(np.polyfit(t - 1e6, args[1], 1)[0], rel=1e-6)
+
+
+def test_failures_are_statuses():
+    assert jf.least_squares(lambda x: x**2 - 1, 0.0).status == jf.Status.PLATEAU
+    assert jf.least_squares(jnp.log, -1.0).status == jf.Status.NOT_FINITE
+    assert jf.least_squares(lambda x: jnp.abs(x - 2) + 1, 0.3).status == jf.Status.STALLED
+    assert jf.least_squares(jnp.log, 2.0, bounds=(3, 1)).status == jf.Status.BAD_DATA
+
+
+def test_bad_arguments_raise():
+    with pytest.raises(ValueError, match="bounds do not match"):
+        jf.least_squares(jnp.sin, np.ones(2), bounds=(np.zeros(3), None))
+    with pytest.raises(TypeError, match="args must be a tuple"):
+        jf.least_squares(jnp.subtract, np.ones(2), np.ones(2))

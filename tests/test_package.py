@@ -1,0 +1,26 @@
+import os
+import subprocess
+import sys
+
+
+def run(code, **environment):
+    inherited = {name: value for name, value in os.environ.items() if name != "JAX_ENABLE_X64"}
+    command = [sys.executable, "-c", code]
+    return subprocess.run(command, env=inherited | environment, capture_output=True, text=True)
+
+
+def test_importing_only_turns_on_float64():
+    done = run("""
+import os, sys, jax
+before = dict(os.environ)
+import jaxfit
+assert jax.config.jax_enable_x64 and dict(os.environ) == before
+assert not {"matplotlib", "pandas", "optax"} & set(sys.modules)
+jax.config.update("jax_num_cpu_devices", 2)  # refused once any array has been made
+""")
+    assert done.returncode == 0, done.stderr
+
+
+def test_the_front_door_says_when_float64_is_off():
+    done = run("import jaxfit; jaxfit.fit('a*x', [1, 2], [2, 4])", JAX_ENABLE_X64="0")
+    assert "64-bit mode is off" in done.stderr

@@ -1,0 +1,46 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from jaxfit.tracing.affine import affine_inputs
+from jaxfit.tracing.program import trace
+from jaxfit.tracing.rules import FORWARD_RULES
+
+
+@pytest.mark.parametrize("reach", [1e-9, 1, 100, 1e6, 1e12])
+def test_sine_and_cosine(reach):
+    angle = np.random.default_rng(0).uniform(-reach, reach, 100_000)
+    limit = 3e-16 if reach <= 1e6 else np.spacing(reach)
+    for primitive, exact in (lax.sin_p, np.sin), (lax.cos_p, np.cos):
+        found = jax.jit(FORWARD_RULES[primitive])(angle)
+        np.testing.assert_allclose(found, exact(angle), rtol=3e-16, atol=limit * min(reach, 1))
+        assert np.isnan(FORWARD_RULES[primitive](jnp.array([np.inf, np.nan]))).all()
+
+
+def test_two_derivatives_agree_with_those_of_jax():
+    def function(p):
+        return jnp.sin(p[0] / p[1]) * jnp.sqrt(p[1]) + jnp.cos(p[0]) / 3 + p[0] ** p[1]
+
+    def replaced(p):
+        return traced.program(jnp.asarray(traced.scalars), [p], forward=True)[0]
+
+    points = np.random.default_rng(0).uniform(0.1, 5, (50, 2))
+    traced = trace(function, points[0])
+    found, expected = (
+        jax.jit(jax.vmap(jax.jacfwd(jax.jacfwd(f))))(points) for f in (replaced, function)
+    )
+    np.testing.assert_allclose(found, expected, rtol=1e-10)
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda a, b, c, x: a * jnp.exp(-b * x) + c, {0, 2}),
+        (lambda a, b, c, x: a * b * x + x / c, {0}),
+        (lambda a, b, c, x: jnp.cumsum(jnp.where(x > a, b, c)), {1, 2}),
+    ],
+)
+def test_which_parameters_are_linear(function, expected):
+    assert affine_inputs(trace(function, 1.0, 1.0, 1.0, np.ones(3)).program, range(3)) == expected

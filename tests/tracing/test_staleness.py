@@ -1,0 +1,101 @@
+"""Compiled code is reused whenever that is safe, and only then."""
+
+import math
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxfit as jf
+from jaxfit.tracing.snapshot import UNKNOWN, snapshot
+
+X = np.linspace(1, 2, 20)
+GAIN = 1.0
+
+
+def helper(x):
+    return GAIN * x
+
+
+def slope(model):
+    return jf.fit(model, X, 6 * X).params["a"]
+
+
+def test_a_changed_global(monkeypatch):
+    models = [
+        lambda x, a: a * GAIN * x,
+        lambda x, a: a * helper(x),
+        jf.Model(lambda x, a: a * helper(x)),
+    ]
+    for gain in 1.0, 2.0, 3:
+        monkeypatch.setitem(globals(), "GAIN", gain)
+        assert [slope(model) for model in models] == pytest.approx([6 / gain] * 3)
+
+
+def test_changed_arrays_attributes_items_and_cells():
+    array, holder, table, cell = np.ones(20), types.SimpleNamespace(gain=1.0), {"gain": 1.0}, 1.0
+    settings = types.ModuleType("settings")
+
+    def with_rule(x, a):
+        scaled = jax.custom_jvp(lambda a: a * table["gain"])
+        scaled.defjvps(lambda tangent, value, a: tangent * table["gain"])
+        return scaled(a) * x
+
+    models = [
+        lambda x, a: a * array * x,
+        lambda x, a, array=array: a * array[0] * x,
+        lambda x, a: a * holder.gain * x,
+        lambda x, a: a * settings.gain * x,
+        lambda x, a: a * table["gain"] * x,
+        lambda x, a: a * cell * x,
+        lambda x, a: jax.jit(lambda x: x * array)(a * x),
+        lambda x, a: lax.map(lambda x: a * x * cell, x),
+        lambda x, a: lax.cond(a > 0, lambda: a * x * array, lambda: x),
+        with_rule,
+    ]
+    for gain in 1.0, 2.0:
+        array[:] = holder.gain = settings.gain = table["gain"] = cell = gain
+        assert [slope(model) for model in models] == pytest.approx([6 / gain] * len(models))
+
+
+def test_a_rule_that_changes_behind_an_unchanged_value():
+    def errors(factor):
+        identity = jax.custom_jvp(lambda a: a)
+        identity.defjvps(lambda tangent, value, a: tangent * factor)
+        return jf.fit(lambda x, a: identity(a) * x, X, 6 * X, [6], sigma=1).stderr["a"]
+
+    assert errors(1.0) == pytest.approx(2 * errors(2.0))
+
+
+def test_fresh_lambdas_new_constants_and_new_lengths_compile_nothing(compilations):
+    def fit_all(gain, points):
+        x, table = np.linspace(1, 2, points), {"gain": gain}
+        jf.fit(lambda x, a: a * table["gain"] * x, x, x)
+        jf.fit(f"a*x + {gain}", x, x, sigma=gain)
+        jf.fit(lambda x, a: jnp.logaddexp(a, gain) * jnp.cumsum(x), X, 9 * X.cumsum())
+        jf.least_squares(lambda a: lax.map(lambda x: a * x, X) - gain, 1.0)
+
+    fit_all(1.5, 20)
+    before = len(compilations)
+    fit_all(2.5, 33)
+    assert len(compilations) == before
+
+
+def test_a_model_is_traced_once():
+    calls = []
+    model = jf.Model(lambda x, a: calls.append(1) or a * x)
+    assert [slope(model), slope(model), len(calls)] == pytest.approx([6, 6, 1])
+
+
+def test_what_the_snapshot_can_vouch_for():
+    def imports(x):
+        import time
+
+        return time.time()
+
+    assert UNKNOWN not in snapshot(lambda x, a: jnp.exp(-a * helper(x)).sum() * math.sqrt(np.pi))
+    for function in imports, lambda x: np.random.rand(), lambda x: jnp.load("f"), lambda x: open(x):  # noqa: SIM115
+        assert UNKNOWN in snapshot(function)
