@@ -1,0 +1,182 @@
+"""Logistic and softmax regression: one model, in which two classes have one free logit."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxfit.linalg import matmul
+from jaxfit.linear import newton, simplex
+from jaxfit.linear.data import (
+    Data,
+    Regression,
+    Values,
+    as_array,
+    implicit,
+    is_penalty,
+    regress,
+    result_class,
+)
+from jaxfit.linear.factor import whiten
+from jaxfit.losses import cross_entropy
+from jaxfit.status import Status
+
+
+@result_class
+class Classifier(Regression):
+    """`predict` gives logits.
+
+    Attributes:
+        log_likelihood: Minus the weighted cross-entropy.
+        separable: A plane divides some of the classes without error, so the likelihood
+            has no maximum. The status is then `PLATEAU`; a positive `lam` is the remedy.
+    """
+
+    log_likelihood: Array
+    separable: Array
+
+    def probabilities(self, A: Values) -> Array:
+        """Of class 1 for `logistic`, shape (n,); of every class for `softmax`, shape (n, K)."""
+        logits = self.predict(A)
+        return jax.nn.softmax(logits) if self.several_outputs else jax.nn.sigmoid(logits)
+
+
+def logistic(
+    A: Values,
+    y: Values,
+    lam: Values = 0.0,
+    *,
+    weights: Values | None = None,
+    intercept: bool = False,
+    standardise: bool = False,
+) -> Classifier:
+    """Minimise the cross-entropy of P(y = 1) = σ(Aw), plus λ‖w‖²/2, for y of zeros and ones.
+
+    A weight counts its row that many times. λ is scikit-learn's 1/C.
+
+    Example:
+        >>> fit = jf.linear.logistic(np.ones((4, 1)), [0, 1, 1, 1])
+        >>> round(float(fit.probabilities([[1.0]])[0]), 9)
+        0.75
+        >>> bool(jf.linear.logistic([[-1.0], [1.0]], [0, 1]).separable)
+        True
+    """
+    y, lam = as_array(y, "y", 1), as_array(lam, "lam", 0)
+    return regress(
+        _logistic, A, y, lam, weights=weights, intercept=intercept, standardise=standardise
+    )
+
+
+def softmax(
+    A: Values,
+    y: Values,
+    lam: Values = 0.0,
+    *,
+    classes: int | None = None,
+    weights: Values | None = None,
+    intercept: bool = False,
+    standardise: bool = False,
+) -> Classifier:
+    """`logistic` for labels from 0 to K − 1. `coef` has shape (p, K), and its rows sum to zero.
+
+    Args:
+        classes: K. By default the largest label plus one, which `jit` and `vmap` cannot know.
+
+    Example:
+        >>> fit = jf.linear.softmax(np.ones((4, 1)), [0, 1, 2, 2])
+        >>> np.round(fit.probabilities([[1.0]]), 9).tolist()
+        [[0.25, 0.25, 0.5]]
+    """
+    y, lam = as_array(y, "y", 1), as_array(lam, "lam", 0)
+    if classes is None:
+        if isinstance(y, jax.core.Tracer):
+            raise TypeError("softmax needs classes=K when the labels are traced")
+        classes = int(np.max(np.asarray(y), where=np.isfinite(np.asarray(y)), initial=1)) + 1
+    if classes < 2:
+        raise ValueError(f"classes must be at least 2, not {classes}")
+    options: dict[str, Any] = {
+        "weights": weights,
+        "intercept": intercept,
+        "standardise": standardise,
+    }
+    return regress(_softmax, A, y, lam, classes=int(classes), **options)
+
+
+def _logistic(data: Data, lam: Array) -> Classifier:
+    coef, status, valid, fields = _fit(data, lam, jnp.array([[0], [1]], lam.dtype))
+    return data.finish(Classifier, coef[1], status, valid, **fields)
+
+
+def _softmax(data: Data, lam: Array, classes: int) -> Classifier:
+    contrasts = np.linalg.qr(np.ones((classes, 1)), mode="complete").Q[:, 1:]
+    coef, status, valid, fields = _fit(data, lam, jnp.asarray(contrasts, lam.dtype))
+    likelihood = fields.pop("log_likelihood")[None]
+    fit = data.finish(Classifier, coef, status, valid, log_likelihood=likelihood, **fields)
+    return dataclasses.replace(
+        fit, coef=fit.coef.T, log_likelihood=fit.log_likelihood[0], several_outputs=True
+    )
+
+
+def _fit(data: Data, lam: Array, contrasts: Array) -> tuple[Array, Array, Array, dict[str, Array]]:
+    """The coefficients of each class's logit, which are contrasts·(free coefficients)."""
+    columns, weights, (classes, free) = data.with_constant(), data.weights, contrasts.shape
+    count, size = len(columns), len(data.scale)
+    labels = data.y[:, None] == jnp.arange(classes)
+    valid = labels.any(1).all() & is_penalty(lam)
+    penalised = jnp.eye(size, columns.shape[1], dtype=lam.dtype)
+    stacked = jnp.vstack([columns * data.root[:, None], jnp.sqrt(lam) * penalised])
+    _, whitener, kept = whiten(lax.stop_gradient(stacked))
+    # The margins are the logits of each row, less that of its label, then the penalised terms.
+    relative = contrasts - matmul(labels.astype(lam.dtype), contrasts)[:, None]
+    logits = matmul(columns, whitener)[:, None, :, None] * relative[:, :, None]
+    logits = logits.reshape(count, classes, -1) * (weights > 0)[:, None, None]
+    shrunk = jnp.kron(matmul(penalised, whitener), jnp.eye(free, dtype=lam.dtype))
+    design = jnp.vstack([logits.reshape(count * classes, -1), shrunk])
+
+    def chances(margins: Array) -> Array:
+        return jax.nn.softmax(margins[: count * classes].reshape(count, classes))
+
+    def slopes(margins: Array) -> Array:
+        return jnp.append(weights[:, None] * chances(margins), lam * margins[count * classes :])
+
+    def near(margins: Array) -> newton.Local:
+        chance = chances(margins)[..., None]
+        spread = jnp.sqrt(weights[:, None, None] * chance) * (
+            logits - jnp.sum(chance * logits, 1, keepdims=True)
+        )
+        root = jnp.vstack([spread.reshape(count * classes, -1), jnp.sqrt(lam) * shrunk])
+        return newton.Local(
+            lambda m: lax.stop_gradient(slopes(m)), lax.stop_gradient(root), jnp.zeros_like(margins)
+        )
+
+    def gradient(x: Array) -> Array:
+        return jnp.where(jnp.repeat(kept, free), matmul(slopes(matmul(design, x)), design), x)
+
+    fixed = lax.stop_gradient(design)
+    overlap = _overlap(-fixed[: count * classes] * (lam == 0))
+    absent = data.intercept & jnp.any(matmul(weights, labels.astype(lam.dtype)) == 0)
+    separable = (absent | (overlap <= jnp.finfo(lam.dtype).eps ** 0.7)) & valid & data.valid
+    start = newton.Point(jnp.zeros_like(fixed[0]), jnp.zeros_like(fixed[:, 0]), jnp.array(0))
+    point = newton.minimise(fixed * ~separable, start, near)
+    x = implicit(gradient, point.x)
+    likelihood = -matmul(weights, cross_entropy(matmul(logits, x), labels, axis=()))
+    status = jnp.where(jnp.isnan(overlap), Status.MAX_STEPS, point.status)
+    status = jnp.where(separable, Status.PLATEAU, status)
+    coef = matmul(contrasts, matmul(whitener, x.reshape(-1, free)).T)
+    return coef, status, valid, {"log_likelihood": likelihood, "separable": separable}
+
+
+def _overlap(leads: Array) -> Array:
+    """Zero only if some x puts no label behind a rival class and some ahead; NaN if unknown.
+
+    A linear program decides this. Newton's method cannot, as its gradient vanishes either way.
+    """
+    rows = jnp.vstack([leads, leads.mean(0)])
+    limits = jnp.zeros_like(rows[:, 0]).at[-1].set(1)
+    kinks = simplex.Kinks.walls(rows, limits, jnp.full_like(limits, 1 / len(leads)).at[-1].set(1))
+    vertex = simplex.minimise(kinks, jnp.zeros_like(rows[0]))
+    shortfall = matmul(kinks.above, jnp.maximum(limits - matmul(rows, vertex.x), 0))
+    return jnp.where(vertex.status == Status.CONVERGED, shortfall, jnp.nan)

@@ -1,0 +1,242 @@
+"""What every regression shares: input checks, weights, centring, outputs and the result.
+
+A method is a kernel `(Data, *numbers, **settings) -> Regression` for one output.
+`regress` compiles it once for each shape and maps it over the outputs, which share
+whatever it computes from the design alone.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxfit.linalg import matmul
+from jaxfit.losses import lp_norm
+from jaxfit.solvers.protocol import solver_class as result_class
+from jaxfit.solvers.protocol import static
+from jaxfit.status import Status
+
+Values = Any  # a JAX or NumPy array, a number, or nested lists of numbers
+
+
+@result_class
+class Outcome:
+    """A pytree of arrays with a `Status`, as an integer."""
+
+    status: Array
+
+    @property
+    def success(self) -> Array:
+        """Whether every part of the answer was found. The parts that were not are NaN."""
+        return self.status == Status.CONVERGED
+
+
+@result_class
+class Regression(Outcome):
+    """A fitted linear model. With several outputs, every estimate gains a last axis.
+
+    Attributes:
+        coef: Shape (p,), or one row for each model of a path. In the units of the columns.
+        intercept: Zero unless `intercept=True`.
+    """
+
+    coef: Array
+    intercept: Array
+    several_outputs: bool = static(False)
+
+    def predict(self, A: Values) -> Array:
+        """A·coef + intercept for A of shape (n, p), with one row for each model of a path."""
+        A, size = as_array(A, "A"), self.coef.shape[-1 - self.several_outputs]
+        if A.ndim != 2 or A.shape[1] != size:
+            raise ValueError(f"A must have shape (n, {size}), not {A.shape}")
+        if self.several_outputs:
+            return matmul(A, self.coef) + self.intercept[..., None, :]
+        return matmul(self.coef, A.T) + self.intercept[..., None]
+
+
+R = TypeVar("R", bound=Regression)
+
+
+class Data(NamedTuple):
+    """One output's problem, with the columns centred and standardised as asked."""
+
+    columns: Array  # (n, p)
+    y: Array  # (n,), as given
+    weights: Array  # (n,)
+    centre: Array  # (p,): taken from the columns, before they were divided by `scale`
+    scale: Array  # (p,)
+    level: Array  # the mean of y, or zero without an intercept
+    valid: Array
+    intercept: bool
+
+    @property
+    def root(self) -> Array:
+        """√weights, which multiplies each residual."""
+        used = self.weights > 0
+        return jnp.where(used, jnp.sqrt(jnp.where(used, self.weights, 1)), 0)
+
+    @property
+    def points(self) -> Array:
+        return jnp.sum(self.weights > 0, dtype=self.y.dtype)
+
+    def squares(self) -> tuple[Array, Array]:
+        """The design and target of a sum of squares, from which centring removed the intercept."""
+        return self.columns * self.root[:, None], (self.y - self.level) * self.root
+
+    def with_constant(self) -> Array:
+        """The columns, and one of ones if there is an intercept: for every other loss."""
+        return jnp.pad(self.columns, ((0, 0), (0, self.intercept)), constant_values=1)
+
+    def finish(
+        self,
+        kind: type[R],
+        coef: Array,
+        status: Array | Status = Status.CONVERGED,
+        valid: Array | bool = True,
+        **fields: Array,
+    ) -> R:
+        """Return to the user's units, and blank the models that failed.
+
+        `coef` has a last axis that matches `columns` or `with_constant()`.
+        """
+        size = len(self.scale)
+        level = coef[..., size] if coef.shape[-1] > size else self.level
+        coef = coef[..., :size] / self.scale
+        intercept = level - matmul(coef, self.centre)
+        broken = (status == Status.CONVERGED) & ~jnp.isfinite(coef).all(-1)
+        status = jnp.where(broken, Status.NOT_FINITE, status)
+        status = jnp.where(self.valid & valid, status, Status.BAD_DATA).astype(jnp.int32)
+        fields = {"coef": coef, "intercept": intercept, **fields}
+        blanked: dict[str, Any] = {name: blank(a, status) for name, a in fields.items()}
+        return kind(status=status.max(), **blanked)
+
+
+def blank(values: Array, status: Array) -> Array:
+    """NaN where `status`, which spans the leading axes, is a failure; in the gradient too."""
+    if not jnp.issubdtype(values.dtype, jnp.floating):
+        return values
+    factor = jnp.where(status == Status.CONVERGED, 1, jnp.nan).astype(values.dtype)
+    return values * factor.reshape(factor.shape + (1,) * (values.ndim - factor.ndim))
+
+
+def succeeded(condition: Array, otherwise: Status | Array) -> Array:
+    return jnp.where(condition, Status.CONVERGED, otherwise)
+
+
+def is_penalty(lam: Array) -> Array:
+    return (lam >= 0) & (lam < jnp.inf)
+
+
+def as_array(value: Values, name: str, ndim: int | None = None) -> Any:
+    """A real array; NumPy where possible, since an eager JAX operation costs as much as a fit."""
+    if isinstance(value, np.ma.MaskedArray):
+        value = np.ma.filled(value.astype(np.result_type(value, np.float32)), np.nan)
+    if not isinstance(value, Array):
+        try:
+            value = np.asarray(value)
+        except jax.errors.TracerArrayConversionError:
+            value = jnp.asarray(value)
+    if value.dtype.kind not in "biuf":
+        raise TypeError(f"{name} must hold real numbers, not {value.dtype}")
+    if ndim is not None and (value.ndim != ndim or value.size == 0):
+        wanted = ("a scalar", "a non-empty vector", "a non-empty matrix")[ndim]
+        raise ValueError(f"{name} must be {wanted}, but it has shape {value.shape}")
+    return value
+
+
+def floating(*arrays: Array) -> Any:
+    """The dtype to work in: that of the floating arrays, and at least float32."""
+    floats = [a.dtype for a in arrays if jnp.issubdtype(a.dtype, jnp.floating)]
+    return jnp.result_type(np.float32, *floats) if floats else jnp.result_type(float)
+
+
+def checked(A: Values, y: Values, weights: Values | None) -> tuple[Any, Any, Any]:
+    A, y = as_array(A, "A", 2), as_array(y, "y")
+    if y.ndim not in (1, 2) or len(y) != len(A) or y.size == 0:
+        raise ValueError(
+            f"y must have shape ({len(A)},) or ({len(A)}, outputs) to match A of shape "
+            f"{A.shape}, not {y.shape}"
+        )
+    if weights is not None:
+        weights = as_array(weights, "weights")
+        if weights.shape != (len(A),):
+            raise ValueError(f"weights must have shape ({len(A)},), not {weights.shape}")
+    return A, y, weights
+
+
+def regress(
+    kernel: Callable[..., R],
+    A: Values,
+    y: Values,
+    *numbers: Any,
+    weights: Values | None = None,
+    intercept: bool = False,
+    standardise: bool = False,
+    **settings: Any,
+) -> R:
+    """Run `kernel`. New `numbers` compile nothing, and new `settings` do."""
+    options = bool(intercept), bool(standardise), tuple(settings.items())
+    return _regress(kernel, options, *checked(A, y, weights), numbers)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _regress(
+    kernel: Callable[..., R], options: Any, A: Array, y: Array, weights: Any, numbers: Any
+) -> R:
+    intercept, standardise, settings = options
+    dtype = floating(A, y)
+    A, y, weights, numbers = jax.tree.map(lambda a: a.astype(dtype), (A, y, weights, numbers))
+
+    def one(y: Array) -> R:
+        return kernel(prepare(A, y, weights, intercept, standardise), *numbers, **dict(settings))
+
+    if y.ndim == 1:
+        return one(y)
+    result = jax.vmap(one, -1, -1)(y)
+    shared: dict[str, Any] = {
+        name: getattr(result, name).max(-1) for name in ("status", "rank") if hasattr(result, name)
+    }
+    return dataclasses.replace(result, several_outputs=True, **shared)
+
+
+def prepare(A: Array, y: Array, weights: Array | None, intercept: bool, standardise: bool) -> Data:
+    if weights is None:
+        weights = jnp.ones(len(A), A.dtype)
+    else:  # a row without weight is absent, whatever it holds
+        A, y = jnp.where(weights[:, None] == 0, 0, A), jnp.where(weights == 0, 0, y)
+    valid = jnp.isfinite(A).all() & jnp.isfinite(y).all()
+    valid &= is_penalty(weights).all() & jnp.any(weights > 0)
+    share = weights / weights.sum()
+
+    def centred(a: Array) -> tuple[Array, Array]:
+        # The first shift leaves a constant column exactly zero, the second only rounding.
+        first = a[jnp.argmax(weights)]
+        rough = lax.stop_gradient(first + matmul(share, a - first))
+        rest = matmul(share, a - rough)
+        return a - rough - rest, rough + rest
+
+    size = A.shape[1]
+    zeros, ones = jnp.zeros(size, A.dtype), jnp.ones(size, A.dtype)
+    data = Data(A, y, weights, zeros, ones, zeros[0], valid, intercept)
+    if intercept:
+        columns, centre = centred(A)
+        data = data._replace(columns=columns, centre=centre, level=centred(y)[1])
+    if standardise:
+        spread = lp_norm(data.squares()[0], 2, 0) / jnp.sqrt(weights.sum())
+        spread = jnp.where(spread > 0, spread, 1)
+        data = data._replace(columns=data.columns / spread, scale=spread)
+    return data
+
+
+def implicit(condition: Callable[[Array], Array], root: Array) -> Array:
+    """`root`, with the derivatives that `condition(root) = 0` implies. Free unless used."""
+
+    def tangent(linear: Callable[[Array], Array], b: Array) -> Array:
+        return jnp.linalg.solve(jax.jacfwd(linear)(b), b)
+
+    return lax.custom_root(condition, lax.stop_gradient(root), lambda _, x: x, tangent)

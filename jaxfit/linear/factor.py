@@ -1,0 +1,185 @@
+"""Least squares in two stages: compress the rows, then decide rank on unit columns."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import jax.scipy.linalg as jsl
+from jax import Array, lax
+
+from jaxfit.linalg import matmul, norm, rank_tolerance
+from jaxfit.linear.data import succeeded
+from jaxfit.losses import lp_norm
+from jaxfit.status import Status
+
+# Below this many multiplications, Householder's method costs less than compiling another.
+_LEAST_GRAM_WORK = 1_000_000
+
+
+@jax.custom_jvp
+def compress(design: Array, target: Array) -> Array:
+    """The triangle T, of min(n, p) + 1 rows, with ‖T(w, −1)‖ = ‖design·w − target‖ for all w."""
+    count, size = design.shape
+    if count < 4 * size or count * size**2 < _LEAST_GRAM_WORK:
+        return _householder(design, target)[1]
+    # Cholesky's factor is good to eps·trace(gram⁻¹) on unit columns, which is checked.
+    limits = jnp.finfo(design.dtype)
+    gram = matmul(design.T, design)
+    norms = jnp.sqrt(jnp.diag(gram))
+    factor = jnp.linalg.cholesky(gram / norms / norms[:, None], upper=True)
+    inverse = jsl.solve_triangular(factor, jnp.eye(size, dtype=design.dtype))
+    sound = (jnp.sum(inverse**2) < limits.eps**-0.42) & (norms.min() > limits.tiny**0.4)
+
+    def refined() -> Array:
+        def project(residual: Array) -> Array:
+            return matmul(matmul(residual / unit, design) / norms, inverse) * unit
+
+        unit = lengths(target)
+        first = project(target)
+        residual = target - matmul(design, matmul(inverse, first) / norms)
+        second = project(residual)
+        length = lengths(residual)
+        left = norm(residual) * jnp.sqrt(jnp.maximum(1 - jnp.sum((second / length) ** 2), 0))
+        return _bordered(factor * norms, first + second, left)
+
+    return lax.cond(sound, refined, lambda: _householder(design, target)[1])
+
+
+@compress.defjvp
+def _compress_jvp(
+    primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    # Qᵀ·tangent keeps TᵀT right and, unlike the tangent of QR, exists at any rank.
+    # It is not triangular, so callers treat T as a full matrix.
+    rotation, triangle = _householder(*primals)
+    return triangle, matmul(rotation.T, jnp.column_stack(tangents))
+
+
+def _householder(design: Array, target: Array) -> tuple[Array, Array]:
+    q, r = jnp.linalg.qr(design)
+    first = matmul(target, q)
+    residual = target - matmul(q, first)
+    second = matmul(residual, q)
+    residual = (residual - matmul(q, second)) * (len(q) > len(r))
+    length = lp_norm(residual)
+    rotation = jnp.column_stack([q, residual / jnp.where(length > 0, length, 1)])
+    return rotation, _bordered(r, first + second, length)
+
+
+def _bordered(triangle: Array, column: Array, corner: Array) -> Array:
+    return jnp.column_stack([jnp.pad(triangle, ((0, 1), (0, 0))), jnp.append(column, corner)])
+
+
+def lengths(a: Array) -> Array:
+    """Column norms to divide by: one for a zero column, and constant to differentiation."""
+    norms = norm(lax.stop_gradient(a))
+    return jnp.where(norms > 0, norms, 1)
+
+
+class Factors(NamedTuple):
+    """matrix[:, chosen]/norms[chosen] = q·r, where `kept`; elsewhere q is zero."""
+
+    norms: Array  # (p,)
+    chosen: Array  # (k,), k = min(n, p)
+    kept: Array  # (k,)
+    q: Array  # (n, k)
+    r: Array  # (k, k)
+
+    def expand(self, coordinates: Array) -> Array:
+        """The coefficients, zero on dependent columns, of q·coordinates."""
+        solved = jsl.solve_triangular(self.r, coordinates)
+        solved = (solved.T * self.kept / self.norms[self.chosen]).T
+        spread = jnp.zeros((len(self.norms), *solved.shape[1:]), solved.dtype)
+        return spread.at[self.chosen].set(solved, unique_indices=True)
+
+    def solve(self, target: Array) -> Array:
+        """The basic least-squares solution."""
+        return self.expand(matmul(self.q.T, target))
+
+    @property
+    def whitener(self) -> Array:
+        """W, with matrix·W = q."""
+        return self.expand(jnp.eye(len(self.r), dtype=self.r.dtype))
+
+
+def factorise(matrix: Array) -> Factors:
+    norms = lengths(matrix)
+    unit, size = matrix / norms, min(matrix.shape)
+    # Of two equal columns keep the first, whatever rounding says.
+    favour = 1 - 16 * jnp.finfo(unit.dtype).eps * jnp.arange(len(norms), dtype=unit.dtype)
+    r, order = jsl.qr(lax.stop_gradient(unit) * favour, mode="r", pivoting=True)
+    chosen, kept = order[:size], jnp.abs(jnp.diag(r)) > rank_tolerance(unit.dtype)
+    return Factors(norms, chosen, kept, *_masked_qr(unit[:, chosen], kept))
+
+
+def _masked_qr(matrix: Array, kept: Array) -> tuple[Array, Array]:
+    """QR of the kept columns, padded to full rank so that it has a derivative."""
+    q, r = jnp.linalg.qr(jnp.vstack([matrix * kept, jnp.diag(~kept)]))
+    return q[: len(matrix)] * kept, r
+
+
+def whiten(design: Array) -> tuple[Array, Array, Array]:
+    """design·W, W, and which of those columns are orthonormal and not zero.
+
+    A product is accurate row by row, where Householder's Q is accurate only as a whole.
+    """
+    fixed = lax.stop_gradient(design)
+    factors = factorise(compress(fixed, jnp.zeros_like(fixed[:, 0]))[:-1, :-1])
+    whitener = factors.whitener
+    return matmul(design, whitener), whitener, factors.kept
+
+
+class Squares(NamedTuple):
+    coef: Array
+    status: Array
+    whitener: Array  # WWᵀ is the covariance of whatever the data determine, at unit noise
+    rank: Array
+    dependent: Array  # columns that take part in a linear dependence
+
+
+def least_squares(matrix: Array, target: Array, least_norm: bool = True) -> Squares:
+    """Minimise ‖matrix·w − target‖. Of equal solutions give the shortest, or else the basic one."""
+    factors = factorise(matrix)
+    norms, chosen, kept, q, r = factors
+    basic, whitener, rank = factors.solve(target), factors.whitener, kept.sum()
+    tolerance = rank_tolerance(matrix.dtype)
+
+    def deficient() -> tuple[Array, Array, Array]:
+        # Each unit column as a sum of the kept ones: the solutions are those of recipes·w = basic.
+        recipes = jsl.solve_triangular(r, matmul(q.T, matrix / norms)) * kept[:, None]
+        itself = (chosen[:, None] == jnp.arange(len(norms))) & kept[:, None]
+        dropped = ~itself.any(0)
+        noise = tolerance * norm(whitener * norms[:, None], 1)[chosen]
+        involved = jnp.any((jnp.abs(recipes) > noise[:, None]) & dropped, 1)
+        dependent = dropped | jnp.any(itself & involved[:, None], 0)
+        if not least_norm:
+            return basic, dependent, jnp.array(True)
+        # Rounding in a recipe would let a huge column stand in for an unrelated tiny one.
+        rounding = ~dropped | (jnp.abs(recipes) < 10 * tolerance)
+        recipes -= lax.stop_gradient(jnp.where(rounding, recipes - itself, 0))
+        coef = _shortest(recipes * norms, (basic * norms)[chosen], kept)
+        allowed = tolerance**0.6 * norm(target) + 1e3 * tolerance * norm(basic * norms)
+        return coef, dependent, norm(matmul(matrix, coef - basic)) <= allowed
+
+    def full() -> tuple[Array, Array, Array]:
+        return basic, jnp.zeros(len(norms), bool), jnp.array(True)
+
+    coef, dependent, sound = lax.cond(rank < len(norms), deficient, full)
+    return Squares(coef, succeeded(sound, Status.ILL_CONDITIONED), whitener, rank, dependent)
+
+
+def _shortest(rows: Array, target: Array, kept: Array) -> Array:
+    """The least w with rows·w = target. Sorting and pivoting make QR immune to their scales."""
+    scale = lengths(rows.T)
+    order = jnp.argsort(-norm(lax.stop_gradient(rows / scale[:, None])))
+    tall = (rows.T / scale)[order]
+    pivots = jsl.qr(lax.stop_gradient(tall), mode="r", pivoting=True)[-1]
+    q, r = _masked_qr(tall[:, pivots], kept[pivots])
+
+    def solve(b: Array) -> Array:
+        return matmul(q, jsl.solve_triangular(r, (b / scale)[pivots], trans="T"))[
+            jnp.argsort(order)
+        ]
+
+    first = solve(target)
+    return first + solve(target - matmul(rows, first))

@@ -1,0 +1,198 @@
+"""Quadratic penalties: ridge regression, its path, and the trade-off between two objectives."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxfit.linalg import matmul, norm, rank_tolerance
+from jaxfit.linear.data import (
+    Data,
+    Regression,
+    Values,
+    as_array,
+    is_penalty,
+    regress,
+    result_class,
+    succeeded,
+)
+from jaxfit.linear.factor import Squares, compress, least_squares, lengths
+from jaxfit.status import Status
+
+
+def ridge(
+    A: Values,
+    y: Values,
+    lam: Values,
+    *,
+    weights: Values | None = None,
+    intercept: bool = False,
+    standardise: bool = False,
+) -> Regression:
+    """Minimise ‖y − Aw‖² + λ‖w‖² by QR. Shapes and weights are those of `lstsq`.
+
+    With `standardise`, the penalty acts as if each column had unit root mean square, after
+    any centring. The coefficients are still returned in the units of A.
+
+    Example:
+        >>> np.round(jf.linear.ridge([[1], [1]], [3, 3], 1.0).coef, 9).tolist()
+        [2.0]
+    """
+    lam = as_array(lam, "lam", 0)
+    return regress(_ridge, A, y, lam, weights=weights, intercept=intercept, standardise=standardise)
+
+
+def _ridge(data: Data, lam: Array) -> Regression:
+    design, target = data.squares()
+    count, size = design.shape
+    damping = jnp.sqrt(lam) * jnp.eye(min(count, size), dtype=lam.dtype)
+    if count < size:  # the shortest (w, r/√λ) with Aw + r = y, at a cost linear in p
+        solved = least_squares(jnp.hstack([design, damping]), target)
+    else:
+        solved = _stacked(compress(design, target), jnp.pad(damping, ((0, 0), (0, 1))))
+    return data.finish(Regression, solved.coef[:size], solved.status, is_penalty(lam))
+
+
+def _stacked(first: Array, second: Array) -> Squares:
+    """Heavy rows go first, or Householder's rounding errors would swamp the light ones."""
+    both = jnp.vstack([first, second])
+    heavy = jnp.abs(lax.stop_gradient(both) / lengths(both))[:, :-1].max(1)
+    both = both[jnp.argsort(-heavy)]
+    return least_squares(both[:, :-1], both[:, -1])
+
+
+@result_class
+class RidgePath(Regression):
+    """One row for each λ.
+
+    Attributes:
+        rss: Σwr².
+        dof: The effective number of parameters: the trace of the hat matrix.
+        loo_residuals: Shape (λ, n): each y less its prediction by the fit without that row.
+        loo: Their weighted mean square. The columns are not standardised anew for each row.
+    """
+
+    rss: Array
+    dof: Array
+    loo_residuals: Array
+    loo: Array
+
+
+def ridge_path(
+    A: Values,
+    y: Values,
+    lams: Values,
+    *,
+    weights: Values | None = None,
+    intercept: bool = False,
+    standardise: bool = False,
+) -> RidgePath:
+    """`ridge` at each of `lams`, with its leave-one-out errors, from one factorisation.
+
+    Example:
+        >>> path = jf.linear.ridge_path([[1], [1]], [3, 3], [0.0, 1.0])
+        >>> np.round(path.coef[:, 0], 9).tolist(), np.round(path.loo, 9).tolist()
+        ([3.0, 2.0], [0.0, 2.25])
+    """
+    lams = as_array(lams, "lams", 1)
+    return regress(
+        _ridge_path, A, y, lams, weights=weights, intercept=intercept, standardise=standardise
+    )
+
+
+def _ridge_path(data: Data, lams: Array) -> RidgePath:
+    design, target = data.squares()
+    tolerance, norms = rank_tolerance(lams.dtype), norm(lax.stop_gradient(design))
+    # With the largest columns first, the SVD keeps the small singular values of a graded matrix.
+    order = jnp.argsort(-norms)
+    u, values, vt = jnp.linalg.svd(design[:, order], full_matrices=False)
+    vt = vt[:, jnp.argsort(order)]
+    kept = (values > tolerance * norm(vt * norms, 1)) & (norm(vt * norms, 1) > 0)
+    u, values = u * kept, jnp.where(kept, values, 1)
+    # Each column must be reproduced to within its own size, or that of the penalty.
+    error = norm(matmul(u * values, vt) - design)
+    sound = jnp.all(
+        (error <= tolerance**0.7 * (norms + jnp.sqrt(lams)[:, None])) | (norms == 0), axis=1
+    )
+
+    damped = lams[:, None] / values
+    gain, shrinkage = 1 / (values + damped), damped / (values + damped)
+    projection = matmul(target, u)
+    coef = matmul(gain * projection, vt) * (norms > 0)
+    # Residuals and 1 − leverage as sums of what no λ can fit and what this λ gives up.
+    share = data.weights / data.weights.sum()
+    slack = 1 - jnp.sum(u * u, 1) - share * data.intercept
+    free = slack > tolerance
+    residuals = free * (target - matmul(u, projection)) + matmul(shrinkage * projection, u.T)
+    slack = free * slack + matmul(shrinkage, (u * u).T)
+    used = data.weights > 0
+    loo = jnp.where(
+        used, residuals / jnp.where(used, slack * data.root, 1), jnp.zeros_like(residuals)
+    )
+    return data.finish(
+        RidgePath,
+        coef,
+        succeeded(sound, Status.ILL_CONDITIONED),
+        is_penalty(lams),
+        rss=jnp.sum(residuals**2, 1),
+        dof=jnp.sum(kept * gain * values, 1) + data.intercept,
+        loo_residuals=loo,
+        loo=matmul(loo**2, share),
+    )
+
+
+@result_class
+class Tradeoff(Regression):
+    """A point of the trade-off curve, or one row for each μ.
+
+    Attributes:
+        rss: ‖Ax − y‖².
+        penalty: ‖Fx − g‖².
+    """
+
+    rss: Array
+    penalty: Array
+
+
+def tradeoff(
+    A: Values,
+    y: Values,
+    mu: Values,
+    F: Values | None = None,
+    g: Values | None = None,
+    *,
+    weights: Values | None = None,
+    intercept: bool = False,
+) -> Tradeoff:
+    """Minimise ‖Ax − y‖² + μ‖Fx − g‖², at one μ or along a vector of them.
+
+    Args:
+        F: Shape (k, p); the identity by default.
+        g: Shape (k,); zero by default.
+
+    Example:
+        >>> curve = jf.linear.tradeoff([[1]], [0], [1.0, 3.0], F=[[1]], g=[4])
+        >>> np.round(curve.rss, 9).tolist(), np.round(curve.penalty, 9).tolist()
+        ([4.0, 9.0], [4.0, 1.0])
+    """
+    size, mu = as_array(A, "A", 2).shape[1], as_array(mu, "mu")
+    mu = as_array(mu, "mu", min(mu.ndim, 1))
+    if F is not None and (F := as_array(F, "F", 2)).shape[1] != size:
+        raise ValueError(f"F must have {size} columns, as A does, but it has shape {F.shape}")
+    rows = size if F is None else len(F)
+    if g is not None and (g := as_array(g, "g")).shape != (rows,):
+        raise ValueError(f"g must have shape ({rows},), not {g.shape}")
+    return regress(_tradeoff, A, y, mu, F, g, weights=weights, intercept=intercept)
+
+
+def _tradeoff(data: Data, mu: Array, F: Array | None, g: Array | None) -> Tradeoff:
+    F = jnp.eye(len(data.scale), dtype=mu.dtype) if F is None else F
+    g = jnp.zeros(len(F), mu.dtype) if g is None else g
+    first, second = compress(*data.squares()), compress(F, g)
+
+    def point(mu: Array) -> tuple[Array, ...]:
+        solved = _stacked(first, jnp.sqrt(mu) * second)
+        misfits = (matmul(part, jnp.append(solved.coef, -1)) for part in (first, second))
+        return solved.coef, solved.status, *(jnp.sum(misfit**2) for misfit in misfits)
+
+    coef, status, rss, penalty = lax.map(point, mu) if mu.ndim else point(mu)
+    valid = is_penalty(mu) & jnp.isfinite(F).all() & jnp.isfinite(g).all()
+    return data.finish(Tradeoff, coef, status, valid, rss=rss, penalty=penalty)

@@ -1,0 +1,193 @@
+"""Ordinary least squares, with its errors and likelihood."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxfit import basis
+from jaxfit.linalg import matmul
+from jaxfit.linear.data import (
+    Data,
+    Outcome,
+    Regression,
+    Values,
+    as_array,
+    checked,
+    floating,
+    regress,
+    result_class,
+)
+from jaxfit.linear.factor import Squares, compress, least_squares
+from jaxfit.losses import lp_norm
+from jaxfit.status import Status
+
+
+@result_class
+class Scored(Regression):
+    """A least-squares fit with its Gaussian likelihood.
+
+    Attributes:
+        rank: Independent columns, with the intercept.
+        rss: Σwr².
+        noise_precision: n/rss, the maximum-likelihood 1/σ².
+        log_likelihood: At that precision, constants included.
+        aic, bic: With rank + 1 parameters, since σ² is estimated.
+    """
+
+    rank: Array
+    rss: Array
+    noise_precision: Array
+    log_likelihood: Array
+    aic: Array
+    bic: Array
+
+
+@result_class
+class LeastSquares(Scored):
+    """`Scored`, with errors from s² = rss/(n − rank). They are NaN where n = rank.
+
+    Attributes:
+        stderr: Infinite for a coefficient that the data do not determine, or that is left out.
+        covariance: Shape (p, p), with NaN in the rows and columns of those.
+    """
+
+    stderr: Array
+    intercept_stderr: Array
+    covariance: Array
+
+
+def scores(data: Data, length: Array, rank: Array) -> dict[str, Array]:
+    """The fields of `Scored`, from the norm of the residuals and the rank of the columns."""
+    count, rank = data.points, rank + data.intercept
+    log_weights = jnp.log(jnp.where(data.weights > 0, data.weights, 1)).sum()
+    deviance = count * (jnp.log(2 * jnp.pi / count) + 2 * jnp.log(length) + 1) - log_weights
+    return {
+        "rank": rank,
+        "rss": length**2,
+        "noise_precision": count / length**2,
+        "log_likelihood": -deviance / 2,
+        "aic": deviance + 2 * (rank + 1),
+        "bic": deviance + jnp.log(count) * (rank + 1),
+    }
+
+
+def summarise(data: Data, triangle: Array, solved: Squares, valid: Array | bool) -> LeastSquares:
+    length = lp_norm(matmul(triangle, jnp.append(solved.coef, -1)))
+    freedom = data.points - solved.rank - data.intercept
+    noise = length / jnp.sqrt(jnp.where(freedom > 0, freedom, jnp.nan))
+    spread, unknown = noise * solved.whitener, solved.dependent
+    offset = jnp.append(matmul(data.centre, spread), noise / jnp.sqrt(data.weights.sum()))
+    return data.finish(
+        LeastSquares,
+        solved.coef,
+        solved.status,
+        valid,
+        stderr=jnp.where(unknown, jnp.inf, lp_norm(spread, 2, 1)),
+        intercept_stderr=lp_norm(offset) * data.intercept,
+        covariance=jnp.where(unknown | unknown[:, None], jnp.nan, matmul(spread, spread.T)),
+        **scores(data, length, solved.rank),
+    )
+
+
+def lstsq(
+    A: Values,
+    y: Values,
+    *,
+    weights: Values | None = None,
+    intercept: bool = False,
+    solution: str = "min_norm",
+    rcond: Values | None = None,
+) -> LeastSquares:
+    """Minimise Σwᵢ(yᵢ − Aᵢ·coef)² by QR, with rank decided on unit columns.
+
+    Args:
+        A: Shape (n, p), tall or wide.
+        y: Shape (n,) or (n, outputs).
+        weights: Relative inverse variances, shape (n,). A row of weight zero is ignored.
+        intercept: Add a constant, which counts in no norm or penalty.
+        solution: Where many fit equally, the shortest (`"min_norm"`), or one with only
+            `rank` non-zeros, by pivoting (`"basic"`).
+        rcond: Use the classical pseudo-inverse instead, dropping the singular values of the
+            unscaled A below `rcond` times the largest. This depends on the columns' units.
+
+    Example:
+        >>> fit = jf.linear.lstsq([[1, 0], [1, 1], [1, 2]], [1, 3, 5])
+        >>> np.round(fit.coef, 9).tolist(), int(fit.rank)
+        ([1.0, 2.0], 2)
+    """
+    if solution not in ("min_norm", "basic"):
+        raise ValueError(f"solution must be 'min_norm' or 'basic', not {solution!r}")
+    if rcond is None:
+        least_norm = solution == "min_norm"
+        return regress(_lstsq, A, y, weights=weights, intercept=intercept, least_norm=least_norm)
+    if solution == "basic":
+        raise ValueError("rcond gives the pseudo-inverse, so it excludes solution='basic'")
+    rcond = as_array(rcond, "rcond", 0)
+    return regress(_pseudo_inverse, A, y, rcond, weights=weights, intercept=intercept)
+
+
+def _lstsq(data: Data, least_norm: bool) -> LeastSquares:
+    triangle = compress(*data.squares())
+    solved = least_squares(triangle[:, :-1], triangle[:, -1], least_norm)
+    return summarise(data, triangle, solved, True)
+
+
+def _pseudo_inverse(data: Data, rcond: Array) -> LeastSquares:
+    design, target = data.squares()
+    u, values, vt = jnp.linalg.svd(design, full_matrices=False)
+    kept = values > rcond * values[0]
+    whitener = vt.T * kept / jnp.where(kept, values, 1)
+    coef, unknown = matmul(whitener, matmul(target, u)), jnp.zeros(len(whitener), bool)
+    solved = Squares(coef, jnp.array(Status.CONVERGED), whitener, kept.sum(), unknown)
+    return summarise(data, jnp.column_stack([design, target]), solved, rcond >= 0)
+
+
+@result_class
+class Polynomial(Outcome):
+    """A polynomial, held as a Chebyshev series over the range of its data.
+
+    Attributes:
+        coef: Of 1, x, x², ... Far from zero these cancel, so evaluate with `predict`.
+        series: The fit on `basis.chebyshev(x, degree, domain)`, with errors and likelihood.
+    """
+
+    coef: Array
+    series: LeastSquares
+    domain: Array
+
+    def predict(self, x: Values) -> Array:
+        """The polynomial at x, of shape (n,)."""
+        degree = self.coef.shape[-1 - self.series.several_outputs] - 1
+        return self.series.predict(basis.chebyshev(as_array(x, "x", 1), degree, self.domain))
+
+
+def polyfit(x: Values, y: Values, degree: int, *, weights: Values | None = None) -> Polynomial:
+    """The least-squares polynomial through x of shape (n,), accurate however far x is from zero.
+
+    Example:
+        >>> t = 1.7e9 + np.arange(5.0)
+        >>> round(float(jf.linear.polyfit(t, (t - t[0]) ** 3, 3).predict([t[0] + 10])[0]), 6)
+        1000.0
+    """
+    x, y, weights = checked(as_array(x, "x", 1)[:, None], y, weights)
+    return _polyfit(x[:, 0], y, weights, degree)
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _polyfit(x: Array, y: Array, weights: Array | None, degree: int) -> Polynomial:
+    x, used = x.astype(floating(x, y)), None if weights is None else weights != 0
+    low, high = x.min(where=used, initial=jnp.inf), x.max(where=used, initial=-jnp.inf)
+    domain = lax.stop_gradient(jnp.stack([low, jnp.where(high > low, high, low + 1 + abs(low))]))
+    series = lstsq(basis.chebyshev(x, degree, domain), y, weights=weights)
+    centre, half = domain.mean(), (domain[1] - domain[0]) / 2
+
+    def times_mapped_x(powers: Array) -> Array:
+        return (jnp.roll(powers, 1) - centre * powers) / half
+
+    terms = [jnp.zeros(degree + 1, x.dtype).at[0].set(1)]
+    for k in range(degree):
+        terms.append(2 * times_mapped_x(terms[-1]) - terms[-2] if k else times_mapped_x(terms[0]))
+    coef = matmul(jnp.stack(terms, 1), series.coef)
+    return Polynomial(status=series.status, coef=coef, series=series, domain=domain)

@@ -1,0 +1,268 @@
+"""One sample at a time: recursive least squares, and least mean squares.
+
+The recursion rotates each sample into the triangle of a QR factorisation. Forgetting
+shrinks that triangle, where the textbook's inverse covariance would grow and overflow.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import jax.scipy.linalg as jsl
+from jax import Array, lax
+
+from jaxfit.linalg import matmul, norm, rank_tolerance
+from jaxfit.linear.data import (
+    Data,
+    Regression,
+    Values,
+    as_array,
+    blank,
+    is_penalty,
+    regress,
+    result_class,
+    succeeded,
+)
+from jaxfit.linear.factor import least_squares
+from jaxfit.solvers.protocol import static
+from jaxfit.status import Status
+
+_ESTIMATES_AT_ONCE = 64
+
+
+@result_class
+class Stream:
+    """The state of recursive least squares. One bad sample spoils it for good.
+
+    Attributes:
+        rows: The triangle [R Qᵀy], each row shifted left to put its pivot first.
+    """
+
+    rows: Array
+    valid: Array
+    several_outputs: bool = static(False)
+
+    @property
+    def coef(self) -> Array:
+        """What `lstsq` gives on the samples so far, with their faded weights."""
+        return _read(self)[0]
+
+    @property
+    def status(self) -> Array:
+        return _read(self)[1]
+
+    @property
+    def success(self) -> Array:
+        return self.status == Status.CONVERGED
+
+
+def recursive_init(
+    size: int, *, outputs: int | None = None, lam: Values = 0.0, dtype: Any = float
+) -> Stream:
+    """The state before any sample, for `size` weights and a ridge penalty `lam` that fades too.
+
+    Example:
+        >>> state = jf.linear.recursive_init(1)
+        >>> for y in 1.0, 3.0:
+        ...     state = jf.linear.recursive_update(state, [1.0], y)
+        >>> np.round(state.coef, 9).tolist()
+        [2.0]
+    """
+    if size < 1 or (outputs is not None and outputs < 1):
+        raise ValueError(f"size and outputs must be positive, not {size} and {outputs}")
+    lam = jnp.asarray(as_array(lam, "lam", 0), dtype)
+    rows = jnp.zeros((size, size + (outputs or 1)), dtype).at[:, 0].set(jnp.sqrt(lam))
+    return Stream(rows=rows, valid=is_penalty(lam), several_outputs=outputs is not None)
+
+
+def recursive_update(
+    state: Stream, a: Values, y: Values, forgetting: Values = 1.0, *, weight: Values = 1.0
+) -> Stream:
+    """Fade the past by `forgetting` and add the sample y ≈ a·coef, in O(p²). See `recursive_init`.
+
+    Args:
+        a: Shape (p,).
+        y: A scalar, or shape (outputs,).
+    """
+    a, y, (size, width) = as_array(a, "a"), as_array(y, "y"), state.rows.shape
+    shapes = (size,), (width - size,) if state.several_outputs else ()
+    if (a.shape, y.shape) != shapes:
+        raise ValueError(f"a and y must have shapes {shapes}, not {(a.shape, y.shape)}")
+    return _update(
+        state, a, y, as_array(forgetting, "forgetting", 0), as_array(weight, "weight", 0)
+    )
+
+
+@jax.jit
+def _update(state: Stream, a: Array, y: Array, forgetting: Array, weight: Array) -> Stream:
+    dtype = state.rows.dtype
+    a, y, forgetting, weight = (value.astype(dtype) for value in (a, y, forgetting, weight))
+    sample = jnp.where(weight == 0, 0, jnp.append(a, y)) * jnp.sqrt(weight)
+
+    def absorb(sample: Array, row: Array) -> tuple[Array, Array]:
+        return _rotate(row, sample, jnp.sqrt(forgetting))[::-1]
+
+    valid = state.valid & jnp.isfinite(sample).all() & (forgetting > 0) & (forgetting <= 1)
+    rows = lax.scan(absorb, sample, state.rows)[1]
+    return Stream(rows=rows, valid=valid, several_outputs=state.several_outputs)
+
+
+def _rotate(row: Array, sample: Array, fade: Array) -> tuple[Array, Array]:
+    """Givens's rotation of a sample's first entry into a row: the new row, and what is left."""
+    # A row stops fading short of underflow, by when any new sample outweighs it entirely.
+    fade = jnp.where(row[..., :1] > jnp.finfo(row.dtype).tiny ** 0.75, fade, 1)
+    pivot, entry = fade * row[..., :1], sample[..., :1]
+    unit = lax.stop_gradient(jnp.maximum(pivot, jnp.abs(entry)))
+    empty = unit == 0
+    pivot, entry = jnp.where(empty, 1, pivot), entry / jnp.where(empty, 1, unit)
+    pivot /= jnp.where(empty, 1, unit)
+    scale = lax.rsqrt(pivot**2 + entry**2)
+    cosine, sine = pivot * scale, entry * scale
+    left = (cosine * sample - sine * fade * row)[..., 1:]
+    return cosine * fade * row + sine * sample, jnp.concatenate([left, jnp.zeros_like(unit)], -1)
+
+
+@jax.jit
+def _read(state: Stream) -> tuple[Array, Array]:
+    *batch, size, width = state.rows.shape
+    coef, status = _estimates(state.rows.reshape(-1, size, width))
+    status = jnp.where(state.valid, status.reshape(batch), Status.BAD_DATA)
+    coef = blank(coef.reshape(*batch, size, -1), status)
+    return coef if state.several_outputs else coef[..., 0], status
+
+
+def _estimates(rows: Array) -> tuple[Array, Array]:
+    """Coefficients, shape (states, p, outputs), and statuses: by back substitution at full rank."""
+    size = rows.shape[1]
+    # Reading rows one entry shorter than they were written undoes their shift.
+    flat = jnp.pad(rows, ((0, 0), (0, 0), (0, 1))).reshape(len(rows), -1)
+    triangles, targets = jnp.split(flat[:, :-size].reshape(rows.shape), [size], -1)
+    full = jnp.all(rows[..., 0] > 100 * rank_tolerance(rows.dtype) * jnp.abs(triangles).max(1))
+
+    def substitute() -> tuple[Array, Array]:
+        return jsl.solve_triangular(triangles, targets), jnp.zeros(len(rows), jnp.int32)
+
+    def reveal(problem: tuple[Array, Array]) -> tuple[Array, Array]:
+        solved = jax.vmap(least_squares, (None, 1))(*problem)
+        return solved.coef.T, solved.status.max().astype(jnp.int32)
+
+    return lax.cond(full, substitute, lambda: lax.map(reveal, (triangles, targets)))
+
+
+@result_class
+class Sequential(Regression):
+    """The estimate after the last sample.
+
+    Attributes:
+        history: The estimate after each sample, one row each, if asked for.
+    """
+
+    history: Array | None = None
+
+
+def recursive(
+    A: Values,
+    y: Values,
+    forgetting: Values = 1.0,
+    *,
+    weights: Values | None = None,
+    lam: Values = 0.0,
+    history: bool = False,
+) -> Sequential:
+    """Recursive least squares over the rows of A: minimise Σᵢ forgetting^(n − i)·wᵢ(yᵢ − Aᵢ·coef)².
+
+    It equals the batch answer at every step, with no start-up bias unless `lam` adds the
+    penalty forgettingⁿ·λ‖coef‖². Shapes are those of `lstsq`.
+
+    Example:
+        >>> fit = jf.linear.recursive(np.ones((3, 1)), [1.0, 3.0, 8.0], history=True)
+        >>> np.round(fit.history[:, 0], 9).tolist()
+        [1.0, 2.0, 4.0]
+    """
+    numbers = as_array(forgetting, "forgetting", 0), as_array(lam, "lam", 0)
+    return regress(_recursive, A, y, *numbers, weights=weights, history=bool(history))
+
+
+def _recursive(data: Data, forgetting: Array, lam: Array, history: bool) -> Sequential:
+    """A pipeline: while row 0 takes sample t, row k takes sample t − k, all in one operation."""
+    samples = jnp.column_stack(data.squares())
+    count, size = data.columns.shape
+    start, depth = recursive_init(size, lam=lam, dtype=lam.dtype), jnp.arange(size)
+    fade = jnp.sqrt(forgetting)
+
+    def tick(carry: tuple[Array, ...], sample: Array) -> tuple[tuple[Array, ...], Array | None]:
+        rows, passing, time = carry
+        busy = (depth <= time) & (time - depth < count)
+        passing = jnp.vstack([sample, passing[:-1]])
+        rows, passing = _rotate(rows, passing, jnp.where(busy, fade, 1)[:, None])
+        return (rows, passing, time + 1), rows if history else None
+
+    first: tuple[Array, ...] = start.rows, jnp.zeros_like(start.rows), jnp.array(0)
+    (rows, _, _), seen = lax.scan(tick, first, jnp.pad(samples, ((0, size - 1), (0, 0))))
+    valid = start.valid & (forgetting > 0) & (forgetting <= 1)
+    if seen is None:
+        coef, status = _estimates(rows[None])
+        return data.finish(Sequential, coef[0, :, 0], status[0], valid)
+    times = jnp.arange(count + -count % _ESTIMATES_AT_ONCE).reshape(-1, _ESTIMATES_AT_ONCE, 1)
+    coef, status = lax.map(
+        lambda time: _estimates(seen[jnp.minimum(time, count - 1) + depth, depth]), times
+    )
+    coef = coef.reshape(-1, size)[:count]
+    return data.finish(Sequential, coef[-1], status.max(), valid, history=coef)
+
+
+def lms(
+    A: Values,
+    y: Values,
+    rate: Values | None = None,
+    *,
+    epochs: int = 1,
+    optimiser: Any = None,
+    weights: Values | None = None,
+    history: bool = False,
+) -> Sequential:
+    """Least mean squares: from zero, coef += rate·wᵢ(yᵢ − Aᵢ·coef)Aᵢ for each row in turn.
+
+    Success means that it ran and did not diverge, not that it reached the batch answer.
+
+    Args:
+        rate: By default 0.2/max wᵢ‖Aᵢ‖², which is always stable.
+        epochs: Passes over the rows.
+        optimiser: An optax optimiser to use in place of `optax.sgd(rate)`.
+
+    Example:
+        >>> round(float(jf.linear.lms([[1.0], [2.0]], [3.0, 6.0], epochs=100).coef[0]), 6)
+        3.0
+    """
+    if rate is not None and optimiser is not None:
+        raise ValueError("give rate or optimiser, not both")
+    if epochs < 1:
+        raise ValueError(f"epochs must be at least 1, not {epochs}")
+    rate = None if rate is None else as_array(rate, "rate", 0)
+    return regress(
+        _lms, A, y, rate, weights=weights, epochs=epochs, optimiser=optimiser, history=history
+    )
+
+
+def _lms(data: Data, rate: Array | None, epochs: int, optimiser: Any, history: bool) -> Sequential:
+    import optax
+
+    design, target = data.squares()
+    if rate is None:
+        longest = norm(design, 1).max()
+        rate = 0.2 / jnp.where(longest > 0, longest, 1) ** 2
+    optimiser = optax.sgd(rate) if optimiser is None else optimiser
+
+    def learn(carry: tuple[Array, Any], i: Array) -> tuple[tuple[Array, Any], Array | None]:
+        coef, state = carry
+        change, state = optimiser.update(
+            (matmul(design[i], coef) - target[i]) * design[i], state, coef
+        )
+        return (coef + change, state), coef + change if history else None
+
+    zero = jnp.zeros_like(design[0])
+    order = jnp.tile(jnp.arange(len(design)), epochs)
+    (coef, _), seen = lax.scan(learn, (zero, optimiser.init(zero)), order)
+    stable = norm(matmul(design, coef) - target) <= 3 * norm(target)
+    fields = {} if seen is None else {"history": seen}
+    return data.finish(Sequential, coef, succeeded(stable, Status.STALLED), rate > 0, **fields)
