@@ -76,8 +76,13 @@ class Gram(NamedTuple):
         return squares.sum(0)
 
     @classmethod
-    def scale(cls, square: Array) -> Self:
-        norms = jnp.sqrt(diagonal(square))
+    def scale(cls, square: Array, cost: Array | None = None) -> Self:
+        """Scale to unit columns. `cost` stands in for ‖r‖² under a loss other than ℓ2."""
+        norms = jnp.sqrt(
+            diagonal(square)
+            if cost is None
+            else jnp.concatenate([diagonal(square)[:-1], cost[None]])
+        )
         reciprocal = jnp.where(norms > 0, 1 / norms, 0)
         return cls(norms, square * reciprocal * reciprocal[:, None])
 
@@ -143,8 +148,9 @@ class Triangle(NamedTuple):
         return cls.compress(squares.reshape(-1, squares.shape[-1]).T)
 
     @classmethod
-    def scale(cls, square: Array) -> Self:
-        norms = norm(square)
+    def scale(cls, square: Array, cost: Array | None = None) -> Self:
+        """Scale to unit columns. `cost` stands in for ‖r‖² under a loss other than ℓ2."""
+        norms = norm(square) if cost is None else norm(square).at[-1].set(jnp.sqrt(cost))
         return cls(norms, square / jnp.where(norms > 0, norms, 1))
 
     @property

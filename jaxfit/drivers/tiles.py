@@ -60,6 +60,18 @@ def run_tiled(
     return lax.while_loop(lambda carry: carry[0].min() < count, advance, start)[2]
 
 
+def map_tiled(function: Callable[[Array], T], capacity: int, count: Array, lanes: int) -> T:
+    """`function(i)` for each i < `count`, a tile at a time, in arrays of `capacity` rows."""
+
+    def fill(tile: Array, results: T) -> T:
+        values = jax.vmap(function)(tile * lanes + jnp.arange(lanes))
+        write = functools.partial(lax.dynamic_update_slice_in_dim, start_index=tile * lanes, axis=0)
+        return jax.tree.map(write, results, values)
+
+    blank = jax.eval_shape(jax.vmap(function), jnp.arange(capacity))
+    return lax.fori_loop(0, -(-count // lanes), fill, jax.tree.map(jnp.zeros_like, blank))
+
+
 def core_count() -> int:
     """The cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array
 
 from jaxfit.drivers.compile import compiled, on_cpu
-from jaxfit.drivers.tiles import core_count, on_all_cores, run_tiled
-from jaxfit.fitting.data import Column, filled, raise_fault, root_weights, weight_totals
-from jaxfit.fitting.kernel import STATUS, Kernel, Pass, summarise, summary_width
+from jaxfit.drivers.tiles import core_count, map_tiled, on_all_cores, run_tiled
+from jaxfit.fitting.data import Column, Observations, filled, raise_fault
+from jaxfit.fitting.kernel import STATUS, Kernel, Pass, Spread, spread_of, summarise, summary_width
 from jaxfit.fitting.model import Curve, Shape, broadcasts
 from jaxfit.fitting.parameters import Parameters, take
 from jaxfit.solvers.residuals import Residuals, Tile
@@ -42,85 +42,75 @@ def as_rows(source: Column, batch: Shape) -> Column:
 
 
 class Batch:
-    """The data of many fits, as from `as_rows`. Each chunk is checked and converted as it is run.
+    """`Fits` for columns from `as_rows`. Each chunk is checked and converted as it is run.
 
     Attributes:
-        points, log_weights: For each fit that has been run, its `weight_totals`.
+        points, constants: For each fit that has been run, its `likelihood_terms`.
     """
 
-    def __init__(
-        self, parameters: Parameters, y: Column, x: list[Column], spread: Column | None, omit: bool
-    ) -> None:
-        self.parameters, self.y, self.x, self.spread, self.omit = parameters, y, x, spread, omit
-        self.points, self.log_weights = np.zeros((2, len(y.values)))
+    def __init__(self, curve: Curve, parameters: Parameters, observed: Observations) -> None:
+        self.curve, self.parameters, self.observed = curve, parameters, observed
+        self.points, self.constants = np.full((2, len(observed.y.values)), np.nan)
 
-    def run(
-        self, curve: Curve, dtype: np.dtype, how: Pass, rows: np.ndarray, starts: np.ndarray
-    ) -> np.ndarray:
-        """A `Runner`, once it is given the model."""
-        parameters, length = self.parameters, self.y.values.shape[1]
-        kernel = Kernel(
-            curve.program,
-            len(parameters.names),
-            parameters.free,
-            parameters.bounds is not None,
-            *how[:2],
-        )
-        lanes, capacity = _sizes(length, len(kernel.free), len(rows), how.careful)
-        settings = np.concatenate([how[2:], curve.scalars]).astype(dtype)
-        captured = jax.device_put(curve.captured)
-        summary = np.full((len(rows), summary_width(len(kernel.free))), np.nan)
+    def run(self, how: Pass, rows: np.ndarray, starts: np.ndarray) -> np.ndarray:
+        summary = np.full((len(rows), summary_width(len(self.parameters.free))), np.nan)
         summary[:, STATUS] = Status.BAD_DATA
+        return self._map(_solver, lambda answer: answer, summary, how, rows, starts)
 
-        def pad(array: np.ndarray, shared: bool) -> np.ndarray:
-            if shared:
-                return array.astype(dtype)
-            padded = _aligned((capacity, *array.shape[1:]), dtype)
-            padded[: len(array)] = array
-            return padded
+    def measure(self, how: Pass, rows: np.ndarray, starts: np.ndarray) -> np.ndarray:
+        spread = np.full((len(rows), len(Spread._fields)), np.nan)
+        return self._map(_measurer, spread_of, spread, how, rows, starts)
+
+    def _map(
+        self,
+        make: Callable[..., Any],
+        finish: Callable[..., np.ndarray],
+        out: np.ndarray,
+        how: Pass,
+        rows: np.ndarray,
+        starts: np.ndarray,
+    ) -> np.ndarray:
+        """Fill `out` for the valid rows, by running a program on each chunk."""
+        if not len(rows):
+            return out
+        kernel, bounds = Kernel.of(self.curve, self.parameters, how), self.parameters.bounds
+        slow = how.careful and make is _solver
+        lanes, capacity = _sizes(self.observed.y.values.shape[1], len(kernel.free), len(rows), slow)
+        program = make(kernel, lanes)
+        settings = np.concatenate([how.settings, self.curve.scalars])
+        captured = jax.device_put(self.curve.captured)
 
         def run_chunk(places: slice) -> None:
             chosen = rows[places]
-            x, y, roots, good = self._read(chosen)
-            controls = np.broadcast_to(take(starts, places), (len(chosen), kernel.size))
-            if parameters.bounds is not None:
-                limits = take(parameters.bounds, chosen).reshape(-1, 2 * kernel.size)
-                controls = np.hstack(
-                    [controls, np.broadcast_to(limits, (len(chosen), 2 * kernel.size))]
-                )
-            inputs = [pad(a, len(c.values) == 1) for a, c in zip(x, self.x, strict=True)]
-            weights = None if roots is None else pad(roots, self._shares_weights)
-            data = inputs, pad(y, False), weights
-            answer = _program(kernel, lanes)(
-                settings, len(chosen), pad(controls, False), data, captured
-            )
-            np.copyto(summary[places], np.asarray(answer)[: len(chosen)], where=good[:, None])
+            data, good = self._read(chosen, capacity)
+            parts = [take(starts, places)]
+            if bounds is not None:
+                parts.append(take(bounds, chosen).reshape(-1, 2 * kernel.size))
+            controls = np.hstack([np.broadcast_to(a, (len(chosen), a.shape[1])) for a in parts])
+            answer = program(settings, len(chosen), _padded(controls, capacity), data, captured)
+            arrays = [np.asarray(array)[: len(chosen)] for array in jax.tree.leaves(answer)]
+            np.copyto(out[places], finish(*arrays), where=good[:, None])
 
-        if not len(rows):
-            return summary
         # Equal chunks, in a whole number of rounds over the cores.
         workers = min(core_count(), math.ceil(len(rows) / (4 * lanes))) if on_cpu() else 1
         size = math.ceil(len(rows) / (workers * math.ceil(len(rows) / (workers * capacity))))
-        with np.errstate(over="ignore"):
-            on_all_cores(run_chunk, (slice(i, i + size) for i in range(0, len(rows), size)))
-        return summary
+        on_all_cores(run_chunk, (slice(i, i + size) for i in range(0, len(rows), size)))
+        return out
 
     @functools.cached_property
     def _shares_weights(self) -> bool:
-        columns = [self.y, *self.x, *filter(None, [self.spread])]
-        per_fit = [c for c in columns if len(c.values) > 1]
-        return not any(self.omit or c.mask is not None or c is self.spread for c in per_fit)
+        y, x, spread, omit, _ = self.observed
+        per_fit = [c for c in (y, *x, spread) if c and len(c.values) > 1]
+        return not any(omit or c.mask is not None or c is spread for c in per_fit)
 
-    def _read(
-        self, rows: np.ndarray
-    ) -> tuple[list[np.ndarray], np.ndarray, np.ndarray | None, np.ndarray]:
-        """x, y, the root weights and which rows are valid. A fault in shared data raises."""
+    def _read(self, rows: np.ndarray, capacity: int) -> tuple[Any, np.ndarray]:
+        """`(x, y, roots)` for a chunk, and which rows are valid. A fault in shared data raises."""
         good = np.ones(len(rows), bool)
         if self.parameters.invalid is not None:
             good &= ~self.parameters.invalid[rows]
-        consecutive = (np.diff(rows) == 1).all()
-        index = slice(rows[0], rows[-1] + 1) if consecutive else rows
-        shared = {c.name for c in [*self.x, self.spread] if c and len(c.values) == 1}
+        index = slice(rows[0], rows[-1] + 1) if (np.diff(rows) == 1).all() else rows
+        y, x, spread, _, _ = self.observed
+        shared = {c.name for c in (*x, spread) if c and len(c.values) == 1}
 
         def part(source: Column) -> Column:
             mask = None if source.mask is None else take(source.mask, index)
@@ -131,22 +121,24 @@ class Batch:
                 raise_fault(source, bad.any(0), what, remedy)
             good[:] &= ~bad.any(1)
 
-        y, x = part(self.y), [part(source) for source in self.x]
-        length = y.values.shape[1]
+        y, x, length = part(y), [part(source) for source in x], y.values.shape[1]
         per_point = [source for source in x if source.values.shape[1:] in ((), (1,), (length,))]
-        roots = root_weights(y, per_point, self.spread and part(self.spread), self.omit, on_fault)
-        with np.errstate(invalid="ignore"):
-            points, self.log_weights[index] = weight_totals(roots, length)
-        self.points[index] = points
-        good &= points >= len(self.parameters.free)
+        chunk = self.observed._replace(y=y, x=per_point, spread=spread and part(spread))
+        roots = chunk.root_weights(on_fault)
+        if np.isnan(self.points[index]).any():
+            self.points[index], self.constants[index] = chunk.likelihood_terms(y.values, roots)
+        good &= self.points[index] >= len(self.parameters.free)
+
         if not self._shares_weights:  # one program for every chunk, with or without gaps
-            roots = np.broadcast_to(1.0 if roots is None else roots, y.values.shape)
-        return (
-            [filled(source) for source in x],
-            y.values,
-            None if roots is None else np.atleast_2d(roots),
-            good,
-        )
+            roots = _padded(
+                np.broadcast_to(1.0 if roots is None else roots, y.values.shape), capacity
+            )
+        elif roots is not None:
+            roots = np.atleast_2d(roots)
+        inputs = [
+            filled(c).astype(float) if c.name in shared else _padded(filled(c), capacity) for c in x
+        ]
+        return (inputs, _padded(y.values, capacity), roots), good
 
 
 def _sizes(points: int, free: int, fits: int, careful: bool) -> tuple[int, int]:
@@ -164,33 +156,41 @@ def _power_of_two(value: float) -> int:
     return 1 << max(0, round(math.log2(value)))
 
 
-def _aligned(shape: Shape, dtype: np.dtype) -> np.ndarray:
-    """An uninitialised array that JAX can use without copying it."""
-    size = math.prod(shape) * dtype.itemsize
-    raw = np.empty(size + 64, np.uint8)
-    first = -raw.ctypes.data % 64
-    return raw[first : first + size].view(dtype).reshape(shape)
+def _padded(array: np.ndarray, rows: int) -> np.ndarray:
+    """`array` in float64 and followed by junk, aligned so that JAX need not copy it again."""
+    size = rows * array.shape[1]
+    raw = np.empty(size + 8)
+    first = -raw.ctypes.data % 64 // 8
+    padded = raw[first : first + size].reshape(rows, -1)
+    padded[: len(array)] = array
+    return padded
+
+
+def _row(settings: Array, controls: Array, data: Any, captured: list[Array], row: Array) -> Any:
+    """The arguments of a kernel's methods for one fit."""
+    inputs, y, roots = jax.tree.map(lambda a: a[0] if len(a) == 1 else a[row], data)
+    return settings, controls[row], [*inputs, *captured], y, roots
 
 
 @functools.lru_cache(maxsize=64)
-def _program(kernel: Kernel, lanes: int) -> Callable[..., Array]:
-    def solve(
-        settings: Array, count: Array, controls: Array, data: Any, captured: list[Array]
-    ) -> Array:
+def _solver(kernel: Kernel, lanes: int) -> Callable[..., Array]:
+    def solve(settings: Array, count: Array, controls: Array, *data: Any) -> Array:
         def problem_at(row: Array) -> Residuals:
-            inputs, y, roots = jax.tree.map(lambda a: a[0] if len(a) == 1 else a[row], data)
-            return kernel.residuals(settings, controls[row], [*inputs, *captured], y, roots)
+            return kernel.residuals(*_row(settings, controls, *data, row))
 
-        starts = jax.vmap(kernel.start)(controls)
-        return run_tiled(
-            kernel.solver(settings),
-            problem_at,
-            starts,
-            count,
-            lanes,
-            summarise,
-            summary_width(len(kernel.free)),
-            None if kernel.careful else Tile.of,
-        )
+        solver, starts = kernel.solver(settings), jax.vmap(kernel.start)(controls)
+        width, tile_of = summary_width(len(kernel.free)), None if kernel.careful else Tile.of
+        return run_tiled(solver, problem_at, starts, count, lanes, summarise, width, tile_of)
 
     return compiled(solve, "bulk")
+
+
+@functools.lru_cache(maxsize=64)
+def _measurer(kernel: Kernel, lanes: int) -> Callable[..., tuple[Array, Array]]:
+    def measure(settings: Array, count: Array, controls: Array, *data: Any) -> tuple[Array, Array]:
+        def one(row: Array) -> tuple[Array, Array]:
+            return kernel.measure(*_row(settings, controls, *data, row))
+
+        return map_tiled(one, len(controls), count, lanes)
+
+    return compiled(measure, "bulk")

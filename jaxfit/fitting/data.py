@@ -1,11 +1,13 @@
 """Checking measurements, and turning sigma, weights, masks and NaNs into one weight per point."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxfit.fitting.model import Layout, Model, broadcasts
+from jaxfit.fitting.reweighting import saturated_poisson
 
 
 class Column(NamedTuple):
@@ -66,25 +68,25 @@ def resolves(values: np.ndarray, dtype: np.dtype) -> bool:
     return exact or not largest * float(limits.eps) > 1e-5 * (high - low) > 0
 
 
-def spread_column(sigma: Any, weights: Any, shape: tuple[int, ...]) -> Column | None:
-    """Whichever of sigma and weights was given."""
-    if sigma is None and weights is None:
-        return None
-    if sigma is not None and weights is not None:
-        raise ValueError("give sigma (true standard deviations) or weights (relative), not both")
-    spread = column("weights", weights) if sigma is None else column("sigma", sigma)
-    if not broadcasts(spread.values.shape, shape):
-        raise ValueError(
-            f"{spread.name} has shape {spread.values.shape}, but y has shape {shape}: give a "
-            "scalar or one value per point (or, for one per fit of a batch, add a last axis of 1)"
-        )
-    return spread
-
-
-def omits(nan_policy: str) -> bool:
+def observations(
+    y: Column, x: Sequence[Column], sigma: Any, weights: Any, loss: str, nan_policy: str
+) -> "Observations":
     if nan_policy not in ("raise", "omit"):
         raise ValueError(f'nan_policy must be "raise" or "omit", not {nan_policy!r}')
-    return nan_policy == "omit"
+    spread = None
+    if sigma is not None and weights is not None:
+        raise ValueError("give sigma (true standard deviations) or weights (relative), not both")
+    if sigma is not None or weights is not None:
+        spread = column("weights", weights) if sigma is None else column("sigma", sigma)
+        if loss == "poisson":
+            raise ValueError(f"Poisson counts fix their own variance: leave out {spread.name}")
+        if not broadcasts(spread.values.shape, y.values.shape):
+            raise ValueError(
+                f"{spread.name} has shape {spread.values.shape}, but y has shape {y.values.shape}: "
+                "give a scalar or one value per point (or, for one per fit of a batch, add a last "
+                "axis of 1)"
+            )
+    return Observations(y, x, spread, nan_policy == "omit", loss == "poisson")
 
 
 # Called with the column, which of its entries are bad, what they are, and the remedy.
@@ -103,59 +105,83 @@ def first_index(bad: np.ndarray, template: str) -> str:
     return template.format(index[0] if len(index) == 1 else index) if index else ""
 
 
-def root_weights(
-    y: Column, x: Sequence[Column], spread: Column | None, omit: bool, on_fault: OnFault
-) -> np.ndarray | None:
-    """What each residual is multiplied by: zero for a point left out, None if all are one.
+class Observations(NamedTuple):
+    """The measurements, with columns that all broadcast to `y`."""
 
-    Every column must broadcast to `y`. A bad value at a point left out is no fault.
-    """
-    columns = [y, *x] if spread is None else [y, *x, spread]
-    unclean = [c for c in columns if c.mask is not None or not np.isfinite(c.values).all()]
-    if spread is None and not unclean:
-        return None
-    dropped: Any = np.False_
-    if spread and spread.name == "weights":
-        dropped = spread.values == 0
-    for source in unclean:
-        if source.mask is not None:
-            dropped = dropped | source.mask
-        if omit:
-            dropped = dropped | np.isnan(source.values)
+    y: Column
+    x: Sequence[Column]
+    spread: Column | None
+    omit: bool  # NaNs
+    counts: bool  # under a Poisson loss
 
-    def forbid(source: Column, bad: np.ndarray, what: str, remedy: str) -> None:
-        if bad.any() and (bad := bad & ~dropped).any():
-            on_fault(source, bad, what, remedy)
+    def root_weights(self, on_fault: OnFault) -> np.ndarray | None:
+        """What each residual is multiplied by: zero for a point left out, None if all are one.
 
-    for source in unclean:
-        forbid(source, np.isnan(source.values), "NaN entries", 'drop them with nan_policy="omit"')
-        forbid(
-            source, np.isinf(source.values), "infinite entries", "values must be finite; mask them"
-        )
-    roots: Any = 1.0
-    if spread:
-        forbid(spread, spread.values < 0, "negative entries", "correct or mask them")
-        with np.errstate(all="ignore"):
-            if spread.name == "sigma":
-                forbid(
-                    spread,
-                    spread.values == 0,
-                    "zero entries",
-                    "it must be positive; correct or mask them",
-                )
-                roots = np.divide(1.0, spread.values, dtype=float)
-            else:
-                roots = np.sqrt(spread.values, dtype=float)
-    return np.where(dropped, 0.0, roots) if dropped.any() else np.asarray(roots)
+        A bad value at a point left out is no fault.
+        """
+        y, x, spread, omit, counts = self
+        columns = [y, *x] if spread is None else [y, *x, spread]
+        unclean = [c for c in columns if c.mask is not None or not np.isfinite(c.values).all()]
+        if spread is None and not unclean and not (counts and y.values.min(initial=0) < 0):
+            return None
+        dropped: Any = np.False_
+        if spread and spread.name == "weights":
+            dropped = spread.values == 0
+        for source in unclean:
+            if source.mask is not None:
+                dropped = dropped | source.mask
+            if omit:
+                dropped = dropped | np.isnan(source.values)
 
+        def forbid(source: Column, bad: np.ndarray, what: str, remedy: str) -> None:
+            if bad.any() and (bad := bad & ~dropped).any():
+                on_fault(source, bad, what, remedy)
 
-def weight_totals(roots: np.ndarray | None, points: int) -> tuple[Any, Any]:
-    """The number of points used and Σ log(root weight), along the last axis."""
-    if roots is None:
-        return points, 0.0
-    roots = np.atleast_1d(roots)
-    repeats, used = points // roots.shape[-1], roots > 0
-    return used.sum(-1) * repeats, np.log(np.where(used, roots, 1)).sum(-1) * repeats
+        for source in unclean:
+            forbid(
+                source, np.isnan(source.values), "NaN entries", 'drop them with nan_policy="omit"'
+            )
+            forbid(
+                source,
+                np.isinf(source.values),
+                "infinite entries",
+                "values must be finite; mask them",
+            )
+        if counts:
+            forbid(
+                y, y.values < 0, "negative entries", "Poisson counts cannot be; fit the raw counts"
+            )
+        roots: Any = 1.0
+        if spread:
+            forbid(spread, spread.values < 0, "negative entries", "correct or mask them")
+            with np.errstate(all="ignore"):
+                if spread.name == "sigma":
+                    forbid(
+                        spread,
+                        spread.values == 0,
+                        "zero entries",
+                        "it must be positive; correct or mask them",
+                    )
+                    roots = np.divide(1.0, spread.values, dtype=float)
+                else:
+                    roots = np.sqrt(spread.values, dtype=float)
+        return np.where(dropped, 0.0, roots) if dropped.any() else np.asarray(roots)
+
+    def likelihood_terms(self, y: np.ndarray, roots: np.ndarray | None) -> tuple[Any, Any]:
+        """The points used, and the part of the log-likelihood that no parameter changes.
+
+        Both are sums along the last axis of `y`, to which `roots` broadcasts.
+        """
+        points, constant = y.shape[-1], 0.0
+        if roots is not None:
+            roots = np.atleast_1d(roots)
+            repeats, used = points // roots.shape[-1], roots > 0
+            points = used.sum(-1) * repeats
+            constant = np.log(np.where(used, roots, 1)).sum(-1) * repeats
+        if not self.counts:
+            return points, constant - points * math.log(2 * math.pi) / 2
+        counts = y if roots is None else np.where(used & (y > 0) & (y < np.inf), y, 0)
+        return points, saturated_poisson(counts).sum(-1)
 
 
 def filled(source: Column) -> np.ndarray:

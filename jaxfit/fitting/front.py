@@ -1,6 +1,5 @@
 """`fit` and `fit_batch`."""
 
-import functools
 import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -12,10 +11,10 @@ import numpy as np
 from jaxfit.fitting import data
 from jaxfit.fitting.batch import Batch, as_rows
 from jaxfit.fitting.data import Column
+from jaxfit.fitting.estimate import LOSSES, estimate
 from jaxfit.fitting.kernel import STATUS, STEPS, Pass, Vectors
 from jaxfit.fitting.model import Curve, Model, Shape, as_model, broadcasts
 from jaxfit.fitting.parameters import parameters
-from jaxfit.fitting.passes import settle
 from jaxfit.fitting.report import failure_counts
 from jaxfit.fitting.result import FitError, FitResult, FitWarning
 from jaxfit.fitting.single import solve_one
@@ -51,7 +50,8 @@ def fit(
         weights: Relative inverse variances w. A point with zero weight is left out.
         bounds: `(lower, upper)` by name, with None for an open side.
         fixed: Values by name for the parameters that are not to be fitted.
-        loss: `"l2"`.
+        loss: `"l2"`; `"poisson"` for counts; or, against outliers, `"huber"`, `"soft_l1"`,
+            `"cauchy"` or `"bisquare"`, whose scale is `sigma` or is estimated from the data.
         nan_policy: `"raise"`, or `"omit"` to leave out points with a NaN. Masks are honoured.
         max_steps: The most trial steps in one attempt.
 
@@ -65,29 +65,21 @@ def fit(
         >>> round(result.params["k"], 9)
         0.5
     """
-    model, careful = as_model(model), _careful_pass(loss, max_steps)
+    model, careful = as_model(model), _careful_pass(loss, max_steps, LevenbergMarquardt.tolerance)
     layout, variables = data.variables(model, x)
     measured = data.column("y", y)
-    shape = measured.values.shape
+    shape, shapes = measured.values.shape, tuple([source.values.shape for source in variables])
     names = model.names(layout, p0)
     unknowns = parameters(names, model.defaults, p0, bounds, fixed)
-    spread = data.spread_column(sigma, weights, shape)
-    curve = _curve(
-        model, names, layout, variables, tuple([c.values.shape for c in variables]), shape
-    )
+    curve = _curve(model, names, layout, variables, shapes, shape)
 
-    screened = (
-        variables
-        if curve.pointwise
-        else [c for source in variables for c in _per_point(source, shape)]
-    )
-    roots = data.root_weights(measured, screened, spread, data.omits(nan_policy), data.raise_fault)
-    flat_roots = (
-        roots
-        if roots is None or (roots.ndim < 2 and len(shape) < 2)
-        else np.broadcast_to(roots, shape).ravel()
-    )
-    points, log_weights = data.weight_totals(flat_roots, measured.values.size)
+    screened = variables
+    if not curve.pointwise:
+        screened = [part for source in variables for part in _per_point(source, shape)]
+    observed = data.observations(measured, screened, sigma, weights, loss, nan_policy)
+    roots = observed.root_weights(data.raise_fault)
+    flat = roots if roots is None or len(shape) == 1 else np.broadcast_to(roots, shape).ravel()
+    points, constant = observed.likelihood_terms(measured.values.reshape(-1), flat)
     if points < len(unknowns.free):
         raise ValueError(
             f"y has {points} usable points, fewer than the {len(unknowns.free)} free parameters: "
@@ -95,8 +87,8 @@ def fit(
         )
 
     inputs = [*map(data.filled, variables), *curve.captured]
-    summary = solve_one(curve, unknowns, inputs, measured.values, roots, careful)
-    result = FitResult(model, unknowns, summary, points, log_weights, sigma is not None)
+    summary = solve_one(curve, unknowns, inputs, measured.values, roots, careful, sigma is not None)
+    result = FitResult(model, loss, unknowns, summary, points, constant, sigma is not None)
     if summary[STATUS]:
         _raise_failure(result, x, variables, roots, shape)
     return result
@@ -128,10 +120,7 @@ def fit_batch(
         >>> maps.params["k"].round(6).tolist()
         [[0.5, 1.0], [1.5, 2.0]]
     """
-    model, careful = (
-        as_model(model),
-        _careful_pass(loss, max_steps)._replace(tolerance=_BATCH_TOLERANCE),
-    )
+    model, careful = as_model(model), _careful_pass(loss, max_steps, _BATCH_TOLERANCE)
     layout, variables = data.variables(model, x)
     measured = data.column("y", y)
     shape = measured.values.shape
@@ -147,43 +136,40 @@ def fit_batch(
             f"y has {length} points on its last axis, fewer than the {len(unknowns.free)} free "
             "parameters: add data, or fix some parameters"
         )
-    spread = data.spread_column(sigma, weights, shape)
+    observed = data.observations(measured, variables, sigma, weights, loss, nan_policy)
+    variables, spread = [as_rows(source, batch) for source in variables], observed.spread
     if spread:
         spread = as_rows(spread._replace(values=np.atleast_1d(spread.values)), batch)
-    variables = [as_rows(source, batch) for source in variables]
-    curve = _curve(
-        model, names, layout, variables, tuple(c.values.shape[1:] for c in variables), (length,)
-    )
+    shapes = tuple(source.values.shape[1:] for source in variables)
+    curve = _curve(model, names, layout, variables, shapes, (length,))
 
-    rows = Batch(unknowns, as_rows(measured, batch), variables, spread, data.omits(nan_policy))
-    summary = settle(
-        functools.partial(rows.run, curve, _FLOAT64), unknowns, np.arange(math.prod(batch)), careful
+    fits = Batch(
+        curve, unknowns, observed._replace(y=as_rows(measured, batch), x=variables, spread=spread)
     )
+    summary = estimate(fits, unknowns, np.arange(math.prod(batch)), careful, sigma is not None)
     failed = summary[:, STATUS] != Status.CONVERGED
     summary[failed, STEPS + 1 :] = np.nan
-    totals = rows.points.reshape(batch), rows.log_weights.reshape(batch)
-    result = FitResult(
-        model, unknowns, summary.reshape(*batch, summary.shape[1]), *totals, sigma is not None
-    )
+    summary = summary.reshape(*batch, summary.shape[1])
+    points, constants = fits.points.reshape(batch), fits.constants.reshape(batch)
+    result = FitResult(model, loss, unknowns, summary, points, constants, sigma is not None)
     if failed.any():
         count = f"{failed.sum()} of {failed.size} fits failed, and their results are NaN"
-        warnings.warn(
-            "\n  ".join([count, *failure_counts(result.status)]), FitWarning, stacklevel=2
-        )
+        lines = [count, *failure_counts(result.status)]
+        warnings.warn("\n  ".join(lines), FitWarning, stacklevel=2)
     return result
 
 
-def _careful_pass(loss: str, max_steps: int) -> Pass:
+def _careful_pass(loss: str, max_steps: int, tolerance: float) -> Pass:
     if not jax.config.jax_enable_x64:  # type: ignore[attr-defined]
         raise ValueError(
             "fitting needs float64, but JAX's 64-bit mode is off: unset JAX_ENABLE_X64, or call "
             'jax.config.update("jax_enable_x64", True)'
         )
-    if loss != "l2":
-        raise ValueError(f'loss must be "l2", not {loss!r}')
+    if loss not in LOSSES:
+        raise ValueError(f"loss must be one of {', '.join(LOSSES)}, not {loss!r}")
     if not isinstance(max_steps, int | np.integer) or max_steps < 1:
         raise ValueError(f"max_steps must be a positive integer, not {max_steps!r}")
-    return Pass(True, True, max_steps)
+    return Pass(loss, True, True, max_steps, tolerance)
 
 
 def _curve(
@@ -230,7 +216,11 @@ def _raise_failure(
     result: FitResult, x: Any, variables: list[Column], roots: Any, shape: Shape
 ) -> NoReturn:
     if result.status == Status.NOT_FINITE:
-        bad = np.broadcast_to(~np.isfinite(result.predict(x)) & (roots is None or roots > 0), shape)
+        predicted = result.predict(x)
+        bad, fault = ~np.isfinite(predicted), "not finite"
+        if result.loss == "poisson" and not bad.any():
+            bad, fault = predicted <= 0, "not positive, as a Poisson rate must be,"
+        bad = np.broadcast_to(bad & (roots is None or roots > 0), shape)
         if bad.any():
             places = [
                 f"{name} = {np.broadcast_to(values, shape)[bad][0]:g}"
@@ -239,7 +229,7 @@ def _raise_failure(
             ]
             start = [f"{name} = {value:g}" for name, value in result.params.items()]
             raise ValueError(
-                f"the model is not finite at p0{data.first_index(bad, ', at data index {}')} "
+                f"the model is {fault} at p0{data.first_index(bad, ', at data index {}')} "
                 f"({', '.join(places + start)}): change the start, or leave out that point"
             )
     # The errors of a point that is not stationary mean nothing.

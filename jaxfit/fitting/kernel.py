@@ -1,12 +1,16 @@
 """The compiled heart of one fit: its residuals going in, and its summary coming out."""
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxfit.fitting.model import Curve
+from jaxfit.fitting.parameters import Parameters
+from jaxfit.fitting.reweighting import ROBUST, derivatives, poisson, robust
 from jaxfit.solvers import LevenbergMarquardt
 from jaxfit.solvers.descent import DescentState, rounding
 from jaxfit.solvers.residuals import Residuals
@@ -14,41 +18,68 @@ from jaxfit.tracing.affine import affine_inputs
 from jaxfit.tracing.program import Program
 from jaxfit.uncertainty import errors
 
+# A robust loss has three more fixed parameters: its cutoff, a limit on |y|, and `uniform`.
+TUNING = 3
+
 
 class Pass(NamedTuple):
-    """One way to attempt a fit. Only `careful` and `mend` change the compiled program."""
+    """One way to attempt a fit."""
 
+    loss: str
     careful: bool
     mend: bool
     max_steps: int
     tolerance: float = LevenbergMarquardt.tolerance
     damping: float = LevenbergMarquardt.damping
 
+    @property
+    def settings(self) -> tuple[Any, ...]:
+        """The fields that can change without compiling."""
+        return self[3:]
+
 
 class Kernel(NamedTuple):
-    """What selects a compiled program, apart from the shapes of its arguments."""
+    """What selects a compiled program, apart from the shapes of its arguments.
+
+    Its methods take `settings` (those of a `Pass`, then the program's scalars) and one
+    fit's `controls` (the start of every parameter, then any lower and upper bounds).
+    """
 
     program: Program
-    size: int  # parameters, fixed ones included
+    size: int  # the model's parameters, fixed ones included
     free: tuple[int, ...]
     bounded: bool
+    loss: str
     careful: bool
     mend: bool
 
-    def solver(self, settings: Array) -> LevenbergMarquardt:
-        """From the last entries of a `Pass`, which lead the vector of settings."""
-        leaves: Any = settings[:SETTINGS]
-        max_steps, tolerance, damping = leaves
+    @classmethod
+    def of(cls, curve: Curve, parameters: Parameters, how: Pass) -> Self:
+        names, free, _, bounds, _ = parameters
+        return cls(curve.program, len(names), free, bounds is not None, *how[:3])
+
+    def split(self, vector: Array) -> tuple[Array, Array]:
+        """The settings and the controls, from one vector that holds both."""
+        controls = self._tuned_size + 2 * self.size * self.bounded
+        return vector[:-controls], vector[-controls:]
+
+    def solver(self, settings: Any) -> LevenbergMarquardt:
+        max_steps, tolerance, damping = settings[:3]
         return LevenbergMarquardt(
             careful=self.careful, max_steps=max_steps, tolerance=tolerance, damping=damping
         )
 
     def start(self, controls: Array) -> Array:
-        """The free parameters, from one fit's `controls`: its start, then any bounds."""
-        return self._free(controls, 0)
+        return self._free(controls[: self.size])
 
     def bounds(self, controls: Array) -> tuple[Array, Array] | None:
-        return (self._free(controls, 1), self._free(controls, 2)) if self.bounded else None
+        if not self.bounded:
+            return None
+        return self._free(controls[-2 * self.size : -self.size]), self._free(controls[-self.size :])
+
+    def linear(self) -> Array | None:
+        affine = affine_inputs(self.program, self.free)
+        return jnp.array([i in affine for i in self.free]) if affine else None
 
     def residuals(
         self,
@@ -59,29 +90,86 @@ class Kernel(NamedTuple):
         roots: Array | None,
     ) -> Residuals:
         """The problem roots·(model − y). A point whose root weight is zero may hold anything."""
-
-        def weigh(values: Array) -> Array:
-            return (values if roots is None else jnp.where(roots > 0, roots * values, 0)).ravel()
+        weigh = functools.partial(_weigh, roots, y.shape)
+        count = y.size if roots is None else jnp.sum(jnp.broadcast_to(roots > 0, y.shape))
+        loss: Any = None
+        if self.loss in ROBUST:
+            cutoff, limit, uniform = controls[self.size : self._tuned_size]
+            limit = limit if roots is None else limit / roots
+            y, loss = (
+                jnp.clip(y, -limit, limit),
+                functools.partial(robust, self.loss, cutoff, uniform),
+            )
+        sizes = jnp.abs(weigh(y))
+        if self.loss == "poisson":  # whose function is the rate itself, which y would round
+            loss, sizes, y = functools.partial(poisson, sizes), jnp.sqrt(sizes), jnp.zeros_like(y)
 
         def function(x: Any) -> Array:
-            moving = dict(zip(self.free, x, strict=True))
-            values = [moving[i] if i in moving else controls[i] for i in range(self.size)]
-            (predicted,) = self.program(settings[SETTINGS:], [*values, *inputs], forward=True)
-            return weigh(predicted.astype(y.dtype) - y)
+            return weigh(self._predict(settings, controls, inputs, x).astype(y.dtype) - y)
 
-        count = y.size if roots is None else jnp.sum(jnp.broadcast_to(roots > 0, y.shape))
         # A lower bound on the norm that needs no squares, which could overflow.
-        magnitude = jnp.abs(weigh(y)).sum() / jnp.sqrt(jnp.maximum(count, 1).astype(y.dtype))
-        affine = affine_inputs(self.program, self.free)
-        linear = jnp.array([i in affine for i in self.free]) if affine else None
-        return Residuals(function, count, self.bounds(controls), magnitude, True, self.mend, linear)
+        magnitude = sizes.sum() / jnp.sqrt(jnp.maximum(count, 1).astype(y.dtype))
+        bounds = self.bounds(controls)
+        return Residuals(function, count, bounds, magnitude, True, self.mend, self.linear(), loss)
 
-    def _free(self, controls: Array, part: int) -> Array:
-        values = controls[part * self.size : (part + 1) * self.size]
+    def measure(
+        self,
+        settings: Array,
+        controls: Array,
+        inputs: Sequence[Array],
+        y: Array,
+        roots: Array | None,
+    ) -> tuple[Array, Array]:
+        """|r| at the start, and the sums that `spread_of` needs for a robust loss."""
+        weigh = functools.partial(_weigh, roots, y.shape)
+        predicted = self._predict(settings, controls, inputs, self.start(controls))
+        predicted = lax.optimization_barrier(predicted.astype(y.dtype))
+        r, used = weigh(predicted - y), weigh(jnp.ones_like(y)) > 0
+        _, psi, bend = derivatives(self.loss, r, controls[self.size])
+        bend = jnp.where(used, bend, 0)
+        sums = [term.sum() for term in (used, r * r, psi * psi, bend, bend * bend)]
+        return jnp.abs(r), jnp.array([jnp.abs(weigh(predicted)).max(), *sums])
+
+    @property
+    def _tuned_size(self) -> int:
+        return self.size + TUNING * (self.loss in ROBUST)
+
+    def _predict(self, settings: Array, controls: Array, inputs: Sequence[Array], x: Any) -> Array:
+        moving = dict(zip(self.free, x, strict=True))
+        values = [moving[i] if i in moving else controls[i] for i in range(self.size)]
+        return self.program(settings[3:], [*values, *inputs], forward=True)[0]
+
+    def _free(self, values: Array) -> Array:
         return values if len(self.free) == self.size else jnp.stack([values[i] for i in self.free])
 
 
-SETTINGS = 3
+def _weigh(roots: Array | None, shape: tuple[int, ...], values: Array) -> Array:
+    weighted = values if roots is None else jnp.where(roots > 0, roots * values, 0)
+    return jnp.broadcast_to(weighted, shape).ravel()
+
+
+class Spread(NamedTuple):
+    """Statistics of the residuals under a robust loss."""
+
+    median: np.ndarray  # of |r|
+    largest_value: np.ndarray  # of the weighted model
+    count: np.ndarray
+    squares: np.ndarray  # Σr²
+    influence: np.ndarray  # Σψ²
+    bend: np.ndarray  # Σψ′
+    bend_squared: np.ndarray
+
+
+def spread_of(sizes: Any, sums: Any) -> np.ndarray:
+    """A `Spread` on the last axis, from `Kernel.measure`. NumPy sorts ten times faster than XLA."""
+    ordered, sums = np.sort(sizes), np.asarray(sums)
+    # Points that are left out have zero residual, so they come first.
+    count = np.maximum(sums[..., 1:2], 1).astype(int)
+    middle = ordered.shape[-1] - count + (count - [1, 0]) // 2
+    return np.concatenate(
+        [np.take_along_axis(ordered, middle, -1).mean(-1, keepdims=True), sums], -1
+    )
+
 
 # Columns of a summary. After them come x, the unit errors, ‖Jᵢ‖ and the correlations.
 STATUS, STEPS, NORM, ROUNDING, RANK, NOISE, _VECTORS = range(7)

@@ -13,7 +13,7 @@ _PROBES = np.outer([1, -1], 10.0 ** np.arange(-12, 13, 3)).ravel()
 
 def settle(run: Runner, parameters: Parameters, rows: np.ndarray, careful: Pass) -> np.ndarray:
     """The summary of each of `rows`, from the cheapest attempt that can vouch for it."""
-    fast = Pass(False, False, min(careful.max_steps, _FAST_STEPS), *careful[3:])
+    fast = Pass(careful.loss, False, False, min(careful.max_steps, _FAST_STEPS), *careful[4:])
     start = take(parameters.start, rows)
     summary = run(fast, rows, start)
     if not np.count_nonzero(summary[:, STATUS]):

@@ -14,7 +14,8 @@ _STRONG_CORRELATION = 0.95
 
 def report(result: Any) -> str:
     lines = _batch_lines(result) if np.ndim(result.status) else _single_lines(result)
-    return "\n".join([f"Model: {result.model}", *lines])
+    loss = "" if result.loss == "l2" else f", with the {result.loss} loss"
+    return "\n".join([f"Model: {result.model}{loss}", *lines])
 
 
 def failure_counts(status: np.ndarray) -> Iterator[str]:
@@ -42,23 +43,7 @@ def _single_lines(result: Any) -> Iterator[str]:
         [("parameter", "value", "std. error", ""), *(_row(result, n) for n in result.names)]
     )
     yield ""
-    if result._noise_known:
-        misfit = f"chi-square {result.rss:.6g}"
-        misfit += f" (reduced {result.rss / result.dof:.4g})" if result.dof else ""
-    else:
-        misfit = f"RSS {result.rss:.6g}"
-        misfit += (
-            f" (residual std. dev. {math.sqrt(result.rss / result.dof):.4g})" if result.dof else ""
-        )
-    yield misfit
-    criteria = f"AIC {result.aic:.3f}   BIC {result.bic:.3f}"
-    yield f"log-likelihood {result.log_likelihood:.3f}   {criteria}"
-    if result._noise_known:
-        yield "Errors follow from the given sigma."
-    elif result.dof:
-        yield "Errors use the noise level estimated from the residuals."
-    else:
-        yield "No points are left to estimate the noise: give sigma to get errors."
+    yield from _statistics(result)
     if any(result.undetermined.values()):
         yield "The data do not fix an undetermined parameter: fix it, remove it, or centre x."
     if any(result.at_bound.values()):
@@ -74,6 +59,32 @@ def _single_lines(result: Any) -> Iterator[str]:
     ]
     if pairs:
         yield f"Strongly correlated: {', '.join(pairs[:5])}{', ...' * (len(pairs) > 5)}"
+
+
+def _statistics(result: Any) -> Iterator[str]:
+    rss, dof = result.rss, result.dof
+    if result._noise_known:
+        name = "deviance" if result.loss == "poisson" else "chi-square"
+        yield f"{name} {rss:.6g}" + (f" (reduced {rss / dof:.4g})" if dof else "")
+    elif result.loss == "l2" and dof:
+        yield f"RSS {rss:.6g} (residual std. dev. {math.sqrt(rss / dof):.4g})"
+    else:
+        yield f"RSS {rss:.6g}"
+    if math.isnan(result.log_likelihood):
+        yield f"No log-likelihood, AIC or BIC: the {result.loss} loss is not a likelihood."
+    else:
+        criteria = f"AIC {result.aic:.3f}   BIC {result.bic:.3f}"
+        yield f"log-likelihood {result.log_likelihood:.3f}   {criteria}"
+    if result.loss == "poisson":
+        yield "Errors follow from Poisson statistics."
+    elif result._noise_known:
+        yield "Errors follow from the given sigma."
+    elif not dof:
+        yield "No points are left to estimate the noise: give sigma to get errors."
+    elif result.loss == "l2":
+        yield "Errors use the noise level estimated from the residuals."
+    else:
+        yield "Errors are Huber's robust estimates."
 
 
 def _row(result: Any, name: str) -> tuple[str, ...]:

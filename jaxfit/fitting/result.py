@@ -28,7 +28,7 @@ class FitResult:
     s²(JᵀJ)⁻¹, where s = 1 if `sigma` was given and s² = rss/dof otherwise.
 
     Attributes:
-        model: What was fitted.
+        model, loss: What was fitted, and how.
         names: All parameters, in the order of `covariance`.
 
     Example:
@@ -38,14 +38,16 @@ class FitResult:
     """
 
     model: Model
+    loss: str
     _parameters: Parameters
     _summary: np.ndarray
     _points: Any
-    _log_weights: Any
-    _noise_known: bool
+    _constant: Any  # the part of the log-likelihood that no parameter changes
+    _sigma_given: bool
 
     def __post_init__(self) -> None:
         self.names = self._parameters.names
+        self._noise_known = self.loss == "poisson" or (self.loss == "l2" and self._sigma_given)
         self._batch = self._summary.shape[:-1]
         self._vectors = Vectors.of(self._summary, len(self._parameters.free))
 
@@ -116,18 +118,20 @@ class FitResult:
 
     @property
     def rss(self) -> Any:
-        """Σr², the weighted residual sum of squares: χ² if `sigma` was given."""
+        """Σr², the weighted residual sum of squares: χ² with `sigma`, or the Poisson deviance."""
         with np.errstate(over="ignore"):
             return self._plain(self._summary[..., NORM] ** 2)
 
     @property
     def log_likelihood(self) -> Any:
-        """The Gaussian log-likelihood at the estimates, constants included."""
+        """At the estimates, with its constants. NaN for a loss that is no likelihood."""
         n = self._points
         with np.errstate(all="ignore"):
             log_variance = 2 * np.log(self._summary[..., NORM]) - np.log(n)
             misfit = self.rss if self._noise_known else n * (log_variance + 1)
-        return self._plain(self._log_weights - (misfit + n * math.log(2 * math.pi)) / 2)
+        return self._plain(
+            self._constant - misfit / 2 if self.loss in ("l2", "poisson") else misfit * np.nan
+        )
 
     @property
     def aic(self) -> Any:

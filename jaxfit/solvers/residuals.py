@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,14 @@ from jaxfit.linalg import Gram, Linearisation, Triangle, matmul
 
 # Beyond this, tracing one derivative for each parameter costs more than it saves.
 _MOST_SEPARATE_PARAMETERS = 32
+
+
+class Reweighted(NamedTuple):
+    """A loss near one point, as least squares on the rows `root`·J and `residual`."""
+
+    root: Array
+    residual: Array
+    cost: Array  # twice the loss, which takes the place of ‖r‖²
 
 
 @dataclass(frozen=True)
@@ -27,6 +35,7 @@ class Residuals:
             a time then skips every term that does not depend on it.
         mend: Replace derivatives that are not finite by differences.
         linear: Which parameters `function` is known to be affine in, as a mask.
+        loss: Turns the values of `function` into another loss than their sum of squares.
     """
 
     function: Callable[[Any], Array]
@@ -36,10 +45,22 @@ class Residuals:
     separate: bool = False
     mend: bool = True
     linear: Array | None = None
+    loss: Callable[[Array], Reweighted] | None = None
 
     def linearise(self, x: Array, careful: bool) -> Linearisation:
         form = Triangle if careful else Gram
-        return form.scale(form.compress(self.columns(x)))
+        columns, cost = self.weighted(x)
+        return form.scale(form.compress(columns), cost)
+
+    def weighted(self, x: Array) -> tuple[Sequence[Array] | Array, Array | None]:
+        """`columns` as the loss reweights them, and its cost."""
+        columns = self.columns(x)
+        if self.loss is None:
+            return columns, None
+        root, residual, cost = lax.optimization_barrier(
+            self.loss(lax.optimization_barrier(columns[-1]))
+        )
+        return [*(root * column for column in columns[:-1]), residual], cost
 
     def columns(self, x: Array) -> Sequence[Array] | Array:
         """The p + 1 columns of [J r] at x."""
@@ -60,6 +81,8 @@ class Residuals:
 
         bend = jax.jvp(slope, (x,), (velocity,))[1] / norms[-1]
         jacobian = jax.jacfwd(self.function)(x) / norms[:-1]
+        if self.loss is not None:
+            bend *= self.loss(self.function(x)).root ** 2
         # This only bends a trial that is then evaluated, so a 0·∞ entry can be left out.
         return matmul(*(jnp.where(jnp.isfinite(a), a, 0) for a in (bend, jacobian)))
 
@@ -107,5 +130,5 @@ class Tile(Residuals):
         *common, linear = jax.vmap(fields, out_axes=-1)(rows)
         return cls(jnp.asarray, *common, linear=linear, at=at, rows=rows)
 
-    def columns(self, x: Array) -> Sequence[Array] | Array:
-        return jax.vmap(lambda row, x: self.at(row).columns(x), -1, -2)(self.rows, x)
+    def weighted(self, x: Array) -> tuple[Sequence[Array] | Array, Array | None]:
+        return jax.vmap(lambda row, x: self.at(row).weighted(x), -1, (-2, -1))(self.rows, x)

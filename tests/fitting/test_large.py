@@ -76,3 +76,10 @@ def test_a_model_that_needs_the_whole_array(feature, points):
     np.testing.assert_allclose(
         list(result.params.values()), np.polyfit(feature(np, x), y, 1), rtol=1e-7
     )
+
+
+def test_a_peak_too_narrow_for_the_sample():
+    x, y = data(300_000)
+    y = y - 2.5 * np.exp(-0.9 * x) + 3 * np.exp(-(((x - 2) / 1e-4) ** 2))
+    result = jf.fit("a*exp(-((x - m)/s)^2) + c", x, y, [2, 2.00003, 1.5e-4, 0.4])
+    assert result.params == pytest.approx({"a": 3, "m": 2, "s": 1e-4, "c": 0.5}, rel=0.05)
