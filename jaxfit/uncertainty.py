@@ -1,5 +1,6 @@
 """Standard errors that know about rank and bounds."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -87,9 +88,18 @@ def _errors_at(
     x, bounds = start_and_bounds(x, bounds)
     flat, unravel = ravel_pytree(x)
     limits = flat_bounds(bounds)
-    function = on_flat(*split(residual, x, args), unravel, squares=True, forward=True)
-    count = jax.eval_shape(function, flat).size
-    columns = Residuals(function, count, limits).columns(flat)
+    program, inputs = split(residual, x, args)
+
+    def columns_at(flat: Array, inputs: Any, limits: Any, mend: bool = True) -> Any:
+        function = on_flat(program, inputs, unravel, squares=True, forward=mend)
+        count = jax.eval_shape(function, flat).size
+        return Residuals(function, count, limits, mend=mend).columns(flat)
+
+    # What mends 0·∞ in a Jacobian has no reverse mode, so derivatives go round it.
+    mended = jax.custom_jvp(lambda *values: columns_at(*values))
+    plain = functools.partial(columns_at, mend=False)
+    mended.defjvp(lambda values, dots: (mended(*values), jax.jvp(plain, values, dots)[1]))
+    columns = mended(flat, inputs, limits)
     lower, upper = limits or (-jnp.inf, jnp.inf)
     on_bound = (flat <= lower) | (flat >= upper)
     return _scaled_errors(columns, on_bound, success, absolute), unravel

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxfit.drivers.loop import resume
@@ -36,6 +37,8 @@ def polished(solver: Solver, problem: Any, state: Any, wanted: Array | bool = Tr
         # A finished state takes no step, which skips the work even under vmap.
         start = start._replace(status=jnp.where(needed, start.status, state.status))
         later = polished(successor, problem, resume(successor, problem, start), needed)
-        later = later._replace(value=jnp.fmin(later.value, end.value))
+        # The user's own step limit was not reached, so raising it would not help.
+        status = jnp.where(later.status == Status.MAX_STEPS, np.int32(Status.STALLED), later.status)
+        later = End(later.x, jnp.fmin(later.value, end.value), status)
         end = jax.tree.map(lambda a, b, needed=needed: jnp.where(needed, a, b), later, end)
     return end

@@ -15,10 +15,10 @@ from jaxfit.solvers.steepest_descent import SteepestDescent
 from jaxfit.solvers.trust_region import TrustRegion
 
 __all__ = [
+    "LBFGS",
     "CoordinateDescent",
     "DifferentialEvolution",
     "GaussNewton",
-    "LBFGS",
     "LevenbergMarquardt",
     "Multistart",
     "NelderMead",

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -17,12 +16,12 @@ from jaxfit.solvers.objective import (
     slack,
     unit,
 )
+from jaxfit.solvers.probes import coupled, edge_and_plateau
 from jaxfit.solvers.protocol import solver_class
 from jaxfit.status import Status
 
 _MOST_EVALUATIONS = 200
 _GOLDEN = (3 - 5**0.5) / 2
-_DIAGONALS = 8
 
 
 class CoordinateState(NamedTuple):
@@ -31,6 +30,7 @@ class CoordinateState(NamedTuple):
     steps: Array
     status: Array
     extent: Array
+    heading: Array  # a running sum of the moves
     fall: Array  # in the last sweep
     quiet: Array  # sweeps in a row that left little to gain
 
@@ -58,12 +58,13 @@ class CoordinateDescent(Minimiser):
 
     def init(self, problem: Objective, x: Array) -> CoordinateState:
         x, zero = problem.clip(x), integer(0)
-        value, extent = problem.cost(x), jnp.maximum(jnp.abs(x), problem.extent)
-        return CoordinateState(x, value, zero, self.status(zero, x, value), extent, 0 * value, zero)
+        value, extent = problem.cost(x), unit(jnp.maximum(jnp.abs(x), problem.extent))
+        status = self.status(zero, x, value)
+        return CoordinateState(x, value, zero, status, extent, 0 * x, 0 * value, zero)
 
     def step(self, problem: Objective, state: CoordinateState) -> CoordinateState:
         def along(i: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
-            return _line_minimum(problem, *best, i, unit(state.extent)[i])
+            return _line_minimum(problem, *best, i, state.extent[i])
 
         x, value = lax.fori_loop(0, state.x.size, along, (state.x, state.value))
         extent, fall = jnp.maximum(state.extent, jnp.abs(x)), state.value - value
@@ -71,10 +72,16 @@ class CoordinateDescent(Minimiser):
         short = (rate < 1) & negligible((x - state.x) / (1 - rate), x, extent, self.tolerance)
         quiet = jnp.where(short | (fall <= slack(value)), state.quiet + 1, 0)
         steps, ended = state.steps + 1, quiet >= 2
-        doubts = only_when(ended, lambda _: _doubts(problem, x, value, extent), jnp.zeros(2, bool))
-        ends = (doubts[0], Status.STALLED), (doubts[1], Status.PLATEAU), (ended, Status.CONVERGED)
+        heading = 0.98 * state.heading + (x - state.x)
+
+        def probe(_: Array) -> Array:
+            flags = edge_and_plateau(problem, x, value, extent)
+            return flags.at[0].max(coupled(problem, x, value, extent, heading))
+
+        stuck, flat = only_when(ended, probe, jnp.zeros(2, bool))
+        ends = (stuck, Status.STALLED), (flat, Status.PLATEAU), (ended, Status.CONVERGED)
         status = self.status(steps, x, value, *ends)
-        return CoordinateState(x, value, steps, status, extent, fall, quiet)
+        return CoordinateState(x, value, steps, status, extent, heading, fall, quiet)
 
 
 def _line_minimum(
@@ -95,7 +102,7 @@ def _line_minimum(
         t = jnp.clip(b + jnp.where(seeking, jnp.sign(wider) * stride, offset), lower, upper)
         ft = problem.cost(x.at[i].set(t))
         # A tie may only mean that the stride is too short to matter.
-        tie = seeking & (ft == fb) & (lower < t) & (t < upper) & (count < _MOST_EVALUATIONS // 8)
+        tie = seeking & (ft == fb) & (lower < t) & (t < upper) & (stride < jnp.maximum(size, 1))
         better, ahead = ft < fb, wider * (t == b) + (t - b) > 0
         end, f_end = jnp.where(better, b, t), jnp.where(better, fb, ft)
         a, fa = (jnp.where((better == ahead) & ~tie, *pair) for pair in ((end, a), (f_end, fa)))
@@ -113,30 +120,3 @@ def _line_minimum(
         is_wide, narrow, (integer(0), size / 64, -far, x[i], far, far, value, far)
     )
     return x.at[i].set(found[3]), found[6]
-
-
-def _doubts(problem: Objective, x: Array, value: Array, extent: Array) -> Array:
-    """Whether moving parameters together might help, and whether nothing matters at all.
-
-    The rise along a diagonal, less the rises along its axes, shrinks as h² if the function
-    is smooth or its kinks are parallel to the axes, and as h at any other kink.
-    """
-    signs = np.random.default_rng(0).uniform(0.5, 1, (_DIAGONALS, x.size))
-    signs *= (-1.0) ** np.bitwise_count(np.arange(_DIAGONALS)[:, None] & np.arange(x.size) + 1)
-    moves = np.multiply.outer([1, 1 / 16], np.vstack([signs, -signs])).astype(x.dtype)
-    moves = moves * epsilon(x) ** 0.2 * unit(extent)
-
-    def rises(i: Array) -> Array:
-        """Along axis i, or along the whole diagonals if there is no such axis."""
-        points = problem.clip(x + moves * ((jnp.arange(x.size) == i) | (i == x.size)))
-        return jax.vmap(jax.vmap(problem.cost))(points) - value
-
-    found = lax.map(rises, jnp.arange(x.size + 1))
-    together, apart = found[-1], found[:-1].sum(0)
-    coarse, fine = jnp.abs(together - apart)
-    noise = x.size * slack(value)
-    kinked = fine > jnp.maximum(coarse / 64, apart[1] / 100) + noise
-    lower = together < -(apart / 100 + noise)
-    return jnp.stack(
-        [kinked.any() | lower.any(), ~found.any() & (problem.clip(x + moves) != x).any()]
-    )

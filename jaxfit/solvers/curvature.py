@@ -30,7 +30,9 @@ class Curvature(NamedTuple):
     ) -> Self:
         """From `product`, which multiplies by H. `unit` bounds the step where H is zero."""
         if x.size <= MOST_DENSE_PARAMETERS:
-            hessian = jnp.where(free & free[:, None], matrix_of(product, x), 0)
+            hessian = _matrix_of(product, x)
+            # |x|^1.5 has no finite curvature at its minimum. Values decide such a case.
+            hessian = jnp.where(free & free[:, None] & jnp.isfinite(hessian), hessian, 0)
             size, widest = jnp.abs(diagonal(hessian)), jnp.max(jnp.abs(hessian), 1)
             size = jnp.where(size > 0, size, widest)
             stand_in = jnp.where(size > 0, 0, jnp.abs(gradient) / (2 * unit))
@@ -49,7 +51,7 @@ class Curvature(NamedTuple):
             noise = jnp.abs(x) * jnp.abs(values).min()
         # A slope that an ulp of x could cause is no slope, however flat its direction.
         slopes = jnp.sum(directions * gradient, 1)
-        real = jnp.abs(slopes) > 2 * epsilon(x) * jnp.sum(jnp.abs(directions) * noise, 1)
+        real = jnp.abs(slopes) > 2 * epsilon(x) * norm(directions * noise, 1)
         floor = rank_tolerance(x.dtype) * jnp.max(jnp.abs(values))
         floor = jnp.where(floor > 0, floor, norm(gradient) / norm(2 * unit))
         lengths = jnp.where(real | jnp.isnan(slopes), slopes / jnp.fmax(jnp.abs(values), floor), 0)
@@ -74,7 +76,7 @@ class Curvature(NamedTuple):
         return jnp.sum(jnp.where(chosen[:, None], self.directions / reach[:, None], 0), 0)
 
 
-def matrix_of(product: Callable[[Array], Array], x: Array) -> Array:
+def _matrix_of(product: Callable[[Array], Array], x: Array) -> Array:
     """The symmetric matrix by which `product` multiplies vectors like `x`."""
     identity = jnp.eye(x.size, dtype=x.dtype)
     if x.size <= _MOST_PRODUCTS_AT_ONCE:

@@ -56,7 +56,7 @@ class Multistart(Global):
         self.solver.check(bounds, key)
 
     def init(self, problem: Objective, x: Array) -> MultistartState:
-        starts = self.scatter(problem, x, max(64, 16 * x.size))
+        starts = self.scatter(problem, x, max(256, 16 * x.size))
         state = _summary(jax.vmap(functools.partial(self.solver.init, problem))(starts))
         status = jnp.where(jnp.isfinite(starts).all(), state.status, np.int32(Status.BAD_DATA))
         return state._replace(status=status)

@@ -16,6 +16,7 @@ from jaxfit.solvers.objective import (
     slack,
     unit,
 )
+from jaxfit.solvers.probes import edge_and_plateau
 from jaxfit.solvers.protocol import solver_class
 from jaxfit.status import Status
 
@@ -81,8 +82,10 @@ class NelderMead(Minimiser):
         simplex, values = only_when(collapsed | stuck, rebuild, (simplex, values))
         best, steps = values.argmin(), state.steps + 1
         ended = (fruitless > min(size, 8)) & (values[best] >= value - slack(value))
-        flat = jnp.all(values == value) & jnp.any(simplex != x)
-        ends = (ended & flat, Status.PLATEAU), (ended, Status.CONVERGED)
+        edge, flat = only_when(
+            ended, lambda _: edge_and_plateau(problem, x, value, extent), jnp.zeros(2, bool)
+        )
+        ends = (edge, Status.STALLED), (flat, Status.PLATEAU), (ended, Status.CONVERGED)
         return SimplexState(
             x=simplex[best],
             value=values[best],

@@ -17,12 +17,13 @@ from jaxfit.status import Status
 _SETTLED, _STALLED = 6, 40
 # Steps taken below the rounding of the extent, in case the answer is tiny and not zero.
 _STEPS_NEAR_ZERO = 3
-_PROBES = np.array([[1], [-1]]) * [1e-1, 1e-3, 1e-6]
+_MOST_ESCAPES = 30
 
 
 class _Model(NamedTuple):
     curvature: Curvature
     near_zero: Array  # accepted steps in a row
+    escapes: Array  # from points that only looked like minima
 
 
 @solver_class
@@ -48,7 +49,7 @@ class Newton(Minimiser):
     max_steps: int = 1000
 
     def init(self, problem: Objective, x: Array) -> SearchState:
-        return begin(problem, x, _Model(Curvature.blank(x), integer(0)))
+        return begin(problem, x, _Model(Curvature.blank(x), integer(0), integer(0)))
 
     def step(self, problem: Objective, state: SearchState) -> SearchState:
         x, old = state.trial, state.model.curvature
@@ -57,7 +58,9 @@ class Newton(Minimiser):
         new = Curvature.at(lambda v: linear(v)[2], x, gradient, free, unit(extent))
         floor = 64 * epsilon(x) * extent
         still = jnp.abs(new.step) <= jnp.where(jnp.abs(x) <= floor, floor, 4 * epsilon(x) * abs(x))
-        model = _Model(new, jnp.where(still.all(), state.model.near_zero + 1, 0))
+        model = _Model(
+            new, jnp.where(still.all(), state.model.near_zero + 1, 0), state.model.escapes
+        )
         # Cancellation can hide a decrease. A short step that went as predicted made one.
         trusted = jnp.all(jnp.abs(x - state.x) <= 1e-4 * extent) & ~old.indefinite
         trusted &= jnp.all(jnp.abs(new.scale - old.scale) <= 0.1 * old.scale) & (state.length == 1)
@@ -74,27 +77,43 @@ class Newton(Minimiser):
         near = jnp.all(distance <= jnp.maximum(self.tolerance, 64 * epsilon(x)) * state.extent)
         close |= (state.idle >= _SETTLED) & (near | (promise <= slack(value)))
 
-        # Derivatives cannot tell x⁴ from x³ or from a plateau, nor lead away from a saddle.
-        moves = _PROBES.astype(x.dtype).reshape(-1, 1) * curvature.softest(unit(state.extent))
-        probes = problem.clip(x + moves)
-        values = jax.vmap(problem.cost)(probes)
-        lower = (values.min() < value - slack(value)) & (state.idle < _STALLED)
-        best = jnp.sum(
-            jnp.where((jnp.arange(len(values)) == values.argmin())[:, None], probes, 0), 0
-        )
-        rises = (values > value) | jnp.any(probes != x + moves, 1)
-        flat = jnp.all(curvature.scale == 0) & jnp.any(moves != 0)
-        flat &= ~rises.reshape(_PROBES.shape).any(1).all()
-
-        stalled = state.idle >= _STALLED
+        lowest, lower, flat = _probe(problem, state)
+        stalled = (state.idle >= _STALLED) | (state.model.escapes >= _MOST_ESCAPES)
         status = self.status(
             *(state.steps, x, value),
+            (stalled, Status.STALLED),
             (close & ~lower & curvature.indefinite, Status.SADDLE),
             (close & ~lower & flat, Status.PLATEAU),
-            (close & ~lower & ~stalled, Status.CONVERGED),
-            (stalled, Status.STALLED),
+            (close & ~lower, Status.CONVERGED),
         )
         escape = state._replace(
-            trial=best, direction=best - x, length=jnp.ones_like(value), gradient=0 * x
+            trial=lowest,
+            direction=lowest - x,
+            length=jnp.ones_like(value),
+            gradient=jnp.zeros_like(x),
+            model=state.model._replace(escapes=state.model.escapes + 1),
         )
         return select(close & lower, escape, state)._replace(status=status)
+
+
+def _probe(problem: Objective, state: SearchState) -> tuple[Array, Array, Array]:
+    """The lowest of a few points on the softest line, whether it beats x, and whether x is flat.
+
+    Derivatives cannot tell x⁴ from x³ or from a plateau, nor lead away from a saddle.
+    """
+    x, value, curvature = state.x, state.value, state.model.curvature
+    line = curvature.softest(unit(state.extent))
+    # The longest move only shows whether the objective ever rises.
+    lengths = np.outer([1, 0.1, epsilon(x) ** 0.2, epsilon(x) ** 0.4], [1, -1])
+    wanted = x + lengths.astype(x.dtype)[..., None] * line
+    points = problem.clip(wanted)
+    values = jax.vmap(jax.vmap(problem.cost))(points)
+    rises, walled = (values > value + slack(value)).any(0), (points != wanted).any((0, 2))
+    # A parameter with no effect anywhere is harmless, unless they are all like that.
+    flat = jnp.where(
+        jnp.all(curvature.scale == 0),
+        ~jnp.all(rises | walled) & line.any(),
+        ~jnp.any(line * curvature.scale) & rises.any() & ~jnp.all(rises | walled),
+    )
+    lowest = points[1:].reshape(-1, x.size)[values[1:].argmin()]
+    return lowest, values[1:].min() < value - slack(value), flat

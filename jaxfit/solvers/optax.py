@@ -51,7 +51,7 @@ class Optax(Minimiser):
     tolerance: float = 1e-8
     max_steps: int = 10_000
     batch_size: int | None = static(None)
-    polish: Minimiser | None = Newton(max_steps=200)
+    polish: Minimiser | None = Newton(max_steps=200)  # noqa: RUF009
 
     def check(self, bounds: Any, key: Any) -> None:
         if not hasattr(self.optimiser, "update"):

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxfit.solvers.lbfgs import LBFGS
 from jaxfit.solvers.nelder_mead import NelderMead
+from jaxfit.solvers.newton import Newton
 from jaxfit.solvers.objective import Minimiser, Objective, integer, only_when, slack
 from jaxfit.solvers.protocol import static
 from jaxfit.status import Status
@@ -73,7 +73,7 @@ class Population(Global):
     tolerance: float = 1e-8
     patience: int = 200
     max_steps: int = 10_000
-    polish: Minimiser | None = LBFGS()  # noqa: RUF009
+    polish: Minimiser | None = Newton(max_steps=200)  # noqa: RUF009
 
     @abstractmethod
     def first_extra(self, members: Array) -> Any: ...

@@ -1,0 +1,54 @@
+"""What values alone can say against a point where a search without derivatives has ended."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxfit.solvers.objective import Objective, epsilon, slack, unit
+
+_DIAGONALS = 8
+
+
+def edge_and_plateau(problem: Objective, x: Array, value: Array, extent: Array) -> Array:
+    """Two flags: x is beside a NaN or in a pole; x is on flat ground."""
+    lengths = np.outer([epsilon(x) ** 0.6, 1e-2, 1], [1, -1]).astype(x.dtype)
+    moves = lengths[..., None] * unit(extent)
+    rises = _rises(problem, x, value, moves, x.size)
+    near, middle, far = jnp.unstack(rises, axis=1)
+    # Unlike a minimum, a pole has done much of its rising within the shortest move.
+    edge = jnp.any(near == np.inf) | (near.max() > middle.max() / 4 + slack(value))
+    possible = (problem.clip(x + moves[1]) == x + moves[1]).T
+    level = possible & (far == 0) & (middle == 0)
+    # A parameter with no effect anywhere is harmless, unless they are all like that.
+    one_sided = level.any(1) & (far > slack(value)).any(1)
+    return jnp.stack([edge, one_sided.any() | level.any() & ~rises.any()])
+
+
+def coupled(problem: Objective, x: Array, value: Array, extent: Array, heading: Array) -> Array:
+    """Whether moving parameters together might help, along `heading` or a diagonal.
+
+    The rise along a diagonal, less the rises along its axes, shrinks as h² if the function
+    is smooth or its kinks are parallel to the axes, and as h at any other kink.
+    """
+    parities = np.bitwise_count(np.arange(_DIAGONALS)[:, None] & np.arange(x.size) + 1)
+    diagonals = (-1.0) ** parities * np.random.default_rng(0).uniform(0.5, 1, parities.shape)
+    heading /= unit(extent)
+    lines = jnp.vstack([diagonals.astype(x.dtype), heading / unit(jnp.abs(heading).max())])
+    moves = jnp.vstack([lines, -lines]) * epsilon(x) ** 0.2 * unit(extent)
+    rises = _rises(problem, x, value, jnp.stack([moves, moves / 16]), x.size + 1)
+    together, apart = rises[-1], rises[:-1].sum(0)
+    coarse, fine = jnp.abs(together - apart)
+    noise = x.size * slack(value)
+    kinked = fine > jnp.maximum(coarse / 64, apart[1] * epsilon(x) ** 0.25) + noise
+    return kinked.any() | jnp.any(together < -(apart * epsilon(x) ** 0.4 + noise))
+
+
+def _rises(problem: Objective, x: Array, value: Array, moves: Array, count: int) -> Array:
+    """Row i takes only entry i of each move; a row beyond the last entry takes them all."""
+
+    def along(i: Array) -> Array:
+        points = problem.clip(x + moves * ((jnp.arange(x.size) == i) | (i == x.size)))
+        return jax.vmap(jax.vmap(problem.cost))(points) - value
+
+    return lax.map(along, jnp.arange(count))

@@ -1,0 +1,77 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from scipy import interpolate, optimize
+
+import jaxfit as jf
+from jaxfit import solvers
+
+TARGET = 1.0
+KEY = jax.random.key(0)
+
+
+def wells(x):
+    deep = 1.6 * jnp.exp(-0.05 * (3 * (x[0] + 3) ** 2 + (x[1] + 3) ** 2))
+    return 2 - deep - jnp.exp(-0.1 * (3 * (x[0] - 3) ** 2 + (x[1] - 3) ** 2))
+
+
+def test_fresh_lambdas_and_changed_globals_neither_compile_nor_go_stale(compilations, monkeypatch):
+    counts = []
+    for target in 1.0, 2.5, -4.0:
+        monkeypatch.setitem(globals(), "TARGET", target)
+        solution = jax.device_get(jf.minimize(lambda x: jnp.cosh(x - TARGET), 0))
+        np.testing.assert_allclose(solution.x, target, 1e-9)
+        counts.append(len(compilations))
+    assert len(set(counts)) == 1
+
+
+def test_two_wells_on_a_grid_match_scipy_on_the_formula():
+    grid = np.linspace(-6, 6, 121)
+    objective = jf.losses.interpolated([grid, grid], wells(np.meshgrid(grid, grid, indexing="ij")))
+    for start in np.array([[4.0, 0.0], [0.0, -5.0], [-5.0, 2.0]]):
+        solution = jf.minimize(objective, start, bounds=(-6, 6))
+        expected = optimize.minimize(wells, 3 * np.sign(solution.x), tol=1e-9)
+        assert solution.success
+        np.testing.assert_allclose(solution.x, expected.x, atol=1e-4)
+    assert np.isnan(objective(np.array([6.01, 0.0])))
+
+
+def test_the_spline_matches_scipy_on_uneven_knots():
+    rng = np.random.default_rng(0)
+    knots, values = np.cumsum(rng.uniform(0.5, 1.5, 60)), rng.normal(size=60)
+    points = rng.uniform(knots[25], knots[35], 20)  # where the end conditions have died out
+    ours = jax.vmap(jf.losses.interpolated([knots], values))(points)
+    np.testing.assert_allclose(ours, interpolate.CubicSpline(knots, values)(points), atol=1e-10)
+    with pytest.raises(ValueError, match="must increase"):
+        jf.losses.interpolated([knots[::-1]], values)
+
+
+def test_solvers_without_derivatives_run_a_callback():
+    def objective(x):
+        shape = jax.ShapeDtypeStruct((), x.dtype)
+        return jax.pure_callback(lambda x: np.hypot(1, x - 2), shape, x, vmap_method="sequential")
+
+    solution = jf.minimize(objective, 0.0, solver=solvers.NelderMead())
+    assert solution.success and abs(solution.x - 2) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"objective": lambda x: x}, ValueError, "one real scalar"),
+        ({"args": np.ones(2)}, TypeError, "args must be a tuple"),
+        ({"bounds": (np.zeros(3), None)}, ValueError, "bounds do not match"),
+        ({"solver": solvers.LevenbergMarquardt()}, TypeError, "least_squares"),
+        ({"solver": solvers.LBFGS}, TypeError, "instance"),
+        ({"solver": solvers.ParticleSwarm(), "key": KEY}, ValueError, "finite bounds"),
+        ({"solver": solvers.Multistart(), "bounds": (0, None)}, ValueError, "finite bounds"),
+        ({"solver": solvers.DifferentialEvolution(), "bounds": (0, 1)}, ValueError, "key="),
+        ({"solver": solvers.Optax(optax.adam)}, TypeError, "optimiser must be"),
+        ({"solver": solvers.Optax(optax.sgd(1), batch_size=2), "key": KEY}, ValueError, "args"),
+    ],
+)
+def test_bad_input_is_named(options, error, message):
+    with pytest.raises(error, match=message):
+        jf.minimize(**{"objective": jnp.sum, "x0": np.ones(2), **options})
