@@ -32,7 +32,7 @@ class Classifier(Regression):
     Attributes:
         log_likelihood: Minus the weighted cross-entropy.
         separable: A plane divides some of the classes without error, so the likelihood
-            has no maximum. The status is then `PLATEAU`; a positive `lam` is the remedy.
+            has no maximum. The status is then `UNBOUNDED`; a positive `lam` is the remedy.
     """
 
     log_likelihood: Array
@@ -164,7 +164,7 @@ def _fit(data: Data, lam: Array, contrasts: Array) -> tuple[Array, Array, Array,
     x = implicit(gradient, point.x)
     likelihood = -matmul(weights, cross_entropy(matmul(logits, x), labels, axis=()))
     status = jnp.where(jnp.isnan(overlap), Status.MAX_STEPS, point.status)
-    status = jnp.where(separable, Status.PLATEAU, status)
+    status = jnp.where(separable, Status.UNBOUNDED, status)
     coef = matmul(contrasts, matmul(whitener, x.reshape(-1, free)).T)
     return coef, status, valid, {"log_likelihood": likelihood, "separable": separable}
 

@@ -70,6 +70,11 @@ def _bordered(triangle: Array, column: Array, corner: Array) -> Array:
     return jnp.column_stack([jnp.pad(triangle, ((0, 1), (0, 0))), jnp.append(column, corner)])
 
 
+def svd(matrix: Array) -> tuple[Array, Array, Array]:
+    """The thin SVD. LAPACK may never return from an infinity, which the caller reports anyway."""
+    return jnp.linalg.svd(jnp.where(jnp.isfinite(matrix), matrix, 0), full_matrices=False)
+
+
 def lengths(a: Array) -> Array:
     """Column norms to divide by: one for a zero column, and constant to differentiation."""
     norms = norm(lax.stop_gradient(a))
@@ -131,10 +136,15 @@ def whiten(design: Array) -> tuple[Array, Array, Array]:
 
 class Squares(NamedTuple):
     coef: Array
-    status: Array
+    spoilt: Array  # the shortest solution would not fit in floating point, so this is the basic one
     whitener: Array  # WWᵀ is the covariance of whatever the data determine, at unit noise
     rank: Array
     dependent: Array  # columns that take part in a linear dependence
+
+    @property
+    def status(self) -> Array:
+        """For callers to whom only the shortest solution will do."""
+        return succeeded(~self.spoilt, Status.ILL_CONDITIONED)
 
 
 def least_squares(matrix: Array, target: Array, least_norm: bool = True) -> Squares:
@@ -158,14 +168,15 @@ def least_squares(matrix: Array, target: Array, least_norm: bool = True) -> Squa
         rounding = ~dropped | (jnp.abs(recipes) < 10 * tolerance)
         recipes -= lax.stop_gradient(jnp.where(rounding, recipes - itself, 0))
         coef = _shortest(recipes * norms, (basic * norms)[chosen], kept)
-        allowed = tolerance**0.6 * norm(target) + 1e3 * tolerance * norm(basic * norms)
-        return coef, dependent, norm(matmul(matrix, coef - basic)) <= allowed
+        allowed = tolerance**0.6 * norm(target) + tolerance / 10 * norm(basic * norms)
+        sound = norm(matmul(matrix, coef - basic)) <= allowed
+        return jnp.where(sound, coef, basic), dependent, sound
 
     def full() -> tuple[Array, Array, Array]:
         return basic, jnp.zeros(len(norms), bool), jnp.array(True)
 
     coef, dependent, sound = lax.cond(rank < len(norms), deficient, full)
-    return Squares(coef, succeeded(sound, Status.ILL_CONDITIONED), whitener, rank, dependent)
+    return Squares(coef, ~sound, whitener, rank, dependent)
 
 
 def _shortest(rows: Array, target: Array, kept: Array) -> Array:

@@ -102,7 +102,9 @@ def follow(columns: Array, y: Array, penalty: Array, levels: Array, root: bool =
             return jnp.minimum(at, level)
 
         def due(record: _Record) -> Array:
-            return ready & (record.filled < len(levels)) & (goal(record) >= event)
+            # A delicate path stops at each level, so that the answer there is refined.
+            reach = jnp.where(active.delicate, level, event)
+            return ready & (record.filled < len(levels)) & (goal(record) >= reach)
 
         def write(record: _Record) -> _Record:
             coef = segment.coef + (level - goal(record)) * segment.velocity
@@ -114,7 +116,9 @@ def follow(columns: Array, y: Array, penalty: Array, levels: Array, root: bool =
             )
 
         record = lax.while_loop(due, write, state.record)
-        event = jnp.where(ready, event, level)
+        stop = jnp.where(ready & (record.filled < len(levels)), goal(record), level)
+        ready &= event > stop
+        event = jnp.where(ready, event, stop)
         return _State(
             active,
             segment._replace(level=event, coef=segment.coef + (level - event) * segment.velocity),
@@ -212,16 +216,15 @@ def _without(active: _Active, slot: Array) -> _Active:
 
 
 def _recomputed(columns: Array, y: Array, active: _Active, segment: _Segment) -> _Segment:
-    """The segment from the data, with one refinement of each solve."""
+    """The segment from the data, with each solve refined."""
     basis, recipes, members, push = active[:4]
     chosen = columns.at[members].get(mode="clip")  # `recipes` ignores the empty slots
     pull = matmul(recipes, push)
     pull += matmul(recipes, push - matmul(chosen, matmul(pull, basis)))
     shrinkage = matmul(pull, basis)
     coef = jnp.where(push != 0, segment.coef, 0)
-    residual = y - matmul(coef, chosen)
-    fitted = matmul(basis, residual)
-    coef += matmul(fitted - segment.level * pull, recipes)
+    for _ in range(2):
+        coef += matmul(matmul(basis, y - matmul(coef, chosen)) - segment.level * pull, recipes)
     unfitted = y - matmul(matmul(basis, y), basis)
     unfitted -= matmul(matmul(basis, unfitted), basis)
     correlations = matmul(columns, unfitted), matmul(columns, shrinkage)

@@ -44,14 +44,18 @@ def minimise(design: Array, start: Point, near: Callable[[Array], Local]) -> Poi
         slopes = local.slopes(margins)
         gradient = matmul(slopes, design)
         terms = matmul(jnp.abs(slopes) + local.blur, jnp.abs(design))
-        done = jnp.abs(gradient).max() <= tolerance * terms.max()
+        # Next to a cusp the last digits may be out of reach.
+        near_enough = jnp.abs(gradient).max() <= tolerance**0.7 * terms.max()
+        done = (jnp.abs(gradient).max() <= tolerance * terms.max()) | near_enough & (steps > 20)
         norms, floor = lengths(local.root), tolerance * jnp.eye(len(x), dtype=x.dtype)
         triangle = jnp.linalg.qr(jnp.vstack([local.root / norms, floor]), mode="r")
         direction = -jsl.cho_solve((triangle, False), gradient / norms) / norms
         change = matmul(design, direction)
         length = _line_search(lambda t: matmul(local.slopes(margins + t * change), change), done)
         status = jnp.where(steps < _MOST_STEPS, Status.RUNNING, Status.MAX_STEPS)
-        status = succeeded(done, jnp.where(length > 0, status, Status.STALLED))
+        status = succeeded(
+            done, jnp.where(length > 0, status, succeeded(near_enough, Status.STALLED))
+        )
         moved = Point(x + length * direction, margins + length * change, status.astype(jnp.int32))
         return moved, steps + 1
 
@@ -95,13 +99,13 @@ def minimise_powers(
     Below p = 2 the cusp at zero is sharpened in stages, and above it the power is raised.
     `near` takes the margins, then the power and smoothing of the stage.
     """
-    eps = float(jnp.finfo(design.dtype).eps)
+    least = rank_tolerance(design.dtype)
     if p < 2:
-        smoothings = np.geomspace(0.1, eps, round(-np.log10(eps)))
+        smoothings = np.geomspace(0.1, least, round(-np.log10(least)))
         powers = np.full_like(smoothings, p)
     else:
         powers = np.geomspace(p, 2, int(np.log2(p)), endpoint=False)[::-1]
-        smoothings = np.full_like(powers, eps)
+        smoothings = np.full_like(powers, least)
 
     def stage(point: Point, settings: Array) -> tuple[Point, None]:
         return minimise(design, point, lambda margins: near(margins, *settings)), None

@@ -14,7 +14,7 @@ from jaxfit.linear.data import (
     result_class,
     succeeded,
 )
-from jaxfit.linear.factor import Squares, compress, least_squares, lengths
+from jaxfit.linear.factor import Squares, compress, least_squares, lengths, svd
 from jaxfit.status import Status
 
 
@@ -103,9 +103,10 @@ def _ridge_path(data: Data, lams: Array) -> RidgePath:
     tolerance, norms = rank_tolerance(lams.dtype), norm(lax.stop_gradient(design))
     # With the largest columns first, the SVD keeps the small singular values of a graded matrix.
     order = jnp.argsort(-norms)
-    u, values, vt = jnp.linalg.svd(design[:, order], full_matrices=False)
+    u, values, vt = svd(design[:, order])
     vt = vt[:, jnp.argsort(order)]
-    kept = (values > tolerance * norm(vt * norms, 1)) & (norm(vt * norms, 1) > 0)
+    reach = norm(vt * norms, 1)  # the rank is that of the unit columns
+    kept = (values > tolerance * reach) & (reach > 0)
     u, values = u * kept, jnp.where(kept, values, 1)
     # Each column must be reproduced to within its own size, or that of the penalty.
     error = norm(matmul(u * values, vt) - design)
@@ -124,9 +125,7 @@ def _ridge_path(data: Data, lams: Array) -> RidgePath:
     residuals = free * (target - matmul(u, projection)) + matmul(shrinkage * projection, u.T)
     slack = free * slack + matmul(shrinkage, (u * u).T)
     used = data.weights > 0
-    loo = jnp.where(
-        used, residuals / jnp.where(used, slack * data.root, 1), jnp.zeros_like(residuals)
-    )
+    loo = jnp.where(used, residuals / jnp.where(used, slack * data.root, 1), 0)
     return data.finish(
         RidgePath,
         coef,

@@ -109,8 +109,8 @@ def lasso_path(
     """`lasso` at each of `lams`, in the order given, for about the cost of the smallest.
 
     Example:
-        >>> np.round(jf.linear.lasso_path(np.eye(2), [3.0, 0.5], [1.0, 0.1]).coef, 9).tolist()
-        [[1.0, 0.0], [2.8, 0.3]]
+        >>> np.round(jf.linear.lasso_path(np.eye(2), [3.0, 0.5], [1.0, 0.125]).coef, 9).tolist()
+        [[1.0, 0.0], [2.75, 0.25]]
     """
     lams = as_array(lams, "lams", 1)
     return regress(

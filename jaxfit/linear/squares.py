@@ -19,9 +19,8 @@ from jaxfit.linear.data import (
     regress,
     result_class,
 )
-from jaxfit.linear.factor import Squares, compress, least_squares
+from jaxfit.linear.factor import Squares, compress, least_squares, svd
 from jaxfit.losses import lp_norm
-from jaxfit.status import Status
 
 
 @result_class
@@ -51,11 +50,14 @@ class LeastSquares(Scored):
     Attributes:
         stderr: Infinite for a coefficient that the data do not determine, or that is left out.
         covariance: Shape (p, p), with NaN in the rows and columns of those.
+        basic: The shortest solution was wanted, but its terms cancel so badly that it would
+            not fit the data in floating point. `coef` is then the basic solution.
     """
 
     stderr: Array
     intercept_stderr: Array
     covariance: Array
+    basic: Array
 
 
 def scores(data: Data, length: Array, rank: Array) -> dict[str, Array]:
@@ -82,8 +84,8 @@ def summarise(data: Data, triangle: Array, solved: Squares, valid: Array | bool)
     return data.finish(
         LeastSquares,
         solved.coef,
-        solved.status,
-        valid,
+        valid=valid,
+        basic=solved.spoilt,
         stderr=jnp.where(unknown, jnp.inf, lp_norm(spread, 2, 1)),
         intercept_stderr=lp_norm(offset) * data.intercept,
         covariance=jnp.where(unknown | unknown[:, None], jnp.nan, matmul(spread, spread.T)),
@@ -136,11 +138,11 @@ def _lstsq(data: Data, least_norm: bool) -> LeastSquares:
 
 def _pseudo_inverse(data: Data, rcond: Array) -> LeastSquares:
     design, target = data.squares()
-    u, values, vt = jnp.linalg.svd(design, full_matrices=False)
+    u, values, vt = svd(design)
     kept = values > rcond * values[0]
     whitener = vt.T * kept / jnp.where(kept, values, 1)
     coef, unknown = matmul(whitener, matmul(target, u)), jnp.zeros(len(whitener), bool)
-    solved = Squares(coef, jnp.array(Status.CONVERGED), whitener, kept.sum(), unknown)
+    solved = Squares(coef, jnp.array(False), whitener, kept.sum(), unknown)
     return summarise(data, jnp.column_stack([design, target]), solved, rcond >= 0)
 
 

@@ -125,28 +125,27 @@ def _rotate(row: Array, sample: Array, fade: Array) -> tuple[Array, Array]:
 @jax.jit
 def _read(state: Stream) -> tuple[Array, Array]:
     *batch, size, width = state.rows.shape
-    coef, status = _estimates(state.rows.reshape(-1, size, width))
-    status = jnp.where(state.valid, status.reshape(batch), Status.BAD_DATA)
-    coef = blank(coef.reshape(*batch, size, -1), status)
+    coef = _estimates(state.rows.reshape(-1, size, width)).reshape(*batch, size, -1)
+    status = succeeded(jnp.isfinite(coef).all((-1, -2)), Status.NOT_FINITE)
+    status = jnp.where(state.valid, status, Status.BAD_DATA)
+    coef = blank(coef, status)
     return coef if state.several_outputs else coef[..., 0], status
 
 
-def _estimates(rows: Array) -> tuple[Array, Array]:
-    """Coefficients, shape (states, p, outputs), and statuses: by back substitution at full rank."""
+def _estimates(rows: Array) -> Array:
+    """Coefficients, shape (states, p, outputs): by back substitution at full rank."""
     size = rows.shape[1]
     # Reading rows one entry shorter than they were written undoes their shift.
     flat = jnp.pad(rows, ((0, 0), (0, 0), (0, 1))).reshape(len(rows), -1)
     triangles, targets = jnp.split(flat[:, :-size].reshape(rows.shape), [size], -1)
     full = jnp.all(rows[..., 0] > 100 * rank_tolerance(rows.dtype) * jnp.abs(triangles).max(1))
 
-    def substitute() -> tuple[Array, Array]:
-        return jsl.solve_triangular(triangles, targets), jnp.zeros(len(rows), jnp.int32)
+    def reveal(problem: tuple[Array, Array]) -> Array:
+        return jax.vmap(least_squares, (None, 1))(*problem).coef.T
 
-    def reveal(problem: tuple[Array, Array]) -> tuple[Array, Array]:
-        solved = jax.vmap(least_squares, (None, 1))(*problem)
-        return solved.coef.T, solved.status.max().astype(jnp.int32)
-
-    return lax.cond(full, substitute, lambda: lax.map(reveal, (triangles, targets)))
+    return lax.cond(
+        full, jsl.solve_triangular, lambda *problems: lax.map(reveal, problems), triangles, targets
+    )
 
 
 @result_class
@@ -201,14 +200,11 @@ def _recursive(data: Data, forgetting: Array, lam: Array, history: bool) -> Sequ
     (rows, _, _), seen = lax.scan(tick, first, jnp.pad(samples, ((0, size - 1), (0, 0))))
     valid = start.valid & (forgetting > 0) & (forgetting <= 1)
     if seen is None:
-        coef, status = _estimates(rows[None])
-        return data.finish(Sequential, coef[0, :, 0], status[0], valid)
+        return data.finish(Sequential, _estimates(rows[None])[0, :, 0], valid=valid)
     times = jnp.arange(count + -count % _ESTIMATES_AT_ONCE).reshape(-1, _ESTIMATES_AT_ONCE, 1)
-    coef, status = lax.map(
-        lambda time: _estimates(seen[jnp.minimum(time, count - 1) + depth, depth]), times
-    )
+    coef = lax.map(lambda t: _estimates(seen[jnp.minimum(t, count - 1) + depth, depth]), times)
     coef = coef.reshape(-1, size)[:count]
-    return data.finish(Sequential, coef[-1], status.max(), valid, history=coef)
+    return data.finish(Sequential, coef[-1], valid=valid, history=coef)
 
 
 def lms(
