@@ -144,7 +144,7 @@ def penalised(
         raise TypeError("each penalty must be a pair (weight, function)")
 
     def objective(w: Any, *args: Any) -> Array:
-        return sum((weight * term(w) for weight, term in penalties), loss(w, *args))
+        return loss(w, *args) + sum(term(w) * weight for weight, term in penalties)
 
     return objective
 
@@ -291,7 +291,7 @@ def _power_mean(reduce: Callable[..., Array], r: Any, p: Any, axis: Axis) -> Arr
     usable = (largest > 0) & (largest < np.inf)
     unit = lax.stop_gradient(jnp.where(usable, largest, 1))
     if isinstance(p, int | float):
-        finite_p = 1 if p == np.inf else p
+        finite_p: Any = 1 if p == np.inf else p
     else:
         finite_p = jnp.where(p == np.inf, 1, p).astype(r.dtype)
     total = reduce(_power(r / unit, finite_p), axis, keepdims=True)

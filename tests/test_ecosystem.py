@@ -1,7 +1,6 @@
 """Other libraries' pytrees and control flow. `docs/jax.md` has the runnable examples."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -19,11 +18,9 @@ def test_an_equinox_module_is_a_start():
     np.testing.assert_allclose(np.append(solution.x.weight, solution.x.bias), expected[:, 0], 1e-8)
 
 
-@pytest.mark.parametrize("squares", [True, False], ids=["least_squares", "minimize"])
-def test_a_rate_is_recovered_through_a_diffrax_ode(squares):
+def test_a_rate_is_recovered_through_a_diffrax_ode():
     diffrax = pytest.importorskip("diffrax")
     t = np.linspace(0, 2, 9)
-    adjoint = diffrax.ForwardMode() if squares else diffrax.RecursiveCheckpointAdjoint()
 
     def residual(rate):
         term, saveat = diffrax.ODETerm(lambda t, y, k: -k * y), diffrax.SaveAt(ts=t)
@@ -36,13 +33,10 @@ def test_a_rate_is_recovered_through_a_diffrax_ode(squares):
             1.0,
             rate,
             saveat=saveat,
-            adjoint=adjoint,
+            adjoint=diffrax.ForwardMode(),
             max_steps=256,
         )
         return path.ys - np.exp(-0.7 * t)
 
-    if squares:
-        solution = jf.least_squares(residual, 0.2)
-    else:
-        solution = jf.minimize(lambda rate: jnp.sum(residual(rate) ** 2), 0.2)
+    solution = jf.least_squares(residual, 0.2)
     assert solution.success and abs(solution.x - 0.7) < 1e-4

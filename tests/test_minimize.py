@@ -57,6 +57,16 @@ def test_solvers_without_derivatives_run_a_callback():
     assert solution.success and abs(solution.x - 2) < 1e-6
 
 
+def test_a_rule_that_gives_only_first_derivatives_is_enough():
+    @jax.custom_vjp
+    def bowl(x):
+        return jnp.cosh(x - 2)
+
+    bowl.defvjp(lambda x: (bowl(x), x), lambda x, weight: (weight * jnp.sinh(x - 2),))
+    solution = jf.minimize(bowl, 0.0, solver=solvers.Newton())
+    assert solution.success and abs(solution.x - 2) < 1e-8
+
+
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [

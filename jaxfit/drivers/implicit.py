@@ -35,7 +35,9 @@ def differentiable(
         dots = {i: dot for i, dot in enumerate(jax.tree.leaves(tangents[0])) if _moves(dot)}
 
         def posed(moving: dict[int, Array]) -> Any:
-            return pose(structure.unflatten([moving.get(i, a) for i, a in enumerate(leaves)]))
+            return pose(
+                jax.tree.unflatten(structure, [moving.get(i, a) for i, a in enumerate(leaves)])
+            )
 
         x_dot, value_dot = _tangents(posed, {i: leaves[i] for i in dots}, dots, solution.x, squares)
         failure = jnp.where(solution.success, 1, jnp.nan).astype(x_dot.dtype)
@@ -60,9 +62,9 @@ def _tangents(
 
     def point(z: Array, theta: Any) -> Array:
         moved, bounds = x + (z if basis is None else matmul(basis, z)), pose(theta)[1]
-        return (
-            moved if bounds is None else jnp.where(held, jnp.where(x <= bounds[0], *bounds), moved)
-        )
+        if bounds is None:
+            return moved
+        return jnp.where(held, jnp.where(x <= bounds[0], bounds[0], bounds[1]), moved)
 
     def objective(z: Array, theta: Any) -> Array:
         value = pose(theta)[0](point(z, theta))

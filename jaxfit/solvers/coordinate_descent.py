@@ -1,6 +1,6 @@
 """Alternating one-variable minimisation, free of derivatives."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -90,7 +90,7 @@ def _line_minimum(
     """Bracket a minimum in xᵢ, then narrow it by parabolas and golden sections in turn."""
     lower, upper = (-np.inf, np.inf) if problem.bounds is None else (b[i] for b in problem.bounds)
 
-    def narrow(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+    def narrow(carry: Any) -> Any:
         # a ≤ b ≤ c, with the least value at b. An end not yet found is infinite.
         count, stride, a, b, c, fa, fb, fc = carry
         left, right, rise_left, rise_right = b - a, c - b, fa - fb, fc - fb

@@ -36,7 +36,7 @@ class LBFGS(Minimiser):
         tolerance: Hand over when every |(Bg)ᵢ| ≤ tolerance·|xᵢ|, or is lost in rounding.
         max_steps: The most trials.
         memory: How many pairs of gradients to keep.
-        polish: None needs no second derivatives, but cannot tell a minimum from a saddle,
+        polish: None compiles sooner, but cannot tell a minimum from a saddle,
             or from a badly scaled valley.
 
     Example:

@@ -1,11 +1,12 @@
 """Newton's method, safeguarded. It is also the judge of every other method that has derivatives."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxfit.solvers.backtracking import SearchState, advance, begin
 from jaxfit.solvers.curvature import Curvature
@@ -35,7 +36,7 @@ class Newton(Minimiser):
     H to have no negative curvature, and no lower value along its softest direction.
 
     Attributes:
-        tolerance: Stop when every |δᵢ| ≤ tolerance·|xᵢ| and −g·δ ≤ tolerance·|f|, or
+        tolerance: Stop when every |δᵢ| ≤ tolerance·|xᵢ| and −g·δ ≤ tolerance²·|f|, or
             when δ is lost in rounding, which is what makes the stop follow the dtype.
         max_steps: The most trials.
 
@@ -54,8 +55,8 @@ class Newton(Minimiser):
     def step(self, problem: Objective, state: SearchState) -> SearchState:
         x, old = state.trial, state.model.curvature
         extent = jnp.maximum(state.extent, jnp.abs(x))
-        (value, free, gradient), linear = jax.linearize(problem.slope, x)
-        new = Curvature.at(lambda v: linear(v)[2], x, gradient, free, unit(extent))
+        (value, free, gradient), product = _with_hessian(problem, x, unit(extent))
+        new = Curvature.at(product, x, gradient, free, unit(extent))
         floor = 64 * epsilon(x) * extent
         still = jnp.abs(new.step) <= jnp.where(jnp.abs(x) <= floor, floor, 4 * epsilon(x) * abs(x))
         model = _Model(
@@ -72,7 +73,7 @@ class Newton(Minimiser):
         x, value, curvature = state.x, state.value, state.model.curvature
         distance, promise = jnp.abs(curvature.step), -jnp.sum(state.gradient * curvature.step)
         close = jnp.all(distance <= self.tolerance * jnp.abs(x))
-        close &= promise <= self.tolerance * jnp.abs(value)
+        close &= promise <= self.tolerance**2 * jnp.abs(value)
         close |= jnp.all(distance == 0) | (state.model.near_zero > _STEPS_NEAR_ZERO)
         near = jnp.all(distance <= jnp.maximum(self.tolerance, 64 * epsilon(x)) * state.extent)
         close |= (state.idle >= _SETTLED) & (near | (promise <= slack(value)))
@@ -94,6 +95,25 @@ class Newton(Minimiser):
             model=state.model._replace(escapes=state.model.escapes + 1),
         )
         return select(close & lower, escape, state)._replace(status=status)
+
+
+def _with_hessian(problem: Objective, x: Array, size: Array) -> tuple[Any, Callable[..., Array]]:
+    """`problem.slope(x)`, and a function that multiplies by the Hessian there."""
+
+    def differenced(v: Array) -> Array:
+        length = epsilon(x) ** (1 / 3) / unit(jnp.max(jnp.abs(v) / size))
+        gradients = lax.map(jax.grad(problem.function), jnp.stack([x + length * v, x - length * v]))
+        return (gradients[0] - gradients[1]) / (2 * length)
+
+    try:
+        slope, linear = jax.linearize(problem.slope, x)
+    except (TypeError, ValueError, NotImplementedError):
+        # A callback may give only first derivatives. If it gives none, this raises again.
+        return problem.slope(x), differenced
+    # A custom_vjp has no forward mode, but complains only when it is compiled.
+    if "custom_lin" in str(jax.make_jaxpr(linear)(x)):
+        return slope, differenced
+    return slope, lambda v: linear(v)[2]
 
 
 def _probe(problem: Objective, state: SearchState) -> tuple[Array, Array, Array]:

@@ -19,10 +19,10 @@ def edge_and_plateau(problem: Objective, x: Array, value: Array, extent: Array) 
     # Unlike a minimum, a pole has done much of its rising within the shortest move.
     edge = jnp.any(near == np.inf) | (near.max() > middle.max() / 4 + slack(value))
     possible = (problem.clip(x + moves[1]) == x + moves[1]).T
-    level = possible & (far == 0) & (middle == 0)
+    level = possible & (jnp.maximum(far, middle) <= slack(value))
     # A parameter with no effect anywhere is harmless, unless they are all like that.
     one_sided = level.any(1) & (far > slack(value)).any(1)
-    return jnp.stack([edge, one_sided.any() | level.any() & ~rises.any()])
+    return jnp.stack([edge, one_sided.any() | level.any() & jnp.all(rises <= slack(value))])
 
 
 def coupled(problem: Objective, x: Array, value: Array, extent: Array, heading: Array) -> Array:

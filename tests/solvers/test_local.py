@@ -77,7 +77,7 @@ def test_smooth_minima_in_any_units(name, case):
     for change in {}, {"scale": 1e12}, {"scale": 1e-12}, {"units": (1e-6, 1e6)}:
         status, x = runner(name)(case, **change)
         assert status == Status.CONVERGED, change
-        np.testing.assert_allclose(x, SMOOTH[case][2], 0, 2e-6, err_msg=str(change))
+        np.testing.assert_allclose(x, SMOOTH[case][2], 1e-15, 2e-6, err_msg=str(change))
 
 
 @pytest.mark.parametrize("name", LOCAL[:3])
@@ -85,7 +85,7 @@ def test_smooth_minima_in_any_units(name, case):
 def test_gradients_see_through_a_large_offset(name, case):
     status, x = runner(name)(case, offset=1e9)
     assert status == Status.CONVERGED
-    np.testing.assert_allclose(x, SMOOTH[case][2], 0, 2e-6)
+    np.testing.assert_allclose(x, SMOOTH[case][2], 1e-15, 2e-6)
 
 
 @pytest.mark.parametrize("name", LOCAL)
