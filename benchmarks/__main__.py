@@ -8,7 +8,7 @@ import platform
 import jax
 import scipy
 
-SUITES = ["batch", "large", "small", "cold", "core"]
+SUITES = ["batch", "large", "small", "cold", "core", "losses", "minimise", "linear", "accuracy"]
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(SUITES)}")

@@ -9,6 +9,9 @@ from typing import Any, Literal
 import jax
 from jax.experimental.xla_metadata import set_xla_metadata
 
+# An option that XLA has dropped is an error, so a later JAX gets only the harmless ones.
+_FIRST_UNTESTED = (0, 13)
+
 
 def compiled(
     function: Callable[..., Any], work: Literal["tiny", "plain", "bulk"] = "plain"
@@ -24,9 +27,12 @@ def compiled(
     skipped = ["tree_reduction_rewriter"]  # splits each sum in three and stores every product
     options: dict[str, Any] = {}
     old = jax.__version_info__ < (0, 11)
-    if work == "bulk":
+    if jax.__version_info__ >= _FIRST_UNTESTED:
+        work = "plain"
+    if work != "plain":  # neither kind can use the threads and library calls of these two
         skipped.append("cpu-parallel-task-assigner")
         options["xla_cpu_experimental_ynn_fusion_type"] = ""
+    if work == "bulk":
         if old:  # keep the barriers against recomputation, which a hoisted loop cannot hold
             skipped += ["cse_barrier_expander", "small-while-loop-hoisting"]
     elif old:

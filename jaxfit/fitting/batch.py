@@ -166,8 +166,9 @@ def _padded(array: np.ndarray, rows: int) -> np.ndarray:
     return padded
 
 
-def _row(settings: Array, controls: Array, data: Any, captured: list[Array], row: Array) -> Any:
+def _row(settings: Array, controls: Array, arrays: Any, row: Array) -> Any:
     """The arguments of a kernel's methods for one fit."""
+    data, captured = arrays
     inputs, y, roots = jax.tree.map(lambda a: a[0] if len(a) == 1 else a[row], data)
     return settings, controls[row], [*inputs, *captured], y, roots
 
@@ -176,7 +177,7 @@ def _row(settings: Array, controls: Array, data: Any, captured: list[Array], row
 def _solver(kernel: Kernel, lanes: int) -> Callable[..., Array]:
     def solve(settings: Array, count: Array, controls: Array, *data: Any) -> Array:
         def problem_at(row: Array) -> Residuals:
-            return kernel.residuals(*_row(settings, controls, *data, row))
+            return kernel.residuals(*_row(settings, controls, data, row))
 
         solver, starts = kernel.solver(settings), jax.vmap(kernel.start)(controls)
         width, tile_of = summary_width(len(kernel.free)), None if kernel.careful else Tile.of
@@ -189,7 +190,7 @@ def _solver(kernel: Kernel, lanes: int) -> Callable[..., Array]:
 def _measurer(kernel: Kernel, lanes: int) -> Callable[..., tuple[Array, Array]]:
     def measure(settings: Array, count: Array, controls: Array, *data: Any) -> tuple[Array, Array]:
         def one(row: Array) -> tuple[Array, Array]:
-            return kernel.measure(*_row(settings, controls, *data, row))
+            return kernel.measure(*_row(settings, controls, data, row))
 
         return map_tiled(one, len(controls), count, lanes)
 

@@ -7,6 +7,7 @@ import numpy as np
 from jaxfit.fitting.kernel import (
     NOISE,
     NORM,
+    NORMS,
     RANK,
     ROUNDING,
     STATUS,
@@ -21,7 +22,7 @@ from jaxfit.fitting.passes import settle
 from jaxfit.fitting.reweighting import ROBUST
 from jaxfit.status import Status
 
-LOSSES = ("l2", *ROBUST, "poisson")
+LOSSES = ("l2", *ROBUST, "poisson", *NORMS)
 
 _NORMAL_MEDIAN = 0.6744897501960817  # of |z|
 # A change of the scale by this part moves the estimates by about 2e-5 standard errors.
@@ -42,9 +43,11 @@ class Fits(Protocol):
 def estimate(
     fits: Fits, parameters: Parameters, rows: np.ndarray, careful: Pass, noise_known: bool
 ) -> np.ndarray:
-    """The summary of each of `rows` under `careful.loss`."""
+    """The summary of every fit under `careful.loss`. `rows` numbers them from zero."""
     if careful.loss in ROBUST:
         return _RobustFit(fits, parameters, rows, careful, noise_known).solve()
+    if careful.loss in NORMS:
+        return _least_norm(fits, parameters, rows, careful)
     summary = settle(fits.run, parameters, rows, careful)
     if careful.loss == "poisson":
         # Far from the answer, rates that turn negative block the way. ℓ2 has no such wall.
@@ -52,16 +55,29 @@ def estimate(
         if stuck.size:
             rough = settle(fits.run, parameters, rows[stuck], careful._replace(loss="l2"))
             again = settle(
-                fits.run, restarted(parameters, rows[stuck], rough), rows[stuck], careful
+                fits.run, restarted(parameters, rows[stuck], rough, len(rows)), rows[stuck], careful
             )
             repaired = again[:, STATUS] == Status.CONVERGED
             summary[stuck[repaired]] = again[repaired]
     return summary
 
 
-def restarted(parameters: Parameters, rows: np.ndarray, summary: np.ndarray) -> Parameters:
-    """`parameters`, with `rows` starting where `summary` ended."""
-    count = max(len(parameters.start), rows.max() + 1)
+def _least_norm(fits: Fits, parameters: Parameters, rows: np.ndarray, careful: Pass) -> np.ndarray:
+    """Each step solves a linear programme, so start from the answer of a cheaper, similar loss."""
+    similar = careful._replace(loss="huber" if careful.loss == "l1" else "l2")
+    rough = estimate(fits, parameters, rows, similar, noise_known=False)
+    found = rough[:, STATUS] == Status.CONVERGED
+    near = restarted(parameters, rows[found], rough[found], len(rows))
+    summary = np.array(settle(fits.run, near, rows, careful))
+    ends = take(restarted(parameters, rows, summary, len(rows)).start, rows)
+    summary[:, NORM] = fits.run(Pass("l2", False, False, 0), rows, ends)[:, NORM]
+    return summary
+
+
+def restarted(
+    parameters: Parameters, rows: np.ndarray, summary: np.ndarray, count: int
+) -> Parameters:
+    """`parameters` for `count` fits, of which `rows` start where `summary` ended."""
     start = np.broadcast_to(parameters.start, (count, len(parameters.names))).copy()
     start[rows[:, None], parameters.free] = Vectors.of(summary, len(parameters.free)).x
     return parameters._replace(start=start)
@@ -143,7 +159,7 @@ class _RobustFit:
         # Over half of the residuals may be exactly zero.
         least = 1e-13 * spread.largest_value + 1e-140
         if summary is not None:
-            least = np.maximum(least, 100 * summary[:, ROUNDING] / np.sqrt(spread.count))
+            least = np.maximum(least, 100 * summary[:, ROUNDING] / np.sqrt(spread.points))
         return np.maximum(spread.median / _NORMAL_MEDIAN, least)
 
     def _fit(
@@ -165,12 +181,12 @@ class _RobustFit:
         """Huber's covariance, K²·[Σψ²/(n − p)]/mean(ψ′)²·(JᵀJ)⁻¹, with K for small samples."""
         spread, rank = Spread(*self.spread[rows].T), summary[:, RANK]
         with np.errstate(all="ignore"):
-            mean = spread.bend / spread.count
-            correction = 1 + rank / spread.count * (
-                spread.bend_squared / spread.count / mean**2 - 1
+            mean = spread.bend / spread.points
+            correction = 1 + rank / spread.points * (
+                spread.bend_squared / spread.points / mean**2 - 1
             )
             noise = correction * np.maximum(np.sqrt(spread.influence), summary[:, ROUNDING]) / mean
-            noise /= np.sqrt(spread.count - rank)
+            noise /= np.sqrt(spread.points - rank)
         summary[:, NOISE] = np.where(mean > 0, np.maximum(noise, 1e-300), np.inf)
         summary[:, NORM] = np.sqrt(spread.squares)
         return summary

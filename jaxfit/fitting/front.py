@@ -50,8 +50,9 @@ def fit(
         weights: Relative inverse variances w. A point with zero weight is left out.
         bounds: `(lower, upper)` by name, with None for an open side.
         fixed: Values by name for the parameters that are not to be fitted.
-        loss: `"l2"`; `"poisson"` for counts; or, against outliers, `"huber"`, `"soft_l1"`,
-            `"cauchy"` or `"bisquare"`, whose scale is `sigma` or is estimated from the data.
+        loss: `"l2"`, `"l1"` or `"linf"`; `"poisson"` for counts; or, against outliers,
+            `"huber"`, `"soft_l1"`, `"cauchy"` or `"bisquare"`, whose scale is `sigma` or is
+            estimated from the data.
         nan_policy: `"raise"`, or `"omit"` to leave out points with a NaN. Masks are honoured.
         max_steps: The most trial steps in one attempt.
 

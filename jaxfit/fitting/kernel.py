@@ -11,8 +11,10 @@ from jax import Array, lax
 from jaxfit.fitting.model import Curve
 from jaxfit.fitting.parameters import Parameters
 from jaxfit.fitting.reweighting import ROBUST, derivatives, poisson, robust
+from jaxfit.linalg import Triangle
 from jaxfit.solvers import LevenbergMarquardt
 from jaxfit.solvers.descent import DescentState, rounding
+from jaxfit.solvers.protocol import Solver
 from jaxfit.solvers.residuals import Residuals
 from jaxfit.tracing.affine import affine_inputs
 from jaxfit.tracing.program import Program
@@ -20,6 +22,8 @@ from jaxfit.uncertainty import errors
 
 # A robust loss has three more fixed parameters: its cutoff, a limit on |y|, and `uniform`.
 TUNING = 3
+# The losses with kinks, which have a solver of their own and no fast setting.
+NORMS = {"l1": 1, "linf": np.inf}
 
 
 class Pass(NamedTuple):
@@ -63,8 +67,12 @@ class Kernel(NamedTuple):
         controls = self._tuned_size + 2 * self.size * self.bounded
         return vector[:-controls], vector[-controls:]
 
-    def solver(self, settings: Any) -> LevenbergMarquardt:
+    def solver(self, settings: Any) -> Solver:
         max_steps, tolerance, damping = settings[:3]
+        if self.loss in NORMS:
+            from jaxfit.linear.successive import SuccessiveLinear  # kept out of a plain fit's start
+
+            return SuccessiveLinear(p=NORMS[self.loss], max_steps=max_steps)
         return LevenbergMarquardt(
             careful=self.careful, max_steps=max_steps, tolerance=tolerance, damping=damping
         )
@@ -153,7 +161,7 @@ class Spread(NamedTuple):
 
     median: np.ndarray  # of |r|
     largest_value: np.ndarray  # of the weighted model
-    count: np.ndarray
+    points: np.ndarray
     squares: np.ndarray  # Σr²
     influence: np.ndarray  # Σψ²
     bend: np.ndarray  # Σψ′
@@ -178,18 +186,26 @@ STATUS, STEPS, NORM, ROUNDING, RANK, NOISE, _VECTORS = range(7)
 Runner = Callable[[Pass, np.ndarray, np.ndarray], np.ndarray]
 
 
-def summarise(problem: Residuals, state: DescentState) -> Array:
+def summarise(problem: Residuals, state: Any) -> Array:
     """All that a result needs, in one vector, because each array returned costs a transfer."""
-    x, norms = state.x, state.model.norms
-    held = jnp.zeros(x.shape, bool)
+    x, held = state.x, jnp.zeros(state.x.shape, bool)
     if problem.bounds is not None:
         held = (x <= problem.bounds[0]) | (x >= problem.bounds[1])
-    stderr, correlation = errors(norms[:-1], state.newton, held)
-    least, rank = rounding(problem, state), state.newton.rank
-    # An exact fit is exact only to rounding. With no points to spare, the noise is infinite.
-    misfit = jnp.maximum(jnp.maximum(norms[-1], least), 1e6 * jnp.finfo(x.dtype).tiny)
-    noise = misfit * lax.rsqrt(problem.count - rank)
-    head = [state.status, state.steps, norms[-1], least, rank, noise]
+    if isinstance(state, DescentState):
+        norms, solved, size = state.model.norms, state.newton, state.model.norms[-1]
+        least = rounding(problem, state)
+        # An exact fit is exact only to rounding. With no points to spare, the noise is infinite.
+        misfit = jnp.maximum(jnp.maximum(size, least), 1e6 * jnp.finfo(x.dtype).tiny)
+        noise = misfit * lax.rsqrt(problem.count - solved.rank)
+    else:  # one of the `NORMS`, which has a rank but no errors
+        model = Triangle.scale(Triangle.compress(state.columns))
+        norms, solved, size = model.norms, model.solve(~held & (model.norms[:-1] > 0)), state.value
+        least, noise = (
+            jnp.finfo(x.dtype).eps * problem.magnitude * problem.count**0.5,
+            size * jnp.nan,
+        )
+    stderr, correlation = errors(norms[:-1], solved, held)
+    head = [state.status, state.steps, size, least, solved.rank, noise]
     pairs = correlation.reshape(-1, *x.shape[1:])
     return jnp.concatenate([jnp.stack(head, dtype=x.dtype), x, stderr, norms[:-1], pairs])
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxfit.fitting.kernel import NORM, RANK, ROUNDING, STATUS, STEPS, Pass, Runner, Vectors
+from jaxfit.fitting.kernel import NORM, NORMS, RANK, ROUNDING, STATUS, STEPS, Pass, Runner, Vectors
 from jaxfit.fitting.parameters import Parameters, inside, take
 from jaxfit.status import Status
 
@@ -15,7 +15,7 @@ def settle(run: Runner, parameters: Parameters, rows: np.ndarray, careful: Pass)
     """The summary of each of `rows`, from the cheapest attempt that can vouch for it."""
     fast = Pass(careful.loss, False, False, min(careful.max_steps, _FAST_STEPS), *careful[4:])
     start = take(parameters.start, rows)
-    summary = run(fast, rows, start)
+    summary = run(careful if careful.loss in NORMS else fast, rows, start)
     if not np.count_nonzero(summary[:, STATUS]):
         return summary
     summary = np.array(summary, float)
@@ -28,13 +28,11 @@ def settle(run: Runner, parameters: Parameters, rows: np.ndarray, careful: Pass)
             summary[chosen, STEPS] += spent
 
     status = summary[:, STATUS]
-    # Only the derivative is at fault. This compiles one more program, so not for a lone fit.
-    if len(rows) > 1:
-        redo(
-            fast._replace(mend=True), (status == Status.NOT_FINITE) & np.isfinite(summary[:, NORM])
-        )
-    usable = status != Status.BAD_DATA
-    redo(careful, usable & (status != Status.CONVERGED) & ~np.isnan(summary[:, NORM]))
+    usable, was_fast = status != Status.BAD_DATA, careful.loss not in NORMS
+    # Where only the derivative is at fault. This compiles one more program, so not for a lone fit.
+    slopeless = (status == Status.NOT_FINITE) & np.isfinite(summary[:, NORM])
+    redo(fast._replace(mend=True), was_fast & slopeless & (len(rows) > 1))
+    redo(careful, was_fast & usable & (status != Status.CONVERGED) & ~np.isnan(summary[:, NORM]))
 
     free = len(parameters.free)
     degenerate = np.isinf(Vectors.of(summary, free).unit_stderr).any(1) & ~_is_exact(summary)

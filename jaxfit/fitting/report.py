@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxfit.fitting.kernel import NORMS
 from jaxfit.status import Status
 
 _STRONG_CORRELATION = 0.95
@@ -71,7 +72,7 @@ def _statistics(result: Any) -> Iterator[str]:
     else:
         yield f"RSS {rss:.6g}"
     if math.isnan(result.log_likelihood):
-        yield f"No log-likelihood, AIC or BIC: the {result.loss} loss is not a likelihood."
+        yield f"No log-likelihood, AIC or BIC: the {result.loss} loss is not taken as a likelihood."
     else:
         criteria = f"AIC {result.aic:.3f}   BIC {result.bic:.3f}"
         yield f"log-likelihood {result.log_likelihood:.3f}   {criteria}"
@@ -79,6 +80,8 @@ def _statistics(result: Any) -> Iterator[str]:
         yield "Errors follow from Poisson statistics."
     elif result._noise_known:
         yield "Errors follow from the given sigma."
+    elif result.loss in NORMS:
+        yield f"No standard errors: the {result.loss} loss has no curvature to take them from."
     elif not dof:
         yield "No points are left to estimate the noise: give sigma to get errors."
     elif result.loss == "l2":

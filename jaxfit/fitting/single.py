@@ -10,7 +10,17 @@ from jax import Array
 from jaxfit.drivers.compile import compiled
 from jaxfit.drivers.loop import run
 from jaxfit.fitting.estimate import estimate, restarted
-from jaxfit.fitting.kernel import NOISE, STATUS, STEPS, Kernel, Pass, Vectors, spread_of, summarise
+from jaxfit.fitting.kernel import (
+    NOISE,
+    NORMS,
+    STATUS,
+    STEPS,
+    Kernel,
+    Pass,
+    Vectors,
+    spread_of,
+    summarise,
+)
 from jaxfit.fitting.model import Curve
 from jaxfit.fitting.parameters import Parameters
 from jaxfit.fitting.stream import BLOCK, Stream
@@ -46,7 +56,7 @@ def solve_one(
     columns = [*inputs, y, _ONE if roots is None else roots]
     if y.ndim != 1 or y.size > _LARGEST_WHOLE:
         columns = [_flat(a, y.shape) for a in columns]
-    if y.size <= _LARGEST_WHOLE:
+    if y.size <= _LARGEST_WHOLE or careful.loss in NORMS:
         return solve(_padded(columns, y.size), parameters, careful)
 
     # A sample finds the way, so that all the data need be read only about three times.
@@ -57,7 +67,7 @@ def solve_one(
     careful = careful._replace(tolerance=_STREAM_TOLERANCE)
     rough = solve(samples[0], parameters, careful)
     if rough[STATUS] == Status.CONVERGED:
-        near = restarted(parameters, _ONE_ROW, rough[None])
+        near = restarted(parameters, _ONE_ROW, rough[None], 1)
         summary = solve(stream, near, careful._replace(damping=1e-12))
         summary[STEPS] += rough[STEPS]
         # The sample must not have changed which minimum is found. It did not if it saw

@@ -50,8 +50,7 @@ class Stream:
 
     def measure(self, kernel: Kernel, vector: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         sizes, sums = zip(*self._map(_programs(kernel)[3], vector), strict=True)
-        largest, *totals = np.transpose(sums)
-        return np.concatenate(sizes), np.array([largest.max(), *np.sum(totals, 1)])
+        return np.concatenate(sizes), np.append(np.max(sums, 0)[0], np.sum(sums, 0)[1:])
 
     def _map(self, program: Callable[..., Any], *common: np.ndarray) -> list[Any]:
         return on_all_cores(lambda chunk: jax.device_get(program(*common, *chunk)), self.chunks)

@@ -255,7 +255,8 @@ def rounding(problem: Residuals, state: DescentState, ulps: float = 2) -> Array:
 
 def _slack(problem: Residuals, state: DescentState) -> Array:
     """The relative rounding error of ‖r‖²."""
-    return rounding(problem, state) / state.model.norms[-1] + 8 * jnp.finfo(state.x.dtype).eps
+    summing = 8 + jnp.sqrt(jnp.asarray(problem.count, state.x.dtype)) / 4
+    return rounding(problem, state) / state.model.norms[-1] + summing * jnp.finfo(state.x.dtype).eps
 
 
 def _normal_equations_suffice(problem: Residuals, state: DescentState, newton: Solved) -> Array:

@@ -127,8 +127,8 @@ class Tile(Residuals):
             problem = at(row)
             return problem.count, problem.bounds, problem.magnitude, problem.linear
 
-        *common, linear = jax.vmap(fields, out_axes=-1)(rows)
-        return cls(jnp.asarray, *common, linear=linear, at=at, rows=rows)
+        count, bounds, magnitude, linear = jax.vmap(fields, out_axes=-1)(rows)
+        return cls(jnp.asarray, count, bounds, magnitude, linear=linear, at=at, rows=rows)
 
     def weighted(self, x: Array) -> tuple[Sequence[Array] | Array, Array | None]:
         return jax.vmap(lambda row, x: self.at(row).weighted(x), -1, (-2, -1))(self.rows, x)

@@ -32,7 +32,7 @@ def test_robust_lines_match_statsmodels(loss, seed):
     assert np.all(abs(values(result.params) - peer.params) < 1e-3 * peer.bse)
     np.testing.assert_allclose(values(result.stderr), peer.bse, rtol=1e-3)
     assert result.rss == pytest.approx(np.sum((result.predict(X) - y) ** 2))
-    assert np.isnan(result.aic) and "not a likelihood" in str(result)
+    assert np.isnan(result.aic) and "not taken as a likelihood" in str(result)
 
 
 @pytest.mark.parametrize(("loss", "cutoff"), [("soft_l1", 1.287), ("cauchy", 2.385)])
@@ -117,3 +117,31 @@ def test_sparse_counts_in_a_batch_reach_the_maximum_likelihood():
 def test_bad_poisson_input(change, message):
     with pytest.raises(ValueError, match=message):
         jf.fit(**{"model": LINE, "x": X, "y": X, "loss": "poisson", **change})
+
+
+@pytest.mark.parametrize(("loss", "line"), [("l1", (-0.06, 0.26)), ("linf", (0.95, 0.271429))])
+def test_lines_of_least_mean_and_greatest_error(loss, line):
+    x, y = np.arange(1, 11), np.array([0.2, 0.5, 0.3, 3.5, 1.0, 1.5, 1.8, 2.0, 2.3, 2.2])
+    result, order = jf.fit(LINE, x, y, loss=loss), 1 if loss == "l1" else np.inf
+    found, known = result.predict(x) - y, line[0] + line[1] * x - y
+    assert np.linalg.norm(found, order) == pytest.approx(np.linalg.norm(known, order), rel=1e-5)
+    assert result.rss == pytest.approx(found @ found)
+    assert np.isnan(result.stderr["a"]) and not result.at_bound["a"]
+    assert "No standard errors" in str(result)
+
+
+def test_a_bounded_minimax_batch_with_gaps_against_scipy():
+    y = 2.5 * np.exp(-0.9 * X) + np.random.default_rng(0).uniform(0.4, 0.6, (6, 60))
+    y[:, 7] = np.nan
+    batch = jf.fit_batch(DECAY, X, y, loss="linf", nan_policy="omit", bounds={"k": (0, 0.9)})
+    assert 0 < batch.at_bound["k"].sum() < 6
+    for row, found in zip(y, np.nanmax(abs(batch.predict(X) - y), 1), strict=True):
+
+        def room(p, row=row):
+            r = np.delete(p[0] * np.exp(-p[1] * X) + p[2] - row, 7)
+            return np.concatenate([p[3] - r, p[3] + r])
+
+        options = {"bounds": [(0, 9), (0, 0.9), (0, 9), (0, 9)], "tol": 1e-13}
+        limit = {"type": "ineq", "fun": room}
+        peer = optimize.minimize(lambda p: p[3], [2.5, 0.8, 0.5, 1], constraints=limit, **options)
+        assert found == pytest.approx(peer.fun, rel=1e-8)

@@ -1,0 +1,24 @@
+"""Correct digits on NIST's nonlinear problems, with default settings."""
+
+import numpy as np
+
+import jaxfit as jf
+from benchmarks.harness import row, table
+from tests.reference import FOLDER, NIST_MODELS, digits, nist
+
+
+def main():
+    if not FOLDER.exists():
+        print("\nNo NIST data: set JAXFIT_REFERENCE_DATA to the reference folder.")
+        return
+    estimates, errors = [], []
+    for name in NIST_MODELS:
+        problem = nist(name)
+        for start in problem.starts:
+            result = jf.fit(problem.model, problem.x, problem.y, start)
+            estimates.append(digits(result.params, problem.params))
+            if name != "Lanczos1":
+                errors.append(digits(result.stderr, problem.stderr))
+    table("Correct digits on NIST's nonlinear problems", "of", "starts", "least", "mean")
+    for name, found in ("estimates", estimates), ("standard errors", errors):
+        row(name, len(found), f"{np.min(found):.1f}", f"{np.mean(found):.1f}")
