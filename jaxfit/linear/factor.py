@@ -72,7 +72,8 @@ def _bordered(triangle: Array, column: Array, corner: Array) -> Array:
 
 def svd(matrix: Array) -> tuple[Array, Array, Array]:
     """The thin SVD. LAPACK may never return from an infinity, which the caller reports anyway."""
-    return jnp.linalg.svd(jnp.where(jnp.isfinite(matrix), matrix, 0), full_matrices=False)
+    u, values, vt = jnp.linalg.svd(jnp.where(jnp.isfinite(matrix), matrix, 0), full_matrices=False)
+    return u, values, vt
 
 
 def lengths(a: Array) -> Array:
