@@ -21,6 +21,7 @@ class Status(IntEnum):
     BAD_DATA = 6
     UNBOUNDED = 7
     SADDLE = 8
+    SIGNAL_REJECTED = 9
 
     @property
     def advice(self) -> str:
@@ -45,6 +46,10 @@ _ADVICE = {
         "the function responds to it"
     ),
     Status.ILL_CONDITIONED: ("the fast setting cannot vouch for this answer; use the careful one"),
+    Status.SIGNAL_REJECTED: (
+        "the loss takes the points that fix a parameter for outliers; the noise is probably "
+        "uneven, so give a true sigma or weights, or use the poisson loss"
+    ),
     Status.BAD_DATA: (
         "the data, start or bounds are invalid, or there are fewer points than parameters"
     ),

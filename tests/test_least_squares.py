@@ -106,3 +106,15 @@ def test_bad_arguments_raise():
         jf.least_squares(jnp.sin, np.ones(2), bounds=(np.zeros(3), None))
     with pytest.raises(TypeError, match="args must be a tuple"):
         jf.least_squares(jnp.subtract, np.ones(2), np.ones(2))
+
+
+def test_a_huge_term_does_not_excuse_the_others():
+    solution = jf.least_squares(lambda p: [1e16 * (p[0] - 1), p[1] ** 2 - 2], np.ones(2))
+    assert solution.success and solution.x[1] == pytest.approx(2**0.5)
+
+
+@pytest.mark.parametrize("start", [np.ones(2), [1.0, 1.0], (1.0, 1.0)])
+def test_bounds_in_any_sequence(start):
+    bounds = [0, None], np.array([2, np.inf])
+    solution = jf.least_squares(lambda p: [p[0] - 3, p[1] + 4], start, bounds=bounds)
+    np.testing.assert_allclose(solution.x, [2, -4])

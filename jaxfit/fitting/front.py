@@ -190,8 +190,8 @@ def _curve(
         )
         raise ValueError(
             f"the model returns shape {curve.shape} for {given}, but y has shape {wanted} for "
-            "one fit: make the lengths agree, flatten a column with .ravel(), or use fit_batch "
-            "for many curves"
+            "one fit: make the lengths agree, flatten a column with .ravel(), or for many "
+            "curves use fit_batch, with the points on the last axis of y"
         )
     return curve
 
@@ -228,6 +228,9 @@ def _raise_failure(
                 for name, values, _ in variables
                 if broadcasts(values.shape, shape)
             ]
+            if gaps := [c for c in variables if np.isnan(data.filled(c)).any()]:
+                gap = data.first_index(np.isnan(data.filled(gaps[0])), " at index {}")
+                places.append(f"{gaps[0].name} is missing{gap}, which a model of all of x reads")
             start = [f"{name} = {value:g}" for name, value in result.params.items()]
             raise ValueError(
                 f"the model is {fault} at p0{data.first_index(bad, ', at data index {}')} "

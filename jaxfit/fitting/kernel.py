@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jaxfit.fitting.model import Curve
 from jaxfit.fitting.parameters import Parameters
-from jaxfit.fitting.reweighting import ROBUST, derivatives, poisson, robust
+from jaxfit.fitting.reweighting import POISSON, ROBUST, derivatives, poisson, robust
 from jaxfit.linalg import Triangle
 from jaxfit.solvers import LevenbergMarquardt
 from jaxfit.solvers.descent import DescentState, rounding
@@ -39,7 +39,7 @@ class Pass(NamedTuple):
     @property
     def settings(self) -> tuple[Any, ...]:
         """The fields that can change without compiling."""
-        return self[3:]
+        return self.max_steps, self.tolerance, self.damping
 
 
 class Kernel(NamedTuple):
@@ -60,7 +60,9 @@ class Kernel(NamedTuple):
     @classmethod
     def of(cls, curve: Curve, parameters: Parameters, how: Pass) -> Self:
         names, free, _, bounds, _ = parameters
-        return cls(curve.program, len(names), free, bounds is not None, *how[:3])
+        return cls(
+            curve.program, len(names), free, bounds is not None, how.loss, how.careful, how.mend
+        )
 
     def split(self, vector: Array) -> tuple[Array, Array]:
         """The settings and the controls, from one vector that holds both."""
@@ -89,6 +91,9 @@ class Kernel(NamedTuple):
         affine = affine_inputs(self.program, self.free)
         return jnp.array([i in affine for i in self.free]) if affine else None
 
+    def noise(self, controls: Array) -> Array | None:
+        return controls[self.size] if self.loss in ROBUST else None
+
     def residuals(
         self,
         settings: Array,
@@ -109,16 +114,29 @@ class Kernel(NamedTuple):
                 functools.partial(robust, self.loss, cutoff, uniform),
             )
         sizes = jnp.abs(weigh(y))
-        if self.loss == "poisson":  # whose function is the rate itself, which y would round
-            loss, sizes, y = functools.partial(poisson, sizes), jnp.sqrt(sizes), jnp.zeros_like(y)
+        if self.loss in POISSON:  # whose function is the rate itself, which y would round
+            loss, sizes, y = (
+                functools.partial(poisson, self.loss, sizes),
+                jnp.sqrt(sizes),
+                jnp.zeros_like(y),
+            )
 
         def function(x: Any) -> Array:
             return weigh(self._predict(settings, controls, inputs, x).astype(y.dtype) - y)
 
         # A lower bound on the norm that needs no squares, which could overflow.
         magnitude = sizes.sum() / jnp.sqrt(jnp.maximum(count, 1).astype(y.dtype))
-        bounds = self.bounds(controls)
-        return Residuals(function, count, bounds, magnitude, True, self.mend, self.linear(), loss)
+        return Residuals(
+            function,
+            count,
+            self.bounds(controls),
+            magnitude,
+            True,
+            self.mend,
+            self.linear(),
+            loss,
+            self.noise(controls),
+        )
 
     def measure(
         self,
@@ -135,7 +153,10 @@ class Kernel(NamedTuple):
         r, used = weigh(predicted - y), weigh(jnp.ones_like(y)) > 0
         _, psi, bend = derivatives(self.loss, r, controls[self.size])
         bend = jnp.where(used, bend, 0)
-        sums = [term.sum() for term in (used, r * r, psi * psi, bend, bend * bend)]
+        sums = [
+            term.sum()
+            for term in (used, r * r, psi * psi, bend, bend * bend, used & (weigh(y) == 0))
+        ]
         return jnp.abs(r), jnp.array([jnp.abs(weigh(predicted)).max(), *sums])
 
     @property
@@ -166,6 +187,7 @@ class Spread(NamedTuple):
     influence: np.ndarray  # Σψ²
     bend: np.ndarray  # Σψ′
     bend_squared: np.ndarray
+    zeros: np.ndarray  # in y
 
 
 def spread_of(sizes: Any, sums: Any) -> np.ndarray:
@@ -184,6 +206,16 @@ STATUS, STEPS, NORM, ROUNDING, RANK, NOISE, _VECTORS = range(7)
 
 # Runs a pass on some rows, from the given starts, and returns their summaries.
 Runner = Callable[[Pass, np.ndarray, np.ndarray], np.ndarray]
+
+
+class Fits(Protocol):
+    """Data and a model, on which passes can be run. `starts` has a row for each of `rows`."""
+
+    def run(self, how: Pass, rows: np.ndarray, starts: np.ndarray) -> np.ndarray:
+        """The summary of each solve."""
+
+    def measure(self, how: Pass, rows: np.ndarray, starts: np.ndarray) -> np.ndarray:
+        """The `Spread` of the residuals at each start."""
 
 
 def summarise(problem: Residuals, state: Any) -> Array:

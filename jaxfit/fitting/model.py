@@ -13,12 +13,15 @@ import numpy as np
 
 from jaxfit.fitting.expression import Expression
 from jaxfit.tracing.pointwise import pointwise
-from jaxfit.tracing.program import Program, trace
+from jaxfit.tracing.program import Program, trace, without_jit
 from jaxfit.tracing.snapshot import UNKNOWN, Recent, snapshot
 
 # How x was given: None for one array, the length of a tuple, or a mapping's keys.
 Layout = None | int | tuple[str, ...]
 Shape = tuple[int, ...]
+
+
+_ONE_NUMBER = "Each parameter is one number: for a vector of them, write f(x, *p)"
 
 
 class Curve(NamedTuple):
@@ -57,7 +60,7 @@ class Model:
     """
 
     def __init__(self, source: "str | Callable[..., Any] | Model") -> None:
-        self._source: Any = source._source if isinstance(source, Model) else source
+        self._source: Any = source._source if isinstance(source, Model) else without_jit(source)
         self._pure = True
         self._expression = Expression(self._source) if isinstance(self._source, str) else None
         if self._expression is None:
@@ -117,7 +120,7 @@ class Model:
         if isinstance(layout, int):
             raise TypeError("an expression needs named variables: pass x as {'u': u, 'v': v}")
         names = self._expression_names(("x",) if layout is None else layout)
-        if len(names) == len(self._expression.names) > 1:
+        if names == self._expression.names and names != (self._source.strip(),):
             raise ValueError(
                 f"the expression has no variable: none of {', '.join(names)} is "
                 + ("x" if layout is None else "a key of x")
@@ -158,19 +161,19 @@ class Model:
             output = self._source(
                 x, *values[:split], **dict(zip(names[split:], values[split:], strict=True))
             )
-            if output is None:
-                raise TypeError("the model returned None: does it lack a return statement?")
-            return jnp.asarray(output) if isinstance(output, list | tuple | dict) else output
+            if isinstance(output, list | tuple) and len(set(map(np.shape, output))) == 1:
+                return jnp.asarray(output)
+            if output is None or isinstance(output, list | tuple | dict):
+                what = "None" if output is None else "several arrays"
+                raise TypeError(f"the model returned {what}: it must return one array")
+            return output
 
         try:
             traced = trace(
                 flat, *[_placeholder(shape, dtype) for shape in ((),) * len(names) + shapes]
             )
-        except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
-            raise TypeError(
-                "JAX cannot trace the model. Use jax.numpy in place of numpy and math, and "
-                "jnp.where(condition, a, b) in place of an if on x or on a parameter"
-            ) from error
+        except IndexError as error:
+            raise TypeError(f"the model failed on an index ({error}). {_ONE_NUMBER}") from error
         (output,) = traced.outputs
         if output.dtype.kind == "c":
             raise TypeError("the model is complex: fit its real and imaginary parts, stacked")
@@ -217,16 +220,17 @@ def _signature(function: Any) -> _Signature:
     star = next((a.name for a in arguments if a.kind is a.VAR_POSITIONAL), None)
     names, defaults, keywords = [], {}, 0
     for argument in arguments:
-        required, numeric = (
-            argument.default is argument.empty,
-            type(argument.default) in (int, float),
+        default = argument.default
+        required = default is argument.empty
+        numeric = type(default) in (int, float) or (
+            getattr(default, "shape", None) == () and default.dtype.kind in "iuf"
         )
         if argument.kind is argument.KEYWORD_ONLY and required:
             keywords += 1
         elif argument.kind > argument.POSITIONAL_OR_KEYWORD:
             continue
         elif numeric:
-            defaults[argument.name] = float(argument.default)
+            defaults[argument.name] = float(default)
         elif not required:
             break  # an option such as `mode="full"` keeps its default, as do those after it
         names.append(argument.name)

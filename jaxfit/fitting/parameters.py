@@ -53,7 +53,11 @@ def parameters(
         value, low, high, argument = None, -np.inf, np.inf, "fixed" if name in fixed else "p0"
         if bounds.get(name) is not None:
             low, high = _pair(name, bounds[name], batch)
-            require(low <= high, "bounds for {name} are ({low}, {high}): need lower ≤ upper")
+            usable = (low <= high) & (low < np.inf) & (high > -np.inf)
+            require(
+                usable,
+                "bounds for {name} are ({low}, {high}): need a finite point, and lower ≤ upper",
+            )
         if name in fixed or given.get(name) is not None:
             value = _number(argument, name, (fixed if name in fixed else given)[name], batch)
             require(abs(value) < np.inf, "{argument} for {name} is {value}: it must be finite")
@@ -98,7 +102,8 @@ def _starts(names: tuple[str, ...], p0: Any) -> Mapping[str, Any]:
     if len(p0) != len(names):
         raise ValueError(
             f"p0 has {len(p0)} entries, but the model has {len(names)} parameters "
-            f"({', '.join(names)}): give one for each, or a mapping by name"
+            f"({', '.join(names)}): give one for each, or a mapping by name. Each entry is one "
+            "number, or in a batch one for each fit; for a vector of parameters write f(x, *p)"
         )
     return dict(zip(names, p0, strict=True))
 

@@ -13,7 +13,8 @@ _PROBES = np.outer([1, -1], 10.0 ** np.arange(-12, 13, 3)).ravel()
 
 def settle(run: Runner, parameters: Parameters, rows: np.ndarray, careful: Pass) -> np.ndarray:
     """The summary of each of `rows`, from the cheapest attempt that can vouch for it."""
-    fast = Pass(careful.loss, False, False, min(careful.max_steps, _FAST_STEPS), *careful[4:])
+    steps = min(careful.max_steps, _FAST_STEPS)
+    fast = Pass(careful.loss, False, False, steps, careful.tolerance, careful.damping)
     start = take(parameters.start, rows)
     summary = run(careful if careful.loss in NORMS else fast, rows, start)
     if not np.count_nonzero(summary[:, STATUS]):

@@ -78,10 +78,10 @@ def _statistics(result: Any) -> Iterator[str]:
         yield f"log-likelihood {result.log_likelihood:.3f}   {criteria}"
     if result.loss == "poisson":
         yield "Errors follow from Poisson statistics."
-    elif result._noise_known:
-        yield "Errors follow from the given sigma."
     elif result.loss in NORMS:
         yield f"No standard errors: the {result.loss} loss has no curvature to take them from."
+    elif result._sigma_given:
+        yield "Errors follow from the given sigma."
     elif not dof:
         yield "No points are left to estimate the noise: give sigma to get errors."
     elif result.loss == "l2":

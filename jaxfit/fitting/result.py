@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxfit.fitting.batch import as_rows
@@ -154,22 +155,16 @@ class FitResult:
             inputs = [filled(as_rows(source, self._batch)) for source in columns]
         else:
             inputs = [filled(source)[None] for source in columns]
-        curve = self.model.curve(
-            self.names, layout, tuple(a.shape[1:] for a in inputs), np.dtype(float)
-        )
+        shapes = tuple(a.shape[1:] for a in inputs)
+        curve = self.model.curve(self.names, layout, shapes, np.dtype(float))
         values = np.reshape([self.params[name] for name in self.names], (len(self.names), -1))
-        inputs = [a.astype(float, copy=False) for a in inputs]
-        predicted = np.array(
-            _predictor(curve.program)(curve.scalars, values, inputs, curve.captured), float
-        )
         # A constant model still has a value at each point.
-        shape = curve.shape or np.broadcast_shapes(*(a.shape[1:] for a in inputs))
-        predicted = predicted.reshape(
-            len(predicted), *[1] * (len(shape) + 1 - predicted.ndim), *predicted.shape[1:]
+        predictor = _predictor(
+            curve.program, curve.pointwise, curve.shape or np.broadcast_shapes(*shapes)
         )
-        return (
-            np.broadcast_to(predicted, (len(predicted), *shape)).reshape(self._batch + shape).copy()
-        )
+        inputs = [a.astype(float, copy=False) for a in inputs]
+        predicted = np.array(predictor(curve.scalars, values, inputs, curve.captured), float)
+        return predicted.reshape(self._batch + predicted.shape[1:])
 
     def __repr__(self) -> str:
         return report(self)
@@ -182,6 +177,9 @@ class FitResult:
     @property
     def _estimated(self) -> Any:
         on_bounds = np.isnan(self._vectors.unit_stderr).sum(-1)
+        if (bounds := self._parameters.bounds) is not None:  # equal bounds fix a parameter
+            pinned = (bounds[:, 0] == bounds[:, 1])[:, self._parameters.free].sum(-1)
+            on_bounds = on_bounds - pinned.reshape(self._batch if pinned.size > 1 else ())
         return self._summary[..., RANK] + on_bounds + (not self._noise_known)
 
     def _with_fixed(self, values: np.ndarray, others: Any) -> np.ndarray:
@@ -225,11 +223,14 @@ class FitWarning(RuntimeWarning):
 
 
 @functools.lru_cache(maxsize=64)
-def _predictor(program: Program) -> Callable[..., Any]:
+def _predictor(program: Program, pointwise: bool, shape: tuple[int, ...]) -> Callable[..., Any]:
     @jax.jit
     def predict(scalars: Any, values: Any, inputs: list[Any], captured: list[Any]) -> Any:
         def one(values: Any, inputs: list[Any]) -> Any:
-            return program(scalars, [*values, *inputs, *captured])[0]
+            arrays = [*inputs, *captured]
+            if pointwise:  # such a program has lost its own broadcasts
+                arrays = [jnp.broadcast_to(array, shape) for array in arrays]
+            return jnp.broadcast_to(program(scalars, [*values, *arrays])[0], shape)
 
         axes = [None if len(a) == 1 else 0 for a in inputs]
         return jax.vmap(one, (1, axes))(values, [a[0] if len(a) == 1 else a for a in inputs])

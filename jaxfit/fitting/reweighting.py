@@ -22,6 +22,8 @@ ROBUST: dict[str, tuple[Callable[..., Array], float]] = {
     "cauchy": (losses.cauchy, 2.385),
     "bisquare": (losses.bisquare, 4.685),
 }
+# Fisher's curvature gives the errors. The observed one finds the way when counts are sparse.
+POISSON = ("poisson", "observed poisson")
 
 
 def derivatives(loss: str, r: Array, cutoff: Array) -> tuple[Array, Array, Array]:
@@ -42,14 +44,18 @@ def robust(loss: str, cutoff: Array, uniform: Array, r: Array) -> Reweighted:
     return _reweighted(curvature, psi, rho)
 
 
-def poisson(counts: Array, rate: Array) -> Reweighted:
+def poisson(loss: str, counts: Array, rate: Array) -> Reweighted:
     """Fisher's h = 1/rate, and half the deviance for ρ. A negative rate has no likelihood."""
-    seen, reciprocal = counts > 0, 1 / rate
+    seen, reciprocal = counts > 0, 1 / jnp.abs(rate)
     ratio = jnp.where(seen, rate / counts, 1)
     rho = jnp.where(seen, counts * (ratio - 1 - jnp.log(ratio)), jnp.where(rate < 0, jnp.nan, rate))
     # The second term bounds ψ/√h at a stray count in a far tail, which would swamp a QR.
-    curvature = jnp.where(rate > 0, reciprocal * jnp.maximum(1, 1e-6 * counts * reciprocal), 0)
-    return _reweighted(curvature, (rate - counts) * reciprocal, rho)
+    curvature = reciprocal * jnp.maximum(1, 1e-6 * counts * reciprocal)
+    # An empty bin's loss is linear. Left unbounded, 1/rate would keep a background off zero.
+    curvature = jnp.where(seen, curvature, jnp.minimum(reciprocal, 1e6))
+    if loss == "observed poisson":
+        curvature = jnp.where(seen, counts * reciprocal**2, jnp.minimum(reciprocal, 1) / 10)
+    return _reweighted(curvature, jnp.where(seen, (rate - counts) * reciprocal, 1), rho)
 
 
 def saturated_poisson(counts: np.ndarray) -> np.ndarray:

@@ -41,12 +41,12 @@ def solve_one(
     y: np.ndarray,
     roots: np.ndarray | None,
     careful: Pass,
-    noise_known: bool,
+    sigma_given: bool,
 ) -> np.ndarray:
     """The summary of one fit. `roots`, and a pointwise model's `inputs`, broadcast to `y`."""
 
     def solve(source: Any, start: Parameters, how: Pass) -> np.ndarray:
-        return estimate(_OneFit(curve, parameters, source), start, _ONE_ROW, how, noise_known)[0]
+        return estimate(_OneFit(curve, parameters, source), start, _ONE_ROW, how, sigma_given)[0]
 
     if not curve.pointwise:
         x = [a.astype(float, copy=False) for a in inputs[: len(inputs) - len(curve.captured)]]

@@ -104,6 +104,7 @@ def _programs(kernel: Kernel) -> tuple[Callable[..., Any], ...]:
         problem = _Evaluated(
             *(jnp.asarray, count, kernel.bounds(controls), magnitude / count**0.5),
             linear=kernel.linear(),
+            noise=kernel.noise(controls),
             linearisation=form.scale(form.merge(squares), None if kernel.loss == "l2" else cost),
         )
         state = kernel.solver(settings).step(problem, state)

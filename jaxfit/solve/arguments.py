@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxfit.tracing.program import Traced, trace
+from jaxfit.tracing.program import Traced, trace, without_jit
 from jaxfit.tracing.snapshot import UNKNOWN, Recent, snapshot
 
 _traces: Recent[Traced] = Recent(256)
@@ -46,6 +46,7 @@ def traced_with(function: Callable[..., Any], x0: Any, args: Any) -> tuple[Trace
     """Trace with the arrays in `args` as inputs; its other leaves stay Python values."""
     if not isinstance(args, tuple):
         raise TypeError(f"args must be a tuple, not {type(args).__name__}: write args=(value,)")
+    function = without_jit(function)
     leaves, structure = jax.tree.flatten((x0, args))
     is_array = [isinstance(leaf, np.ndarray | Array) for leaf in leaves]
     arrays = [leaf for leaf, flag in zip(leaves, is_array, strict=True) if flag]
@@ -84,11 +85,22 @@ def _as_array(value: Any, dtype: Any) -> Any:
     return np.asarray(value, dtype)
 
 
+def _is_none(value: Any) -> bool:
+    return value is None
+
+
 def _like(x0: Any, side: Any, default: float) -> Any:
     """One side of the bounds, broadcast to the structure and shapes of `x0`."""
 
     def spread(bound: Any, leaf: Any) -> Any:
-        bound = _as_array(default if bound is None else bound, leaf.dtype)
+        if bound is None or isinstance(bound, list | tuple):
+            bound = jax.tree.map(lambda b: default if b is None else b, bound, is_leaf=_is_none)
+            bound = (
+                jnp.asarray(bound)
+                if any(isinstance(b, Array) for b in jax.tree.leaves(bound))
+                else bound
+            )
+        bound = _as_array(bound, leaf.dtype)
         return (jnp if isinstance(bound, Array) else np).broadcast_to(bound, leaf.shape)
 
     def fill(part: Any, bound: Any) -> Any:
@@ -97,6 +109,10 @@ def _like(x0: Any, side: Any, default: float) -> Any:
     try:
         if isinstance(x0, np.ndarray | Array):
             return spread(side, x0)
-        return jax.tree.map(lambda b, part: fill(part, b), side, x0, is_leaf=lambda b: b is None)
+        if type(x0) in (list, tuple) and (
+            isinstance(side, list | tuple) or np.shape(side) == (len(x0),)
+        ):
+            side = type(x0)(side)
+        return jax.tree.map(lambda b, part: fill(part, b), side, x0, is_leaf=_is_none)
     except ValueError as error:
         raise ValueError(f"bounds do not match the shape of x0: {error}") from None

@@ -27,7 +27,7 @@ _SETTLED, _STALLED = 8, 60
 
 class DescentState(NamedTuple):
     x: Array
-    value: Array
+    least_norm: Array  # of r so far; at x it may be larger by rounding
     steps: Array
     status: Array
     model: Linearisation  # [J r] at x
@@ -39,6 +39,10 @@ class DescentState(NamedTuple):
     rejections: Array  # in a row
     least_offset: Array  # since the objective last fell measurably
     idle: Array  # steps since the last progress
+
+    @property
+    def value(self) -> Array:
+        return self.least_norm**2 / 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +93,7 @@ class Descent(ABC):
         form = Triangle if self.careful else Gram
         return DescentState(
             x=x,
-            value=infinity,
+            least_norm=infinity,
             steps=blank(value=-1, dtype=np.int32),
             status=blank(value=Status.RUNNING, dtype=np.int32),
             model=form(blank(size + 1), blank(size + 1, size + 1)),
@@ -125,10 +129,10 @@ class Descent(ABC):
         gain = (actual + slack) / (state.predicted + slack)
         gain = jnp.where(finite & (state.predicted > 0), gain, -1)
         # Poles and plateaus lie at zero and on bounds, so a step there must be well predicted.
-        risky = jnp.sign(state.trial) * jnp.sign(state.x) < 0
+        crosses = (jnp.sign(state.trial) * jnp.sign(state.x) < 0).any(0)
+        good = jnp.where(crosses, jnp.abs(gain - 1) < _RISKY_MISS, gain > _LEAST_GAIN)
         for bound in problem.bounds or ():
-            risky |= (state.trial == bound) & (state.x != bound)
-        good = jnp.where(risky.any(0), jnp.abs(gain - 1) < _RISKY_MISS, gain > _LEAST_GAIN)
+            good &= ~((state.trial == bound) & (state.x != bound)).any(0) | (gain > 1 - _RISKY_MISS)
         accepted = jax.lax.optimization_barrier(first | good)  # or each use recomputes it
         gain = jnp.where(accepted, gain, -1)
         control = self.adapt(state, gain, state.predicted > slack)
@@ -137,22 +141,30 @@ class Descent(ABC):
         strong = state.scale * jnp.abs(state.trial) > 3 * candidate.norms[-1]
         moved = (
             state.trial,
-            jnp.minimum(state.value, candidate.norms[-1] ** 2 / 2),
+            jnp.minimum(state.least_norm, candidate.norms[-1]),
             candidate,
             jnp.maximum(candidate.norms[:-1], jnp.where(strong, state.scale / 2, state.scale)),
         )
-        stayed = state.x, state.value, state.model, state.scale
-        x, value, model, scale = jax.tree.map(lambda a, b: jnp.where(accepted, a, b), moved, stayed)
+        stayed = state.x, state.least_norm, state.model, state.scale
+        x, least, model, scale = jax.tree.map(lambda a, b: jnp.where(accepted, a, b), moved, stayed)
+        improved = first | (1 - (least / state.least_norm) ** 2 > slack)
+        # A step that the damping kept far shorter than it could be says nothing about a stall.
+        timid = (
+            accepted
+            & (state.predicted < 0.01 * state.newton.offset**2)
+            & (control != state.control)
+        )
         state = state._replace(
             x=x,
-            value=value,
+            least_norm=least,
             steps=state.steps + 1,
             model=model,
             scale=scale,
             control=jnp.where(first, self.first_control(x, model), control).astype(x.dtype),
             rejections=jnp.where(accepted, 0, state.rejections + 1),
+            idle=state.idle + ~timid,
         )
-        return state, first | accepted & (actual > slack)
+        return state, improved
 
     def _propose(self, problem: Residuals, state: DescentState, free: Array) -> DescentState:
         model, x = state.model, state.x
@@ -192,10 +204,15 @@ class Descent(ABC):
         size, eps = model.norms[-1], jnp.finfo(x.dtype).eps
         offset = newton.offset * size
         noise = size * jax.lax.rsqrt(jnp.maximum(problem.count - len(x), 1).astype(x.dtype))
-        converged = offset <= jnp.maximum(self.tolerance * noise, rounding(problem, state))
-
+        noise = noise if problem.noise is None else jnp.minimum(noise, problem.noise)
+        move = newton.step * step_unit(model)
         progress = improved | (offset < 0.9 * state.least_offset)
-        idle = jnp.where(progress, 0, state.idle + 1)
+        idle = jnp.where(progress, 0, state.idle)
+        # One huge term's rounding must not excuse the rest, so try any step that x can resolve.
+        tried = (idle >= 2) | jnp.all(jnp.abs(move) <= 64 * eps * jnp.abs(x), 0)
+        converged = (offset <= self.tolerance * noise) | tried & (
+            offset <= rounding(problem, state)
+        )
         near = (newton.offset**2 <= _slack(problem, state)) | (
             offset <= jnp.maximum(1e-4 * noise, rounding(problem, state, ulps=2000))
         )
@@ -211,7 +228,6 @@ class Descent(ABC):
             doubt = jnp.all(model.norms[:-1] == 0) & (size > 0), Status.PLATEAU
         else:
             # Save an evaluation when one more small step, at the rate seen, is enough.
-            move = newton.step * step_unit(model)
             rate = jnp.clip(offset / state.least_offset, 0.01, 1)
             closing = (offset * rate <= self.tolerance * noise) & (state.steps > 0)
             closing &= jnp.all(jnp.abs(move) <= 1e-5 * jnp.abs(x), 0)

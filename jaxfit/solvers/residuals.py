@@ -36,6 +36,7 @@ class Residuals:
         mend: Replace derivatives that are not finite by differences.
         linear: Which parameters `function` is known to be affine in, as a mask.
         loss: Turns the values of `function` into another loss than their sum of squares.
+        noise: The size of a typical residual, where outliers make ‖r‖ overstate it.
     """
 
     function: Callable[[Any], Array]
@@ -46,6 +47,7 @@ class Residuals:
     mend: bool = True
     linear: Array | None = None
     loss: Callable[[Array], Reweighted] | None = None
+    noise: Array | None = None
 
     def linearise(self, x: Array, careful: bool) -> Linearisation:
         form = Triangle if careful else Gram
@@ -125,10 +127,12 @@ class Tile(Residuals):
     def of(cls, at: Callable[[Array], Residuals], rows: Array) -> Self:
         def fields(row: Array) -> tuple[Any, ...]:
             problem = at(row)
-            return problem.count, problem.bounds, problem.magnitude, problem.linear
+            return problem.count, problem.bounds, problem.magnitude, problem.linear, problem.noise
 
-        count, bounds, magnitude, linear = jax.vmap(fields, out_axes=-1)(rows)
-        return cls(jnp.asarray, count, bounds, magnitude, linear=linear, at=at, rows=rows)
+        count, bounds, magnitude, linear, noise = jax.vmap(fields, out_axes=-1)(rows)
+        return cls(
+            jnp.asarray, count, bounds, magnitude, linear=linear, noise=noise, at=at, rows=rows
+        )
 
     def weighted(self, x: Array) -> tuple[Sequence[Array] | Array, Array | None]:
         return jax.vmap(lambda row, x: self.at(row).weighted(x), -1, (-2, -1))(self.rows, x)

@@ -4,6 +4,7 @@
 and compiles again for every new lambda. Keyed on a `Program` it does neither.
 """
 
+import inspect
 import os
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -17,6 +18,12 @@ from jax.extend import core
 from jaxfit.tracing.rules import FORWARD_RULES
 
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+_UNTRACEABLE = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.NonConcreteBooleanIndexError,
+    jax.errors.TracerArrayConversionError,
+)
+_JITTED = type(jax.jit(abs))
 
 
 class Slot(NamedTuple):
@@ -87,7 +94,13 @@ class Traced(NamedTuple):
 
 def trace(function: Callable[..., Any], *arguments: Any) -> Traced:
     """Run `function` on placeholders shaped like `arguments`, bypassing JAX's trace cache."""
-    closed: Any = jax.make_jaxpr(lambda *values: function(*values))(*arguments)
+    try:
+        closed: Any = jax.make_jaxpr(lambda *values: function(*values))(*arguments)
+    except _UNTRACEABLE as error:
+        raise TypeError(
+            "JAX cannot trace the function. Use jax.numpy in place of numpy and math, and "
+            "jnp.where(condition, a, b) in place of an if or a boolean index"
+        ) from error
     instructions: list[Instruction] = []
     scalars: list[float] = []
     arrays: list[Any] = []
@@ -134,6 +147,11 @@ def trace(function: Callable[..., Any], *arguments: Any) -> Traced:
     return Traced(Program(instructions, outputs), np.array(scalars), arrays, closed.out_avals)
 
 
+def without_jit(function: Any) -> Any:
+    """The function inside a `jax.jit`, which would otherwise recall a stale trace."""
+    return inspect.unwrap(function, stop=lambda f: not isinstance(f, _JITTED))
+
+
 def _dtype(atom: Any) -> np.dtype:
     return atom.aval.dtype
 
@@ -159,7 +177,11 @@ def _value_key(value: Any) -> Hashable:
     if hasattr(value, "__array__") and not isinstance(value, type):
         array = np.asarray(value)
         return array.shape, array.dtype, array.tobytes()
-    return value if isinstance(value, Hashable) else object()
+    try:
+        hash(value)
+    except TypeError:
+        return object()
+    return value
 
 
 _PLAIN = type, jax.sharding.Mesh, jax.sharding.AbstractMesh  # callable, but only data

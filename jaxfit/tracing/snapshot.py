@@ -23,7 +23,7 @@ UNKNOWN = object()
 
 _LARGEST_ARRAY_BYTES = 1 << 16
 _DEEPEST_CALL = 4
-_PURE_MODULES = ("jax.numpy", "jax.scipy", "jax.lax", "jax.nn", "math")
+_PURE_MODULES = ("jax.numpy.", "jax.scipy.", "jax.lax.", "jax.nn.", "math.")
 _FILE_READERS = ("load", "fromfile")
 _PURE_BUILTINS = (abs, enumerate, float, int, len, max, min, pow, range, sum, zip)
 _ARRAY_ATTRIBUTES = frozenset(
@@ -83,7 +83,7 @@ def _function_snapshot(function: FunctionType, depth: int) -> tuple[Hashable, ..
         while attributes and isinstance(value, ModuleType):
             owner, name = value.__name__, attributes.pop(0)
             value = getattr(value, name, UNKNOWN)
-        if owner.startswith(_PURE_MODULES) and callable(value) and name not in _FILE_READERS:
+        if f"{owner}.".startswith(_PURE_MODULES) and callable(value) and name not in _FILE_READERS:
             key.append(value)
         else:
             key += snapshot(value, depth) if _ARRAY_ATTRIBUTES.issuperset(attributes) else [UNKNOWN]

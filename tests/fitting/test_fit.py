@@ -74,7 +74,7 @@ def test_every_form_of_model_and_x_agrees():
         def __call__(self, x, a, k, c):
             return decay(x, a, k, c)
 
-    def with_options(x, a, k=1.0, c=0.0, *, form="plain"):
+    def with_options(x, a, k=X[7], c=0.0, *, form="plain"):
         return decay(x, a, k, c)
 
     expected = jf.fit(DECAY, X, Y)
@@ -102,7 +102,7 @@ def test_an_image_on_an_open_grid():
     result = jf.fit("a*exp(-((u - m)^2 + v^2)/w)", {"u": u, "v": v}, image, sigma=np.ones(11))
     assert result.params == pytest.approx({"a": 3, "m": 0.3, "w": 2})
     assert result.points == 99
-    np.testing.assert_allclose(result.predict({"u": u, "v": v}), image)
+    np.testing.assert_allclose(result.predict({"u": u, "v": v[0]}), image)
 
 
 def test_a_constant_model():
@@ -237,6 +237,9 @@ def spoil(values, index, value):
         ({"nan_policy": "drop"}, ValueError, "nan_policy"),
         ({"loss": "l3"}, ValueError, "loss"),
         ({"model": "a*t + b"}, ValueError, "no variable"),
+        ({"model": "exp(-t)"}, ValueError, "no variable"),
+        ({"model": lambda x, p: p[0] * x}, TypeError, r"f\(x, \*p\)"),
+        ({"model": lambda x, a: a * x[x > 0]}, TypeError, "jnp.where"),
         ({"model": 3}, TypeError, "model must be"),
         ({"model": lambda x, a: None}, TypeError, "returned None"),
         ({"model": lambda x, a: np.exp(a * x)}, TypeError, "jax.numpy"),

@@ -145,3 +145,36 @@ def test_a_bounded_minimax_batch_with_gaps_against_scipy():
         limit = {"type": "ineq", "fun": room}
         peer = optimize.minimize(lambda p: p[3], [2.5, 0.8, 0.5, 1], constraints=limit, **options)
         assert found == pytest.approx(peer.fun, rel=1e-8)
+
+
+PEAK, GRID = "a*exp(-(x - m)^2/(2*s^2)) + c", np.linspace(-10, 10, 40)
+
+
+def counted_peaks(height, background, seed):
+    rate = height * np.exp(-((GRID - 0.3) ** 2) / 2) + background
+    return np.random.default_rng(seed).poisson(rate, (300, 40))
+
+
+def test_a_signal_is_not_silently_taken_for_outliers():
+    y, start = counted_peaks(100, 0, 2)[:20], [90, 0, 1.3, 0.25]
+    with pytest.warns(jf.FitWarning, match="SIGNAL_REJECTED"):
+        fading = jf.fit_batch(PEAK, GRID, y, start, loss="bisquare")
+    assert not np.any(abs(fading.params["a"] - 100) > 5 * fading.stderr["a"])
+
+
+def test_a_weak_background_converges_or_reaches_its_bound():
+    y, bounds = counted_peaks(20, 0.05, 1), {"c": (0, None)}
+    batch = jf.fit_batch(PEAK, GRID, y, [16, 0, 1.3, 0.25], loss="poisson", bounds=bounds)
+    assert np.all(batch.at_bound["c"] | (batch.params["c"] > 1e-4))
+
+
+def test_a_robust_fit_with_sigma_far_from_its_start():
+    y = 2 * X + np.random.default_rng(0).normal(size=60)
+    near, far = (jf.fit(LINE, X, y + offset, sigma=1, loss="huber") for offset in (0, 5.2e9))
+    assert far.params["b"] == pytest.approx(near.params["b"], abs=1e-4)
+    assert far.stderr["b"] == pytest.approx(jf.fit(LINE, X, y, sigma=1).stderr["b"] / 0.95**0.5)
+
+
+def test_the_scale_settles_on_few_points():
+    y = 1 + 2 * X[::5] + np.random.default_rng(0).normal(0, 0.05, (2000, 12))
+    assert jf.fit_batch(LINE, X[::5], y, loss="bisquare").success.all()

@@ -148,3 +148,9 @@ def test_a_stall_or_a_step_limit_is_an_error():
     assert "NOT CONVERGED" in str(caught.value.result)
     with pytest.raises(jf.FitError, match="STALLED"):  # the way down is blocked by NaN
         jf.fit(lambda x, a: jnp.where(a < 2, a * x, jnp.nan), X, 5 * X)
+
+
+def test_a_curve_pinned_through_one_point():
+    y, sigma = 2 * X + 1 + NOISE, np.where(X[-1] == X, 1e-12, 1)
+    slope = (X - X[-1]) @ (y - y[-1]) / np.sum((X - X[-1]) ** 2)
+    assert jf.fit("a + b*x", X, y, sigma=sigma).params["b"] == pytest.approx(slope, rel=1e-4)

@@ -37,7 +37,8 @@ def test_a_changed_global(monkeypatch):
 
 def test_changed_arrays_attributes_items_and_cells():
     array, holder, table, cell = np.ones(20), types.SimpleNamespace(gain=1.0), {"gain": 1.0}, 1.0
-    settings = types.ModuleType("settings")
+    settings = types.ModuleType("mathutils")
+    settings.scaled = lambda x: holder.gain * x
 
     def with_rule(x, a):
         scaled = jax.custom_jvp(lambda a: a * table["gain"])
@@ -54,6 +55,8 @@ def test_changed_arrays_attributes_items_and_cells():
         lambda x, a: jax.jit(lambda x: x * array)(a * x),
         lambda x, a: lax.map(lambda x: a * x * cell, x),
         lambda x, a: lax.cond(a > 0, lambda: a * x * array, lambda: x),
+        lambda x, a: a * settings.scaled(x),
+        jax.jit(lambda x, a: a * cell * x),
         with_rule,
     ]
     for gain in 1.0, 2.0:
