@@ -18,7 +18,12 @@ MOST_PAIRED_COLUMNS = 9
 
 def matmul(a: Array, b: Array) -> Array:
     """a @ b at full precision; a GPU would otherwise round float32 to TF32."""
-    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+    return jnp.matmul(a, b, precision=_precision(a, b))
+
+
+def _precision(*arrays: Array) -> str | None:
+    # float64 is never rounded, and asking takes XLA's CPU back end off its fast kernels.
+    return None if jnp.result_type(*arrays) == np.float64 else "highest"
 
 
 def norm(a: Array, axis: int = 0) -> Array:
@@ -58,7 +63,7 @@ class Gram(NamedTuple):
         size, shape = len(columns), columns[0].shape
         if size > MOST_PAIRED_COLUMNS:
             stacked = jnp.asarray(columns)
-            return jnp.einsum("i...n,j...n->ij...", stacked, stacked, precision="highest")
+            return jnp.einsum("i...n,j...n->ij...", stacked, stacked, precision=_precision(stacked))
         if (
             len(shape) == 1 and shape[0] <= 256
         ):  # one kernel is slower than many, but compiles sooner

@@ -39,6 +39,7 @@ def compiled(
         options["xla_cpu_use_fusion_emitters"] = False  # halves the time to compile
     if work == "tiny":
         skipped += ["simplify-while-loops", "while-loop-constant-sinking"]
+        skipped.append("while-loop-invariant-code-motion")
         options["xla_backend_optimization_level"] = 1
         function = _one_kernel(function)
     options["xla_disable_hlo_passes"] = ",".join(skipped)

@@ -10,11 +10,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxfit.drivers.compile import on_cpu
 from jaxfit.drivers.loop import is_running
 from jaxfit.solvers.protocol import Solver
 
 T = TypeVar("T")
 U = TypeVar("U")
+
+_LANES = 128
 
 
 def run_tiled(
@@ -70,6 +73,34 @@ def map_tiled(function: Callable[[Array], T], capacity: int, count: Array, lanes
 
     blank = jax.eval_shape(jax.vmap(function), jnp.arange(capacity))
     return lax.fori_loop(0, -(-count // lanes), fill, jax.tree.map(jnp.zeros_like, blank))
+
+
+def tiled_under_vmap(function: Callable[..., T]) -> Callable[..., T]:
+    """`function`, without derivatives, which a large `vmap` on a CPU runs a tile at a time.
+
+    A tile stays in cache, and waits only for its own slowest solve.
+    """
+    if not on_cpu():
+        return function
+    wrapped = jax.custom_batching.custom_vmap(function)
+
+    @wrapped.def_vmap
+    def rule(count: int, batched: Any, *args: Any) -> tuple[T, Any]:
+        flags = tuple(batched)
+        mapped = jax.vmap(function, jax.tree.map(lambda flag: 0 if flag else None, flags))
+
+        def tile(rows: Array) -> T:
+            return mapped(*jax.tree.map(lambda flag, a: a[rows] if flag else a, flags, args))
+
+        if count < 4 * _LANES:
+            result = mapped(*args)
+        else:  # the last tile repeats a row, since a shorter one would be compiled anew
+            rows = jnp.minimum(jnp.arange(count + -count % _LANES), count - 1)
+            result = lax.map(tile, rows.reshape(-1, _LANES))
+            result = jax.tree.map(lambda a: a.reshape(rows.size, *a.shape[2:])[:count], result)
+        return result, jax.tree.map(lambda _: True, result)
+
+    return wrapped
 
 
 def core_count() -> int:

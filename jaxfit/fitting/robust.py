@@ -46,9 +46,10 @@ class RobustFit:
         guide = (
             self.careful._replace(loss="huber") if self.careful.loss in _FADING else self.careful
         )
-        given, scale = self.start.copy(), self._scale(self.rows)
+        # A wide first scale makes the loss nearly quadratic, and so quick to descend.
+        given, scale = self.start.copy(), 3 * self._scale(self.rows)
         summary = self._fit(
-            self.rows, scale, guide._replace(tolerance=1e-2, max_steps=min(guide.max_steps, 50))
+            self.rows, scale, guide._replace(tolerance=0.3, max_steps=min(guide.max_steps, 50))
         )
         # The start's scale is too large, so outliers may have led this fit astray. If so, keep
         # only the smaller scale that it found.

@@ -209,9 +209,10 @@ def prepare(A: Array, y: Array, weights: Array | None, intercept: bool, standard
         weights = jnp.ones(len(A), A.dtype)
     else:  # a row without weight is absent, whatever it holds
         A, y = jnp.where(weights[:, None] == 0, 0, A), jnp.where(weights == 0, 0, y)
-    valid = jnp.isfinite(A).all() & jnp.isfinite(y).all()
-    valid &= is_penalty(weights).all() & jnp.any(weights > 0)
     share = weights / weights.sum()
+    # A mean cannot overflow and misses no NaN, and costs less than testing each entry.
+    valid = jnp.isfinite(matmul(share, A)).all() & jnp.isfinite(y).all()
+    valid &= is_penalty(weights).all() & jnp.any(weights > 0)
 
     def centred(a: Array) -> tuple[Array, Array]:
         # The first shift leaves a constant column exactly zero, the second only rounding.

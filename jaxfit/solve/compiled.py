@@ -13,6 +13,7 @@ from jax.flatten_util import ravel_pytree
 from jaxfit.drivers.implicit import differentiable
 from jaxfit.drivers.loop import History, record, run
 from jaxfit.drivers.polish import polished
+from jaxfit.drivers.tiles import tiled_under_vmap
 from jaxfit.solve.arguments import first_rows, traced_with
 from jaxfit.solvers.descent import Descent
 from jaxfit.solvers.objective import Objective
@@ -154,7 +155,7 @@ def _compiled(plan: _Plan) -> Callable[..., Solution]:
             return _search(solver, problem, start, plan.history_rows)
 
         theta, settings = (inputs, flat_bounds(bounds)), (solver, start, key, batch_inputs)
-        end = differentiable(search, pose, plan.squares)(theta, settings)
+        end = differentiable(tiled_under_vmap(search), pose, plan.squares)(theta, settings)
         history = end.history and History(jax.vmap(unravel)(end.history.x), end.history.value)
         return Solution(unravel(end.x), end.value, end.status, end.steps, history)
 

@@ -13,7 +13,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend import core
 
 from jaxfit.tracing.rules import FORWARD_RULES
 
@@ -35,7 +34,7 @@ class Slot(NamedTuple):
 
 
 class Instruction(NamedTuple):
-    primitive: core.Primitive
+    primitive: Any
     params: dict[str, Any]
     operands: tuple[Slot, ...]
     results: tuple[int, ...]
@@ -115,7 +114,7 @@ def trace(function: Callable[..., Any], *arguments: Any) -> Traced:
             arrays.append(value)
 
         def read(atom: Any, is_exponent: bool = False) -> Slot:
-            if not isinstance(atom, core.Literal):
+            if not _is_literal(atom):
                 return slots[atom]
             value, dtype = np.asarray(atom.val), _dtype(atom)
             if value.ndim:
@@ -131,7 +130,7 @@ def trace(function: Callable[..., Any], *arguments: Any) -> Traced:
             primitive = equation.primitive
             power = primitive is lax.pow_p
             operands = [read(atom, power and i == 1) for i, atom in enumerate(equation.invars)]
-            if primitive is core.primitives.jit_p:
+            if primitive.name == "jit":
                 results = inline(equation.params["jaxpr"], operands)
             else:
                 names = tuple(range(count, count + len(equation.outvars)))
@@ -152,13 +151,17 @@ def without_jit(function: Any) -> Any:
     return inspect.unwrap(function, stop=lambda f: not isinstance(f, _JITTED))
 
 
+def _is_literal(atom: Any) -> bool:
+    return hasattr(atom, "val")  # importing the class from `jax.extend` would add 40 ms
+
+
 def _dtype(atom: Any) -> np.dtype:
     return atom.aval.dtype
 
 
 def _params_key(equation: Any) -> Hashable:
     params = dict(equation.params)
-    if equation.primitive is core.primitives.custom_jvp_call_p:
+    if equation.primitive.name == "custom_jvp_call":
         # JAX's own rules are pure. A user's may read anything, so it never compares equal.
         source = params["jvp_jaxpr_fun"].debug_info.func_src_info or ""
         own = f" at {_JAX_FOLDER}" in source and "custom_derivatives" not in source  # not a wrapper
@@ -168,7 +171,7 @@ def _params_key(equation: Any) -> Hashable:
 
 def _value_key(value: Any) -> Hashable:
     """A key by content. Anything whose behaviour is hidden gets a key that matches nothing."""
-    if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
+    if hasattr(value, "eqns"):
         return _jaxpr_key(getattr(value, "jaxpr", value)), _value_key(getattr(value, "consts", ()))
     if isinstance(value, tuple | list):
         return tuple(map(_value_key, value))
@@ -191,7 +194,7 @@ def _jaxpr_key(jaxpr: Any) -> Hashable:
     numbers: dict[Any, int] = {}
 
     def name(atom: Any) -> Hashable:
-        if isinstance(atom, core.Literal):
+        if _is_literal(atom):
             return _value_key(np.asarray(atom.val))
         return numbers.setdefault(atom, len(numbers)), atom.aval
 
