@@ -45,13 +45,16 @@ _ADVICE = {
         "a parameter has no effect here, though it has elsewhere; start it where "
         "the function responds to it"
     ),
-    Status.ILL_CONDITIONED: ("the fast setting cannot vouch for this answer; use the careful one"),
+    Status.ILL_CONDITIONED: (
+        "the answer cannot be vouched for at this precision; centre or rescale the problem, "
+        "or use the careful setting"
+    ),
     Status.SIGNAL_REJECTED: (
         "the loss takes the points that fix a parameter for outliers; the noise is probably "
         "uneven, so give a true sigma or weights, or use the poisson loss"
     ),
     Status.BAD_DATA: (
-        "the data, start or bounds are invalid, or there are fewer points than parameters"
+        "the data, start or bounds are invalid or inconsistent, or there are too few points"
     ),
     Status.UNBOUNDED: "the objective falls without limit; add bounds or a penalty",
     Status.SADDLE: "the point is stationary, but curves downwards; start somewhere else",
