@@ -169,7 +169,8 @@ def gaussian_nll(
     sigma = _real(sigma)
     log_sigma = jnp.log(sigma)
     # r/σ, in a form whose derivative does not square σ.
-    z = r / lax.stop_gradient(sigma) * jnp.exp(lax.stop_gradient(log_sigma) - log_sigma)
+    unit = lax.optimization_barrier(lax.stop_gradient(sigma))  # XLA would square a constant
+    z = r / unit * jnp.exp(lax.stop_gradient(log_sigma) - log_sigma)
     return jnp.sum(z * z / 2 + log_sigma + constant, axis)
 
 

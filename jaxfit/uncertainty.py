@@ -1,6 +1,5 @@
 """Standard errors that know about rank and bounds."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
+from jaxfit.drivers.implicit import moving_part, with_still_zeros
 from jaxfit.linalg import Solved, Triangle, diagonal
 from jaxfit.solve.arguments import start_and_bounds
 from jaxfit.solve.compiled import Solution, flat_bounds, on_flat, split
@@ -90,15 +90,26 @@ def _errors_at(
     limits = flat_bounds(bounds)
     program, inputs = split(residual, x, args)
 
-    def columns_at(flat: Array, inputs: Any, limits: Any, mend: bool = True) -> Any:
-        function = on_flat(program, inputs, unravel, squares=True, forward=mend)
-        count = jax.eval_shape(function, flat).size
-        return Residuals(function, count, limits, mend=mend).columns(flat)
+    def columns_at(flat: Array, inputs: Any, limits: Any) -> Any:
+        function = on_flat(program, inputs, unravel, squares=True, forward=True)
+        return Residuals(function, jax.eval_shape(function, flat).size, limits).columns(flat)
 
     # What mends 0·∞ in a Jacobian has no reverse mode, so derivatives go round it.
-    mended = jax.custom_jvp(lambda *values: columns_at(*values))
-    plain = functools.partial(columns_at, mend=False)
-    mended.defjvp(lambda values, dots: (mended(*values), jax.jvp(plain, values, dots)[1]))
+    def rule(values: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
+        rebuild, moving, dots = moving_part(values, tangents)
+
+        def plain(x: Array, moving: Any) -> Array:
+            return on_flat(program, rebuild(moving)[1], unravel, squares=True, forward=False)(x)
+
+        def columns(moving: Any) -> Array:
+            x = rebuild(moving)[0]
+            return jnp.vstack([jax.jacfwd(function)(x, moving).T, function(x, moving)])
+
+        function = with_still_zeros(plain, values[0], moving)
+        return mended(*values), jax.jvp(columns, (moving,), (dots,))[1]
+
+    mended = jax.custom_jvp(columns_at)
+    mended.defjvp(rule, symbolic_zeros=True)
     columns = mended(flat, inputs, limits)
     lower, upper = limits or (-jnp.inf, jnp.inf)
     on_bound = (flat <= lower) | (flat >= upper)

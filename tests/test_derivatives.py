@@ -82,3 +82,37 @@ def test_a_plain_solve_holds_none_of_the_rule():
 
     assert "potrf" not in jax.jit(solved).lower(2.0).as_text()
     assert "potrf" in jax.jit(jax.grad(solved)).lower(2.0).as_text()
+
+
+def test_a_power_of_a_zero_in_the_data_has_a_derivative():
+    @jax.jit
+    def fitted(theta):
+        def residual(p, y):
+            return p[0] * jnp.exp(-((T / p[1]) ** p[2])) + jnp.sqrt(theta[1] * T) - y
+
+        args = (2 * np.exp(-np.sqrt(T)) + theta[0] * np.cos(7 * T),)
+        solution = jf.least_squares(residual, np.ones(3), args)
+        return jnp.append(solution.x, jf.uncertainty.standard_errors(residual, solution, args))
+
+    theta = np.array([0.02, 1e-3])
+    expected = differences(fitted, theta, 1e-6)
+    np.testing.assert_allclose(jax.jit(jax.jacrev(fitted))(theta), expected, 1e-4, equal_nan=False)
+
+
+def test_a_power_of_a_zero_that_moves_keeps_its_curvature():
+    def lowest(c):
+        return jf.minimize(lambda x: (x - c) ** 2.0, 1.0, solver=jf.solvers.Newton()).x
+
+    assert np.isclose(jax.jit(jax.grad(lowest))(1.0), 1)
+
+
+def test_a_minimum_on_a_kink_has_nan_slopes_and_one_beside_it_has_true_ones():
+    def solved(c, curvature):
+        objective = lambda x: curvature * (x - c) ** 2 / 2 + jnp.abs(x - 1)  # noqa: E731
+        solution = jf.minimize(objective, 0.3, solver=jf.solvers.CoordinateDescent())
+        return jnp.stack([solution.x, solution.value]), solution.success
+
+    cases = np.array([[4.0, 1.0], [-1.0, 1.0], [1.5, 1.0], [1.5, 0.0]])
+    slopes, success = jax.jit(jax.vmap(jax.jacrev(solved, has_aux=True)))(*cases.T)
+    assert success.all() and np.isnan(slopes[2:]).all()
+    np.testing.assert_allclose(slopes[:2], [[1, 1], [1, -1]], 1e-6)

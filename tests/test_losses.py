@@ -110,3 +110,8 @@ def test_float32_stays_float32():
 def test_bad_input_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_huge_constant_sigma_is_not_squared_under_jit():
+    value = jax.jit(lambda y: losses.gaussian_nll(y, 0.0, 1e200))(np.array([1e200]))
+    np.testing.assert_allclose(value, np.log(1e200) + (1 + np.log(2 * np.pi)) / 2)

@@ -85,3 +85,23 @@ def test_a_rule_that_gives_only_first_derivatives_is_enough():
 def test_bad_input_is_named(options, error, message):
     with pytest.raises(error, match=message):
         jf.minimize(**{"objective": jnp.sum, "x0": np.ones(2), **options})
+
+
+def test_a_vmap_of_several_tiles_keeps_each_answer_history_and_slope_in_its_row():
+    def solved(c):
+        solver = solvers.Newton(max_steps=30)
+        solution = jf.minimize(lambda x: jnp.exp(x) - c * x, 0.0, solver=solver, history=True)
+        return solution.x, solution
+
+    c = np.linspace(0.5, 9, 600)
+    c[300] = np.nan
+    slopes, solutions = jax.device_get(jax.jit(jax.vmap(jax.grad(solved, has_aux=True)))(c))
+    np.testing.assert_array_equal(solutions.success, np.isfinite(c))
+    np.testing.assert_allclose(slopes, 1 / c, 1e-8)
+    x, history, c = jax.tree.map(
+        lambda a: np.delete(a, 300, 0), (solutions.x, solutions.history, c)
+    )
+    np.testing.assert_allclose(x, np.log(c), 1e-8)
+    assert history.x.shape == (599, 31) and not history.x[:, 0].any()
+    np.testing.assert_array_equal(history.x[:, -1], x)
+    np.testing.assert_allclose(history.value, np.exp(history.x) - c[:, None] * history.x, 0, 1e-12)

@@ -4,13 +4,16 @@ At a minimum of f(x, θ) the gradient g is zero in the parameters that no bound 
 stays zero as θ moves, so H·dx = −(∂g/∂θ)·dθ. A held parameter moves with its bound.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import Literal
 from jax.scipy.linalg import cho_solve, solve_triangular
 
 from jaxfit.linalg import Triangle, diagonal, matmul, norm, rank_tolerance
@@ -30,22 +33,30 @@ def differentiable(
 
     def rule(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
         solution = wrapped(*primals)
-        leaves, structure = jax.tree.flatten(primals[0])
-        # Only what moves is differentiated: a constant's zero could meet an infinite slope.
-        dots = {i: dot for i, dot in enumerate(jax.tree.leaves(tangents[0])) if _moves(dot)}
-
-        def posed(moving: dict[int, Array]) -> Any:
-            return pose(
-                jax.tree.unflatten(structure, [moving.get(i, a) for i, a in enumerate(leaves)])
-            )
-
-        x_dot, value_dot = _tangents(posed, {i: leaves[i] for i in dots}, dots, solution.x, squares)
-        failure = jnp.where(solution.success, 1, jnp.nan).astype(x_dot.dtype)
+        rebuild, moving, dots = moving_part(primals[0], tangents[0])
+        x_dot, value_dot, smooth = _tangents(
+            lambda moving: pose(rebuild(moving)), moving, dots, solution.x, squares
+        )
+        failure = jnp.where(solution.success & smooth, 1, jnp.nan).astype(x_dot.dtype)
         zeros = jax.tree.map(lambda a: SymbolicZero(jax.typeof(a).to_tangent_aval()), solution)
         return solution, zeros._replace(x=x_dot * failure, value=value_dot * failure)
 
     wrapped.defjvp(rule, symbolic_zeros=True)
     return wrapped
+
+
+def moving_part(tree: Any, tangent: Any) -> tuple[Callable[[Any], Any], Any, Any]:
+    """A function that rebuilds `tree` from the leaves that move, those leaves, and their tangents.
+
+    Only what moves is differentiated: a constant's zero could meet an infinite slope.
+    """
+    leaves, structure = jax.tree.flatten(tree)
+    dots = {i: dot for i, dot in enumerate(jax.tree.leaves(tangent)) if _moves(dot)}
+
+    def rebuild(moving: dict[int, Array]) -> Any:
+        return jax.tree.unflatten(structure, [moving.get(i, a) for i, a in enumerate(leaves)])
+
+    return rebuild, {i: leaves[i] for i in dots}, dots
 
 
 def _moves(tangent: Any) -> bool:
@@ -54,11 +65,13 @@ def _moves(tangent: Any) -> bool:
 
 def _tangents(
     pose: Callable[[Any], Any], theta: Any, theta_dot: Any, x: Array, squares: bool
-) -> tuple[Array, Array]:
-    function, bounds = pose(lax.stop_gradient(theta))
+) -> tuple[Array, Array, Array | bool]:
+    function = with_still_zeros(lambda x, theta: pose(theta)[0](x), x, theta)
+    bounds = pose(lax.stop_gradient(theta))[1]
     held = jnp.zeros(x.shape, bool) if bounds is None else (x <= bounds[0]) | (x >= bounds[1])
     # x + basis·z, with J·basis orthonormal, does not square the condition number of J.
-    basis = _whitener(function, lax.stop_gradient(x), held) if squares else None
+    frozen = functools.partial(function, theta=lax.stop_gradient(theta))
+    basis = _whitener(frozen, lax.stop_gradient(x), held) if squares else None
 
     def point(z: Array, theta: Any) -> Array:
         moved, bounds = x + (z if basis is None else matmul(basis, z)), pose(theta)[1]
@@ -67,7 +80,7 @@ def _tangents(
         return jnp.where(held, jnp.where(x <= bounds[0], bounds[0], bounds[1]), moved)
 
     def objective(z: Array, theta: Any) -> Array:
-        value = pose(theta)[0](point(z, theta))
+        value = function(point(z, theta), theta)
         return jnp.sum(value * value) / 2 if squares else value
 
     def along_theta(function: Callable[[Array, Any], Array]) -> Array:
@@ -76,8 +89,65 @@ def _tangents(
     origin = jnp.zeros_like(x)
     hessian = jax.hessian(objective)(origin, theta)
     z_dot = -_solve_definite(hessian, along_theta(jax.grad(objective)), held)
+    x_dot = jax.jvp(point, (origin, theta), (z_dot, theta_dot))[1]
+    smooth = squares or ~_on_kink(frozen, *lax.stop_gradient((x, hessian)), held, bounds)
     # At a minimum the motion of x leaves the value alone, so it needs no solve.
-    return jax.jvp(point, (origin, theta), (z_dot, theta_dot))[1], along_theta(objective)
+    return x_dot, along_theta(objective), smooth
+
+
+def _on_kink(
+    objective: Callable[[Array], Array], x: Array, hessian: Array, held: Array, bounds: Any
+) -> Array:
+    """Whether x keeps a slope that no Newton step removes, so that g = 0 does not define it."""
+    value, gradient = jax.value_and_grad(objective)(x)
+    step = -_solve_definite(hessian, gradient, held)
+    trial = jnp.where(jnp.isfinite(step), x + step, x)
+    trial = trial if bounds is None else jnp.clip(trial, *bounds)
+    trial_value, trial_gradient = jax.value_and_grad(objective)(trial)
+    promise, tolerance = -jnp.sum(gradient * step), jnp.finfo(x.dtype).eps ** 0.5
+    left = jnp.sum(trial_gradient * _solve_definite(hessian, trial_gradient, held))
+    scale = jnp.sqrt(jnp.where(held, 0, diagonal(hessian)))
+    matters = (promise > tolerance * abs(value)) & (
+        norm(scale * step) > tolerance * norm(scale * x)
+    )
+    straight = jnp.any(~held & (scale == 0) & (gradient != 0))
+    return straight | matters & (trial_value > value) & (left > promise / 16)
+
+
+def with_still_zeros(function: Callable[..., Array], x: Array, theta: Any) -> Callable[..., Array]:
+    """`function(x, theta)`, where a power of a zero that stays zero nearby is a constant.
+
+    In (t/τ)^β at t = 0 the chain rule gives 0·∞. A test of the base's tangent would have no
+    reverse mode, so the base is evaluated at a second point. One that moves keeps its slope.
+    """
+    traced = jax.make_jaxpr(function)(x, theta)
+    jaxpr, powers = traced.jaxpr, (lax.pow_p, lax.sqrt_p)
+    if not any(equation.primitive in powers for equation in jaxpr.eqns):
+        return function
+    rng = np.random.default_rng(0)
+
+    def nudged(a: Array) -> Array:
+        share = jnp.asarray(rng.uniform(1e-4, 1e-3, a.shape), a.dtype)
+        return lax.stop_gradient(a + share * jnp.where(a == 0, 1, a))
+
+    def evaluate(values: Any, nearby: dict[Any, Any] | None = None) -> dict[Any, Any]:
+        known = dict(zip(jaxpr.constvars, traced.consts, strict=True))
+        known.update(zip(jaxpr.invars, jax.tree.leaves(values), strict=True))
+        for equation in jaxpr.eqns:
+            primitive, sources = equation.primitive, equation.invars
+            bind = functools.partial(primitive.bind, **primitive.get_bind_params(equation.params))
+            operands = [v.val if isinstance(v, Literal) else known[v] for v in sources]
+            answer = bind(*operands)
+            if nearby is not None and primitive in powers and not isinstance(sources[0], Literal):
+                still = (operands[0] == 0) & (nearby[sources[0]] == 0)
+                safe = bind(jnp.where(still, 1, operands[0]), *operands[1:])
+                answer = jnp.where(still, lax.stop_gradient(answer), safe)
+            answers = answer if primitive.multiple_results else [answer]
+            known.update(zip(equation.outvars, answers, strict=True))
+        return known
+
+    nearby = evaluate(jax.tree.map(nudged, (x, theta)))
+    return lambda x, theta: evaluate((x, theta), nearby)[jaxpr.outvars[0]]
 
 
 def _solve_definite(matrix: Array, vector: Array, held: Array) -> Array:

@@ -25,7 +25,8 @@ def minimize(
     """Minimise objective(x, *args) subject to lower ≤ x ≤ upper, under `jit` and `vmap` too.
 
     `x` and `value` have derivatives with respect to `args`, `bounds` and whatever `objective`
-    closes over. They are NaN if the solve failed, or for `x` if the Hessian is singular.
+    closes over. They are NaN if the solve failed or ended on a kink, or for `x` if the
+    Hessian is singular.
 
     Args:
         objective: Returns a real scalar. NaN marks a point to keep away from.
