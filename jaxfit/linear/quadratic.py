@@ -1,6 +1,7 @@
 """Quadratic penalties: ridge regression, its path, and the trade-off between two objectives."""
 
 import jax.numpy as jnp
+import jax.scipy.linalg as jsl
 from jax import Array, lax
 
 from jaxfit.linalg import matmul, norm, rank_tolerance
@@ -45,10 +46,23 @@ def _ridge(data: Data, lam: Array) -> Regression:
     count, size = design.shape
     damping = jnp.sqrt(lam) * jnp.eye(min(count, size), dtype=lam.dtype)
     if count < size:  # the shortest (w, r/√λ) with Aw + r = y, at a cost linear in p
-        solved = least_squares(jnp.hstack([design, damping]), target)
+        rows = _cleaned(jnp.column_stack([design, target]))
+        solved = least_squares(jnp.hstack([rows[:, :-1], damping]), rows[:, -1])
     else:
-        solved = _stacked(compress(design, target), jnp.pad(damping, ((0, 0), (0, 1))))
+        solved = _stacked(_cleaned(compress(design, target)), jnp.pad(damping, ((0, 0), (0, 1))))
     return data.finish(Regression, solved.coef[:size], solved.status, is_penalty(lam))
+
+
+def _cleaned(rows: Array) -> Array:
+    """[A y] rotated, with zeros for the rows of A that hold only rounding.
+
+    A light penalty would let that rounding fit the residual, with huge cancelling coefficients.
+    """
+    design = lax.stop_gradient(rows[:, :-1])
+    q, r = jsl.qr(design / lengths(design), mode="full", pivoting=True)[:2]
+    empty = jnp.abs(r).max(1) < 32 * jnp.finfo(rows.dtype).eps
+    rotated = matmul(q.T, rows)
+    return rotated.at[:, :-1].add(-lax.stop_gradient(rotated[:, :-1] * empty[:, None]))
 
 
 def _stacked(first: Array, second: Array) -> Squares:
@@ -185,7 +199,7 @@ def tradeoff(
 def _tradeoff(data: Data, mu: Array, F: Array | None, g: Array | None) -> Tradeoff:
     F = jnp.eye(len(data.scale), dtype=mu.dtype) if F is None else F
     g = jnp.zeros(len(F), mu.dtype) if g is None else g
-    first, second = compress(*data.squares()), compress(F, g)
+    first, second = _cleaned(compress(*data.squares())), compress(F, g)
 
     def point(mu: Array) -> tuple[Array, ...]:
         solved = _stacked(first, jnp.sqrt(mu) * second)

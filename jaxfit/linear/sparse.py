@@ -272,10 +272,11 @@ def _bounded(unit: Unit, path: Path, value: Array, dual: Array, limits: Array) -
     return status, gap
 
 
-def min_norm(A: Values, y: Values, p: float = 2) -> Regression:
+def min_norm(A: Values, y: Values, p: float = 2, *, intercept: bool = False) -> Regression:
     """The x of least ℓ1 or ℓ2 norm with Ax = y. If there is none, the status is `BAD_DATA`.
 
-    With p = 1 it has at most rank(A) non-zeros, and the result has a `gap`.
+    With p = 1 it has at most rank(A) non-zeros, and the result has a `gap`. An `intercept`
+    counts in neither norm.
 
     Example:
         >>> [np.round(jf.linear.min_norm([[1, 2]], [10], p).coef, 9).tolist() for p in (1, 2)]
@@ -283,13 +284,16 @@ def min_norm(A: Values, y: Values, p: float = 2) -> Regression:
     """
     if p not in (1, 2):
         raise ValueError(f"p must be 1 or 2, not {p}")
-    return regress(_min_norm, A, y, p=float(p))
+    return regress(_min_norm, A, y, intercept=intercept, p=float(p))
 
 
 def _min_norm(data: Data, p: float) -> Regression:
+    design, target = data.columns, data.y
+    if data.intercept:  # a centred row may be all rounding, which the scaling below would magnify
+        design, target = design - design[0], target - target[0]
     # An equation's units must not decide whether it counts.
-    scale = lengths((data.columns / lengths(data.columns)).T)
-    design, target = data.columns / scale[:, None], data.y / scale
+    scale = lengths((design / lengths(design)).T)
+    design, target = design / scale[:, None], target / scale
 
     def consistent(coef: Array) -> Array:
         terms = norm(matmul(jnp.abs(design), jnp.abs(coef)))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxfit import basis
-from jaxfit.linalg import matmul
+from jaxfit.linalg import matmul, norm
 from jaxfit.linear.data import (
     Data,
     Outcome,
@@ -75,6 +75,17 @@ def scores(data: Data, length: Array, rank: Array) -> dict[str, Array]:
     }
 
 
+def _hides_intercept(data: Data, matrix: Array, solved: Squares) -> Array | bool:
+    """Whether a dependence among the centred columns is not one among their means."""
+    if not data.intercept:
+        return False
+    means = matmul(data.centre, solved.whitener)
+    coordinates = matmul(matmul(matrix, solved.whitener).T, matrix)
+    left = jnp.abs(data.centre - matmul(means, coordinates))
+    terms = matmul(jnp.abs(means), jnp.abs(coordinates)) + norm(matrix) / norm(data.root)
+    return jnp.any(solved.dependent & (left > jnp.finfo(left.dtype).eps ** 0.5 * terms))
+
+
 def summarise(data: Data, triangle: Array, solved: Squares, valid: Array | bool) -> LeastSquares:
     length = lp_norm(matmul(triangle, jnp.append(solved.coef, -1)))
     freedom = data.points - solved.rank - data.intercept
@@ -87,7 +98,11 @@ def summarise(data: Data, triangle: Array, solved: Squares, valid: Array | bool)
         valid=valid,
         basic=solved.spoilt,
         stderr=jnp.where(unknown, jnp.inf, lp_norm(spread, 2, 1)),
-        intercept_stderr=lp_norm(offset) * data.intercept,
+        intercept_stderr=jnp.where(
+            _hides_intercept(data, triangle[:, :-1], solved),
+            jnp.inf,
+            lp_norm(offset) * data.intercept,
+        ),
         covariance=jnp.where(unknown | unknown[:, None], jnp.nan, matmul(spread, spread.T)),
         **scores(data, length, solved.rank),
     )

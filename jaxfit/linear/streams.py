@@ -36,9 +36,11 @@ class Stream:
 
     Attributes:
         rows: The triangle [R Qᵀy], each row shifted left to put its pivot first.
+        lull: The product of the forgetting factors since the last row that was not zero.
     """
 
     rows: Array
+    lull: Array
     valid: Array
     several_outputs: bool = static(False)
 
@@ -72,7 +74,8 @@ def recursive_init(
         raise ValueError(f"size and outputs must be positive, not {size} and {outputs}")
     lam = jnp.asarray(as_array(lam, "lam", 0), dtype)
     rows = jnp.zeros((size, size + (outputs or 1)), dtype).at[:, 0].set(jnp.sqrt(lam))
-    return Stream(rows=rows, valid=is_penalty(lam), several_outputs=outputs is not None)
+    lull = jnp.ones((), dtype)
+    return Stream(rows=rows, lull=lull, valid=is_penalty(lam), several_outputs=outputs is not None)
 
 
 def recursive_update(
@@ -98,13 +101,22 @@ def _update(state: Stream, a: Array, y: Array, forgetting: Array, weight: Array)
     dtype = state.rows.dtype
     a, y, forgetting, weight = (value.astype(dtype) for value in (a, y, forgetting, weight))
     sample = jnp.where(weight == 0, 0, jnp.append(a, y)) * jnp.sqrt(weight)
+    lull = jnp.where(jnp.any(sample[: len(a)] != 0), 1, state.lull * forgetting)
 
     def absorb(sample: Array, row: Array) -> tuple[Array, Array]:
-        return _rotate(row, sample, jnp.sqrt(forgetting))[::-1]
+        return _rotate(row, sample, _fade(forgetting, lull))[::-1]
 
     valid = state.valid & jnp.isfinite(sample).all() & (forgetting > 0) & (forgetting <= 1)
     rows = lax.scan(absorb, sample, state.rows)[1]
-    return Stream(rows=rows, valid=valid, several_outputs=state.several_outputs)
+    return Stream(rows=rows, lull=lull, valid=valid, several_outputs=state.several_outputs)
+
+
+def _fade(forgetting: Array, lull: Array) -> Array:
+    """The factor for the triangle. In a long run of zero rows, all of it stops fading at once.
+
+    Were each row to stop on its own, a pivot that is only rounding would catch up with the rest.
+    """
+    return jnp.where(lull > jnp.finfo(lull.dtype).tiny ** 0.5, jnp.sqrt(forgetting), 1)
 
 
 def _rotate(row: Array, sample: Array, fade: Array) -> tuple[Array, Array]:
@@ -165,13 +177,15 @@ def recursive(
     forgetting: Values = 1.0,
     *,
     weights: Values | None = None,
+    intercept: bool = False,
     lam: Values = 0.0,
     history: bool = False,
 ) -> Sequential:
     """Recursive least squares over the rows of A: minimise Σᵢ forgetting^(n − i)·wᵢ(yᵢ − Aᵢ·coef)².
 
     It equals the batch answer at every step, with no start-up bias unless `lam` adds the
-    penalty forgettingⁿ·λ‖coef‖². Shapes are those of `lstsq`.
+    penalty forgettingⁿ·λ‖coef‖². Shapes are those of `lstsq`. An `intercept` is a last column
+    of ones that escapes the penalty, and is left out of `history`.
 
     Example:
         >>> fit = jf.linear.recursive(np.ones((3, 1)), [1.0, 3.0, 8.0], history=True)
@@ -179,24 +193,31 @@ def recursive(
         [1.0, 2.0, 4.0]
     """
     numbers = as_array(forgetting, "forgetting", 0), as_array(lam, "lam", 0)
-    return regress(_recursive, A, y, *numbers, weights=weights, history=bool(history))
+    # A stream cannot be centred: its means lie in the future.
+    constant, history = bool(intercept), bool(history)
+    return regress(_recursive, A, y, *numbers, weights=weights, constant=constant, history=history)
 
 
-def _recursive(data: Data, forgetting: Array, lam: Array, history: bool) -> Sequential:
+def _recursive(
+    data: Data, forgetting: Array, lam: Array, constant: bool, history: bool
+) -> Sequential:
     """A pipeline: while row 0 takes sample t, row k takes sample t − k, all in one operation."""
-    samples = jnp.column_stack(data.squares())
-    count, size = data.columns.shape
+    design = data._replace(intercept=constant).with_constant()
+    samples, (count, size) = jnp.column_stack([design, data.y]) * data.root[:, None], design.shape
     start, depth = recursive_init(size, lam=lam, dtype=lam.dtype), jnp.arange(size)
-    fade = jnp.sqrt(forgetting)
+    prior, index = start.rows.at[size - constant :].set(0), jnp.arange(count)
+    zero_rows = index - lax.cummax(jnp.where(jnp.any(samples[:, :-1] != 0, 1), index, -1))
+    fades = _fade(forgetting, forgetting ** zero_rows.astype(lam.dtype))
+    fades = jnp.pad(fades, size - 1, constant_values=1)
 
     def tick(carry: tuple[Array, ...], sample: Array) -> tuple[tuple[Array, ...], Array | None]:
         rows, passing, time = carry
-        busy = (depth <= time) & (time - depth < count)
+        fade = lax.dynamic_slice_in_dim(fades, time, size)[::-1]
         passing = jnp.vstack([sample, passing[:-1]])
-        rows, passing = _rotate(rows, passing, jnp.where(busy, fade, 1)[:, None])
+        rows, passing = _rotate(rows, passing, fade[:, None])
         return (rows, passing, time + 1), rows if history else None
 
-    first: tuple[Array, ...] = start.rows, jnp.zeros_like(start.rows), jnp.array(0)
+    first: tuple[Array, ...] = prior, jnp.zeros_like(prior), jnp.array(0)
     (rows, _, _), seen = lax.scan(tick, first, jnp.pad(samples, ((0, size - 1), (0, 0))))
     valid = start.valid & (forgetting > 0) & (forgetting <= 1)
     if seen is None:
@@ -204,7 +225,7 @@ def _recursive(data: Data, forgetting: Array, lam: Array, history: bool) -> Sequ
     times = jnp.arange(count + -count % _ESTIMATES_AT_ONCE).reshape(-1, _ESTIMATES_AT_ONCE, 1)
     coef = lax.map(lambda t: _estimates(seen[jnp.minimum(t, count - 1) + depth, depth]), times)
     coef = coef.reshape(-1, size)[:count]
-    return data.finish(Sequential, coef[-1], valid=valid, history=coef)
+    return data.finish(Sequential, coef[-1], valid=valid, history=coef[:, : size - constant])
 
 
 def lms(

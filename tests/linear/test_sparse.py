@@ -122,3 +122,10 @@ def test_powers_are_stationary(q, shape):
         assert_stationary(A[:, visible], y, coef[visible], slopes[visible], 1e-6)
         assert np.isfinite(coef).all() and visible.any()
     assert np.any(coef == 0) == (q < 1)
+
+
+@pytest.mark.parametrize(("p", "coef"), [(1, [0, 2.5]), (2, [1, 2])])
+def test_min_norm_with_an_intercept(p, coef):
+    x = np.array([0.1, 0.2, 0.3])  # the middle row is the mean, up to rounding
+    fit = linear.min_norm(np.c_[x, 2 * x], 7 + 5 * x, p, intercept=True)
+    assert_allclose(np.r_[fit.coef, fit.intercept], [*coef, 7])

@@ -204,3 +204,23 @@ def test_second_derivatives_and_those_of_the_errors():
         return coef[0] + (inverse[1, 1] * ((y - B @ coef) ** 2).sum() / 25) ** 0.5
 
     assert_allclose(*(jax.jit(jax.hessian(f))(0.1) for f in (ours, textbook)))
+
+
+@pytest.mark.parametrize("shape", [(30, 6), (8, 12)])
+def test_a_light_ridge_on_dependent_columns_is_the_shortest_solution(shape):
+    rng = np.random.default_rng(0)
+    design, y = 1e6 * rng.normal(size=shape), rng.normal(size=shape[0])
+    design[:, 1], design[1] = design[:, 0], design[0, [0, 0, *range(2, shape[1])]]
+    shortest = np.linalg.lstsq(design, y)[0]
+    for lam in 1e-3, 1e-8, 1e-18:
+        assert_allclose(linear.ridge(design, y, lam).coef, shortest, rtol=1e-9)
+
+
+def test_an_intercept_that_the_columns_can_replace_has_an_infinite_error():
+    rng = np.random.default_rng(0)
+    design, y = rng.normal(5, 1, (30, 3)), rng.normal(size=30)
+    dummies, constant = np.eye(3)[np.arange(30) % 3], np.c_[design[:, :2], np.ones(30)]
+    for columns in dummies, constant:
+        assert linear.lstsq(columns, y, intercept=True).intercept_stderr == np.inf
+    for columns in design, design[:, [0, 0, 1]], design * [1, 1, 0]:
+        assert np.isfinite(linear.lstsq(columns, y, intercept=True).intercept_stderr)

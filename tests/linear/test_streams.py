@@ -38,12 +38,34 @@ def test_thousands_of_zero_rows():
     assert_allclose(fit.coef, linear.recursive(A, Y[:, 1], 0.5).coef)
 
 
+@pytest.mark.parametrize("design", [A[:, [0, 1, 1, 2]], np.c_[A[:, :3], A[:, 0] + A[:, 1]]])
+def test_zero_rows_with_dependent_columns(design):
+    rows, y = np.pad(design, ((0, 3000), (0, 0))), np.pad(Y[:, 0], (0, 3000))
+    state = jax.lax.scan(
+        lambda state, sample: (linear.recursive_update(state, *sample, 0.5), None),
+        linear.recursive_init(4),
+        (rows, y),
+    )[0]
+    root = np.sqrt(0.5 ** np.arange(70)[::-1])
+    before = np.linalg.lstsq(design * root[:, None], Y[:, 0] * root)[0]
+    assert_allclose([state.coef, linear.recursive(rows, y, 0.5).coef], [before] * 2)
+
+
 def test_units_conditioning_and_a_prior():
     design, units = np.vander(np.linspace(1, 1.01, 70), 4), 10.0 ** np.linspace(-150, 150, 4)
     found = linear.recursive(design * units, Y[:, 0]).coef * units
     assert_allclose(found, np.linalg.lstsq(design, Y[:, 0])[0], rtol=1e-6)
     ridge = np.linalg.solve(A.T @ A + 3 * np.eye(4), A.T @ Y[:, 0])
     assert_allclose(linear.recursive(A, Y[:, 0], lam=3.0).coef, ridge)
+
+
+@pytest.mark.parametrize("lam", [0.0, 3.0])
+def test_an_intercept_is_not_penalised(lam):
+    y, faded = Y[:, 0] + 5, WEIGHTS * 0.99 ** np.arange(70)[::-1]
+    fit = linear.recursive(A, y, 0.99, weights=WEIGHTS, intercept=True, lam=lam, history=True)
+    peer = linear.ridge(A, y, lam * 0.99**70, weights=faded, intercept=True)
+    assert_allclose(fit.predict(A), peer.predict(A))
+    assert_allclose(fit.history[-1], peer.coef)
 
 
 def test_states_in_a_batch_fail_alone():
