@@ -5,6 +5,8 @@ import pytest
 
 import jaxfit as jf
 
+_EXACTING = {f"test_{name}" for name in "batch demo large nist rules sparse squares".split()}
+
 
 @pytest.fixture(autouse=True)
 def names_for_docstring_examples(doctest_namespace):
@@ -22,6 +24,13 @@ def compilations():
 
     jax.monitoring.register_event_duration_secs_listener(listen)
     return seen
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_compilation(request):
+    """Tests are mostly compilation. The tuned paths and last digits keep the real compiler."""
+    exacting = request.path.stem in _EXACTING
+    jax.config.update("jax_disable_most_optimizations", not exacting)
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -178,7 +178,7 @@ def poisson_nll(counts: ArrayLike, rate: ArrayLike, axis: Axis = None) -> Array:
     """Σ[rate − counts·log(rate) + log(counts!)]. A zero count may have a zero rate.
 
     Example:
-        >>> float(jf.losses.poisson_nll(jnp.array([0, 1]), jnp.array([0.0, 1.0])))
+        >>> round(float(jf.losses.poisson_nll(jnp.array([0, 1]), jnp.array([0.0, 1.0]))), 9)
         1.0
     """
     _check_shapes(counts=counts, rate=rate)

@@ -92,7 +92,7 @@ class Batch:
             np.copyto(out[places], finish(*arrays), where=good[:, None])
 
         # Equal chunks, in a whole number of rounds over the cores.
-        workers = min(core_count(), math.ceil(len(rows) / (4 * lanes))) if on_cpu() else 1
+        workers = min(core_count(), math.ceil(len(rows) / min(4 * lanes, capacity)))
         size = math.ceil(len(rows) / (workers * math.ceil(len(rows) / (workers * capacity))))
         on_all_cores(run_chunk, (slice(i, i + size) for i in range(0, len(rows), size)))
         return out
@@ -118,7 +118,7 @@ class Batch:
 
         def on_fault(source: Column, bad: np.ndarray, what: str, remedy: str) -> None:
             if source.name in shared:
-                raise_fault(source, bad.any(0), what, remedy)
+                raise_fault(source, np.asarray(bad.any(0)), what, remedy)
             good[:] &= ~bad.any(1)
 
         y, x, length = part(y), [part(source) for source in x], y.values.shape[1]
@@ -144,9 +144,10 @@ class Batch:
 def _sizes(points: int, free: int, fits: int, careful: bool) -> tuple[int, int]:
     """The lanes of a tile and the rows of a chunk. Few values, since each pair is compiled."""
     if not on_cpu():
-        most = _power_of_two((1 << 27) / (points * (free + 2) + 4 * free**2))
+        # Moderate chunks, so that the threads' checks and copies overlap the device's work.
+        most = min(1 << 15, _power_of_two((1 << 24) / (points * (free + 2) + 4 * free**2)))
         capacity = min(most, 1 << max(8, -(-(fits - 1).bit_length() // 4) * 4))
-        return max(1, capacity // 4), capacity
+        return capacity, capacity
     lanes = min(128, _power_of_two(_TILE_POINTS / points))
     lanes = min(lanes, 4) if careful else lanes
     return lanes, max(lanes, min(4096, _power_of_two(_CHUNK_POINTS / points)))

@@ -108,7 +108,9 @@ def follow(columns: Array, y: Array, penalty: Array, levels: Array, root: bool =
 
         def write(record: _Record) -> _Record:
             coef = segment.coef + (level - goal(record)) * segment.velocity
-            coef = jnp.where(sign * coef > noise * jnp.abs(segment.coef).max(initial=1), coef, 0)
+            coef = jnp.where(
+                sign * coef > 16 * noise * jnp.abs(segment.coef).max(initial=1), coef, 0
+            )
             return _Record(
                 lax.dynamic_update_index_in_dim(record.coef, coef, record.filled, 0),
                 lax.dynamic_update_index_in_dim(record.members, active.members, record.filled, 0),
