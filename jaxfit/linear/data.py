@@ -1,8 +1,7 @@
 """What every regression shares: input checks, weights, centring, outputs and the result.
 
 A method is a kernel `(Data, *numbers, **settings) -> Regression` for one output.
-`regress` compiles it once for each shape and maps it over the outputs, which share
-whatever it computes from the design alone.
+`regress` compiles it once for each shape and maps it over the outputs.
 """
 
 import dataclasses
@@ -197,7 +196,8 @@ def _regress(
 
     if y.ndim == 1:
         return one(y)
-    result = jax.vmap(one, -1, -1)(y)
+    # Not `vmap`: two large batched LAPACK calls at once can deadlock jaxlib's thread pool.
+    result = jax.tree.map(lambda a: jnp.moveaxis(a, 0, -1), lax.map(one, y.T))
     shared: dict[str, Any] = {
         name: getattr(result, name).max(-1) for name in ("status", "rank") if hasattr(result, name)
     }
