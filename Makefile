@@ -2,12 +2,18 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo experiments test test-all lint bench
 
-demo: $(VENV)/with-base
-	$(BIN)/python -m jaxfit.cli.demo
+demo: $(VENV)/with-cli
+	$(BIN)/python -m jaxfit demo
+
+experiments: $(VENV)/with-base
+	$(BIN)/python -m experiments $(ONLY)
 
 test: $(VENV)/with-test
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m "not thorough"
+
+test-all: $(VENV)/with-test
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile
 
 lint: $(VENV)/with-lint

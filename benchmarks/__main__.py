@@ -8,7 +8,8 @@ import platform
 import jax
 import scipy
 
-SUITES = ["batch", "large", "small", "cold", "core", "losses", "minimise", "linear", "accuracy"]
+SUITES = """batch large small cold core losses minimise linear selection timeseries search shared
+intervals command experiments accuracy""".split()
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(SUITES)}")

@@ -7,6 +7,7 @@ from types import ModuleType
 import jax
 
 from jaxfit import solvers
+from jaxfit.fitting.compat import curve_fit
 from jaxfit.fitting.front import fit, fit_batch
 from jaxfit.fitting.model import Model
 from jaxfit.fitting.result import FitError, FitResult, FitWarning
@@ -24,6 +25,7 @@ __all__ = [
     "Model",
     "Solution",
     "Status",
+    "curve_fit",
     "fit",
     "fit_batch",
     "least_squares",
@@ -32,7 +34,7 @@ __all__ = [
 ]
 
 # Loaded on first use, so that a plain fit does not wait for their imports.
-_LAZY_MODULES = ("basis", "linear", "losses", "uncertainty")
+_LAZY_MODULES = "basis ensemble linear losses models plots selection timeseries uncertainty".split()
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -22,6 +22,8 @@ class Status(IntEnum):
     UNBOUNDED = 7
     SADDLE = 8
     SIGNAL_REJECTED = 9
+    INFEASIBLE = 10
+    DIVERGED = 11
 
     @property
     def advice(self) -> str:
@@ -57,5 +59,7 @@ _ADVICE = {
         "the data, start or bounds are invalid or inconsistent, or there are too few points"
     ),
     Status.UNBOUNDED: "the objective falls without limit; add bounds or a penalty",
+    Status.INFEASIBLE: "no coefficients fit the data exactly; use a regression instead",
+    Status.DIVERGED: "the updates grew without limit; lower the learning rate",
     Status.SADDLE: "the point is stationary, but curves downwards; start somewhere else",
 }

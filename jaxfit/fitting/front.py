@@ -15,6 +15,7 @@ from jaxfit.fitting.estimate import LOSSES, estimate
 from jaxfit.fitting.kernel import STATUS, STEPS, Pass, Vectors
 from jaxfit.fitting.model import Curve, Model, Shape, as_model, broadcasts
 from jaxfit.fitting.parameters import parameters
+from jaxfit.fitting.record import Record
 from jaxfit.fitting.report import failure_counts
 from jaxfit.fitting.result import FitError, FitResult, FitWarning
 from jaxfit.fitting.single import solve_one
@@ -45,7 +46,8 @@ def fit(
         model: A function `f(x, a, b, ...)` in `jax.numpy`, an expression, or a `Model`.
         x: An array, or a tuple or mapping of arrays.
         y: The measurements, in the shape that the model returns.
-        p0: Starting values, by name or in order. A missing one is the function's default, or 1.
+        p0: Starting values, by name or in order. A missing one is the function's default, or
+            is searched for.
         sigma: True standard deviations of `y`: w = 1/σ², and the covariance is not rescaled.
         weights: Relative inverse variances w. A point with zero weight is left out.
         bounds: `(lower, upper)` by name, with None for an open side.
@@ -89,7 +91,8 @@ def fit(
 
     inputs = [*map(data.filled, variables), *curve.captured]
     summary = solve_one(curve, unknowns, inputs, measured.values, roots, careful, sigma is not None)
-    result = FitResult(model, loss, unknowns, summary, points, constant, sigma is not None)
+    record = Record(layout, variables, observed)
+    result = FitResult(model, loss, unknowns, summary, points, constant, sigma is not None, record)
     if summary[STATUS]:
         _raise_failure(result, x, variables, roots, shape)
     return result
@@ -138,6 +141,7 @@ def fit_batch(
             "parameters: add data, or fix some parameters"
         )
     observed = data.observations(measured, variables, sigma, weights, loss, nan_policy)
+    record = Record(layout, variables, observed)
     variables, spread = [as_rows(source, batch) for source in variables], observed.spread
     if spread:
         spread = as_rows(spread._replace(values=np.atleast_1d(spread.values)), batch)
@@ -152,7 +156,7 @@ def fit_batch(
     summary[failed, STEPS + 1 :] = np.nan
     summary = summary.reshape(*batch, summary.shape[1])
     points, constants = fits.points.reshape(batch), fits.constants.reshape(batch)
-    result = FitResult(model, loss, unknowns, summary, points, constants, sigma is not None)
+    result = FitResult(model, loss, unknowns, summary, points, constants, sigma is not None, record)
     if failed.any():
         count = f"{failed.sum()} of {failed.size} fits failed, and their results are NaN"
         lines = [count, *failure_counts(result.status)]

@@ -11,18 +11,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxfit.criteria import Criteria, fingerprint
+from jaxfit.fitting import export, intervals
 from jaxfit.fitting.batch import as_rows
 from jaxfit.fitting.data import filled, variables
 from jaxfit.fitting.kernel import NOISE, NORM, RANK, STATUS, STEPS, Vectors
 from jaxfit.fitting.model import Model
 from jaxfit.fitting.parameters import Parameters
+from jaxfit.fitting.record import FitData, Record
 from jaxfit.fitting.report import report
 from jaxfit.status import Status
 from jaxfit.tracing.program import Program
 
 
 @dataclass(repr=False, eq=False)
-class FitResult:
+class FitResult(Criteria):
     """The estimates of `fit`, or of `fit_batch` with the batch's leading axes on every field.
 
     With r the weighted residuals, n points and J = ∂r/∂params, the covariance is
@@ -45,6 +48,7 @@ class FitResult:
     _points: Any
     _constant: Any  # the part of the log-likelihood that no parameter changes
     _sigma_given: bool
+    _record: Record
 
     def __post_init__(self) -> None:
         self.names = self._parameters.names
@@ -135,16 +139,24 @@ class FitResult:
         )
 
     @property
-    def aic(self) -> Any:
-        """2k − 2·log_likelihood, where k counts an estimated noise level too."""
-        return self._plain(2 * self._estimated - 2 * self.log_likelihood)
+    def estimated(self) -> Any:
+        """The k of `aic` and `bic`: independent parameters, and the noise level if estimated."""
+        on_bounds = np.isnan(self._vectors.unit_stderr).sum(-1)
+        if (bounds := self._parameters.bounds) is not None:  # equal bounds fix a parameter
+            pinned = (bounds[:, 0] == bounds[:, 1])[:, self._parameters.free].sum(-1)
+            on_bounds = on_bounds - pinned.reshape(self._batch if pinned.size > 1 else ())
+        return self._count(self._summary[..., RANK] + on_bounds + (not self._noise_known))
 
     @property
-    def bic(self) -> Any:
-        """k·log(points) − 2·log_likelihood, with k as in `aic`."""
-        return self._plain(
-            self._estimated * np.log(np.maximum(self._points, 1)) - 2 * self.log_likelihood
-        )
+    def data(self) -> FitData:
+        """What was fitted: `x`, `y`, `sigma`, `weights`, and which points were `used`."""
+        return self._record.data()
+
+    @property
+    def fingerprint(self) -> Any:
+        """A hash of the fitted values of y, by which results on other data are told apart."""
+        data, shape = self.data, (*self._batch, -1)
+        return fingerprint(np.ma.getdata(data.y).reshape(shape), data.used.reshape(shape))
 
     def predict(self, x: Any) -> np.ndarray:
         """The model at `x`, given as for the fit. A batch's leading axes come first."""
@@ -166,6 +178,19 @@ class FitResult:
         predicted = np.array(predictor(curve.scalars, values, inputs, curve.captured), float)
         return predicted.reshape(self._batch + predicted.shape[1:])
 
+    confidence_intervals = intervals.confidence_intervals
+    band = intervals.band
+    derived = intervals.derived
+    to_dict = export.to_dict
+    to_frame = export.to_frame
+    _repr_html_ = export.to_html
+
+    def plot(self, *args: Any, **options: Any) -> Any:
+        """The fit and its residuals, or a batch's parameter maps. See `jaxfit.plots.result`."""
+        from jaxfit import plots
+
+        return plots.result(self, *args, **options)
+
     def __repr__(self) -> str:
         return report(self)
 
@@ -173,14 +198,6 @@ class FitResult:
     def _stderr(self) -> np.ndarray:
         unit = self._vectors.unit_stderr
         return unit if self._noise_known else unit * self._summary[..., NOISE : NOISE + 1]
-
-    @property
-    def _estimated(self) -> Any:
-        on_bounds = np.isnan(self._vectors.unit_stderr).sum(-1)
-        if (bounds := self._parameters.bounds) is not None:  # equal bounds fix a parameter
-            pinned = (bounds[:, 0] == bounds[:, 1])[:, self._parameters.free].sum(-1)
-            on_bounds = on_bounds - pinned.reshape(self._batch if pinned.size > 1 else ())
-        return self._summary[..., RANK] + on_bounds + (not self._noise_known)
 
     def _with_fixed(self, values: np.ndarray, others: Any) -> np.ndarray:
         """Widen the last axis from the free parameters to all."""

@@ -1,0 +1,46 @@
+"""The one convention for information criteria, shared by every result that has a likelihood."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+class Criteria:
+    """AIC, AICc and BIC from the full log-likelihood ℓ, as in R.
+
+    A result supplies `log_likelihood`; `points`, the n that were used; `estimated`, the k
+    parameters, with an estimated noise variance among them; and the `fingerprint` of its data.
+    """
+
+    @property
+    def aic(self: Any) -> Any:
+        """2k − 2ℓ."""
+        return 2 * self.estimated - 2 * self.log_likelihood
+
+    @property
+    def aicc(self: Any) -> Any:
+        """AIC + 2k(k + 1)/(n − k − 1), which is infinite unless n > k + 1."""
+        xp, k = _namespace(self.log_likelihood), self.estimated
+        spare = self.points - k - 1
+        return self.aic + xp.where(spare > 0, 2 * k * (k + 1) / xp.maximum(spare, 1), xp.inf)
+
+    @property
+    def bic(self: Any) -> Any:
+        """k·ln n − 2ℓ."""
+        xp = _namespace(self.log_likelihood)
+        return self.estimated * xp.log(xp.maximum(self.points, 1)) - 2 * self.log_likelihood
+
+
+def fingerprint(y: Any, used: Any = True) -> Any:
+    """A 32-bit hash of the used values along the last axis of `y`, whatever their order."""
+    xp = _namespace(y)
+    values = xp.where(used & (y != 0), y, 0).astype(float)
+    words = values[..., None].view(np.uint32) * np.uint32(0x9E3779B1)
+    words = (words ^ (words >> 15)) * np.uint32(0x85EBCA6B)
+    return (words ^ (words >> 13)).sum((-2, -1), dtype=np.uint32)
+
+
+def _namespace(value: Any) -> Any:
+    return jnp if isinstance(value, jax.Array) else np
