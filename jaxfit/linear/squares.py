@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxfit import basis
+from jaxfit.criteria import Criteria, fingerprint
 from jaxfit.linalg import matmul, norm
 from jaxfit.linear.data import (
     Data,
@@ -24,23 +25,24 @@ from jaxfit.losses import lp_norm
 
 
 @result_class
-class Scored(Regression):
-    """A least-squares fit with its Gaussian likelihood.
+class Scored(Regression, Criteria):
+    """A least-squares fit with its Gaussian likelihood, and so `aic`, `aicc` and `bic`.
 
     Attributes:
         rank: Independent columns, with the intercept.
         rss: Σwr².
         noise_precision: n/rss, the maximum-likelihood 1/σ².
         log_likelihood: At that precision, constants included.
-        aic, bic: With rank + 1 parameters, since σ² is estimated.
+        estimated: rank + 1 parameters, since σ² is one.
     """
 
     rank: Array
     rss: Array
     noise_precision: Array
     log_likelihood: Array
-    aic: Array
-    bic: Array
+    estimated: Array
+    points: Array
+    fingerprint: Array
 
 
 @result_class
@@ -70,8 +72,9 @@ def scores(data: Data, length: Array, rank: Array) -> dict[str, Array]:
         "rss": length**2,
         "noise_precision": count / length**2,
         "log_likelihood": -deviance / 2,
-        "aic": deviance + 2 * (rank + 1),
-        "bic": deviance + jnp.log(count) * (rank + 1),
+        "estimated": jnp.asarray(rank + 1, count.dtype),
+        "points": jnp.full(rank.shape, count),
+        "fingerprint": jnp.full(rank.shape, fingerprint(data.y, data.weights > 0)),
     }
 
 
