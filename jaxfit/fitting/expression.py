@@ -4,7 +4,7 @@ import ast
 import difflib
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -34,6 +34,7 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Pow: jnp.power,
     ast.UAdd: jnp.positive,
     ast.USub: jnp.negative,
+    ast.Eq: jnp.equal,
     ast.Lt: jnp.less,
     ast.LtE: jnp.less_equal,
     ast.Gt: jnp.greater,
@@ -48,6 +49,7 @@ class Expression:
     """A parsed formula.
 
     Attributes:
+        text: As it was given.
         names: Its variables and parameters, in order of first appearance.
         evaluate: Computes it from a mapping of those names to arrays.
     """
@@ -58,7 +60,7 @@ class Expression:
                 f"the expression has {len(text):,} characters; the limit is {LONGEST:,}"
             )
         # Python sees numbered stand-ins, so that `lambda` and `µ` are names like any other.
-        self._words = list(dict.fromkeys(_NAME.findall(text)))
+        self.text, self._words = text, list(dict.fromkeys(_NAME.findall(text)))
         numbers = {word: f"_{i}" for i, word in enumerate(self._words)}
         source = _NAME.sub(lambda match: numbers[match[0]], " ".join(text.split()))
         try:
@@ -75,6 +77,13 @@ class Expression:
             raise _too_deep() from None
         self.evaluate = self._build(tree.body, 0)
         self.names = tuple(word for word in self._words if word not in FUNCTIONS and word != "pi")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Expression, (self.text,)
+
+    def prefixed(self, prefix: str, names: Collection[str]) -> "Expression":
+        """The same formula with `prefix` before each of `names`."""
+        return Expression(_NAME.sub(lambda word: prefix * (word[0] in names) + word[0], self.text))
 
     def _build(self, node: ast.expr, depth: int) -> Evaluate:
         if depth > DEEPEST:

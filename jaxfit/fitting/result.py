@@ -34,6 +34,7 @@ class FitResult(Criteria):
     Attributes:
         model, loss: What was fitted, and how.
         names: All parameters, in the order of `covariance`.
+        shared: Those that the rows of a global fit have in common.
 
     Example:
         >>> result = jf.fit("a*x + b", [0, 1, 2, 3], [1.1, 2.9, 5.1, 6.9])
@@ -49,6 +50,7 @@ class FitResult(Criteria):
     _constant: Any  # the part of the log-likelihood that no parameter changes
     _sigma_given: bool
     _record: Record
+    shared: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         self.names = self._parameters.names
@@ -160,6 +162,13 @@ class FitResult(Criteria):
 
     def predict(self, x: Any) -> np.ndarray:
         """The model at `x`, given as for the fit. A batch's leading axes come first."""
+        return self._evaluate(self.model, x)
+
+    def components(self, x: Any) -> dict[str, np.ndarray]:
+        """The curve of each model that was added to make this one, by name, as from `predict`."""
+        return {name: self._evaluate(part, x) for name, part in self.model.components.items()}
+
+    def _evaluate(self, part: Model, x: Any) -> np.ndarray:
         layout, columns = variables(self.model, x)
         if self.model.names(layout, self.names) != self.names:
             raise ValueError("x must have the same variables as in the fit")
@@ -168,11 +177,13 @@ class FitResult(Criteria):
         else:
             inputs = [filled(source)[None] for source in columns]
         shapes = tuple(a.shape[1:] for a in inputs)
-        curve = self.model.curve(self.names, layout, shapes, np.dtype(float))
+        whole, curve = (
+            model.curve(self.names, layout, shapes, np.dtype(float)) for model in (self.model, part)
+        )
         values = np.reshape([self.params[name] for name in self.names], (len(self.names), -1))
         # A constant model still has a value at each point.
         predictor = _predictor(
-            curve.program, curve.pointwise, curve.shape or np.broadcast_shapes(*shapes)
+            curve.program, curve.pointwise, whole.shape or np.broadcast_shapes(*shapes)
         )
         inputs = [a.astype(float, copy=False) for a in inputs]
         predicted = np.array(predictor(curve.scalars, values, inputs, curve.captured), float)

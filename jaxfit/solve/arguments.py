@@ -1,8 +1,8 @@
 """The user's start, bounds and function, checked and put in one form."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,14 @@ from jax import Array
 from jaxfit.tracing.program import Traced, trace, without_jit
 from jaxfit.tracing.snapshot import UNKNOWN, Recent, snapshot
 
-_traces: Recent[Traced] = Recent(256)
+T = TypeVar("T")
+
+_traces: Recent[Any] = Recent(512)
+
+
+def recall(state: tuple[Any, ...], key: Hashable, make: Callable[[], T]) -> T:
+    """`make()`, or what it gave before for this key, if `state` proves that nothing changed."""
+    return make() if UNKNOWN in state else _traces.get((state, key), make)
 
 
 def start_and_bounds(x0: Any, bounds: tuple[Any, Any] | None) -> tuple[Any, Any]:
@@ -57,13 +64,10 @@ def traced_with(function: Callable[..., Any], x0: Any, args: Any) -> tuple[Trace
         x, args = jax.tree.unflatten(structure, [next(given) if o is None else o for o in others])
         return function(x, *args)
 
-    state = snapshot((function, others))
     # A custom pytree node may have methods that read anything.
-    if UNKNOWN in state or "CustomNode" in str(structure):
-        traced = trace(call, *arrays)
-    else:
-        key = state, structure, tuple(map(jax.typeof, arrays))
-        traced = _traces.get(key, lambda: trace(call, *arrays))
+    state = (UNKNOWN,) if "CustomNode" in str(structure) else snapshot((function, others))
+    key = structure, tuple(map(jax.typeof, arrays))
+    traced = recall(state, key, lambda: trace(call, *arrays))
     return traced, arrays[len(jax.tree.leaves(x0)) :]
 
 

@@ -1,0 +1,154 @@
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxfit as jf
+from jaxfit import models
+
+X = np.linspace(0, 6, 40)
+# Each curve from its textbook formula, with its parameters in order.
+CURVES = {
+    "constant": ({"offset": 2}, 2),
+    "polynomial": ({"c0": 2, "c1": 3}, 2 + 3 * X),
+    "exponential": ({"amplitude": 2, "rate": 0.7}, 2 * np.exp(-0.7 * X)),
+    "stretched_exponential": (
+        {"amplitude": 2, "tau": 3, "beta": 0.6},
+        2 * np.exp(-((X / 3) ** 0.6)),
+    ),
+    "power_law": ({"amplitude": 2, "exponent": 0.4}, 2 * X**0.4),
+    "gaussian": ({"amplitude": 2, "centre": 3, "sigma": 0.5}, 2 * np.exp(-2 * (X - 3) ** 2)),
+    "lorentzian": ({"amplitude": 2, "centre": 3, "hwhm": 0.5}, 0.5 / (0.25 + (X - 3) ** 2)),
+    "pseudo_voigt": (
+        {"amplitude": 2, "centre": 3, "fwhm": 2, "fraction": 0.3},
+        0.6 / (1 + (X - 3) ** 2) + 1.4 * 0.5 ** ((X - 3) ** 2),
+    ),
+    "gaussian_2d": (
+        {"amplitude": 2, "centre_x": 3, "sigma_x": 0.5, "centre_y": 1, "sigma_y": 2},
+        2 * np.exp(-2 * (X - 3) ** 2 - (X / 2 - 1) ** 2 / 8),
+    ),
+    "sine": ({"amplitude": 2, "frequency": 0.5, "phase": 1}, 2 * np.sin(np.pi * X + 1)),
+    "damped_sine": (
+        {"amplitude": 2, "frequency": 0.5, "phase": 1, "rate": 0.2},
+        2 * np.sin(np.pi * X + 1) * np.exp(-0.2 * X),
+    ),
+    "logistic": ({"amplitude": 2, "rate": 4, "centre": 3}, 2 / (1 + np.exp(12 - 4 * X))),
+    "hill": ({"amplitude": 2, "n": 0.7, "k": 3}, 2 * X**0.7 / (3**0.7 + X**0.7)),
+    "michaelis_menten": ({"vmax": 2, "km": 3}, 2 * X / (3 + X)),
+}
+
+
+def coordinates(name, x):
+    return (x, x / 2) if name == "gaussian_2d" else x
+
+
+def background(x, level, *, tilt):
+    return level + tilt * x
+
+
+@pytest.mark.parametrize("name", models.LIBRARY)
+def test_each_curve_is_its_formula_and_is_finite_everywhere(name):
+    values, expected = CURVES[name]
+    model = models.LIBRARY[name](prefix="p_")
+    assert model.parameters == tuple(f"p_{key}" for key in values)
+    x = coordinates(name, np.append(X, [1e-60, 1e6, 1e60]))
+
+    def curve(p):
+        return model(x, *p) + np.zeros(43)
+
+    p = np.array(list(values.values()), float)
+    found, *slopes = jax.jit(lambda p: (curve(p), jax.jacfwd(curve)(p), jax.jacrev(curve)(p)))(p)
+    np.testing.assert_allclose(found[:40], expected, rtol=1e-12, atol=1e-14)
+    assert np.isfinite(found).all() and np.isfinite(slopes).all()
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", models.LIBRARY)
+def test_each_curve_is_recovered(name):
+    values, y = CURVES[name]
+    start = [1.05 * value for value in values.values()]
+    result = jf.fit(models.LIBRARY[name](), coordinates(name, X), y + 0 * X, start)
+    assert result.params == pytest.approx(values, rel=1e-7)
+
+
+def test_a_falling_hill_curve_starts_at_its_amplitude():
+    np.testing.assert_allclose(models.hill()([0, 3, 1e30], 2, -40, 3), [2, 1, 0])
+
+
+def test_the_components_of_a_fit_are_its_parts():
+    model = models.gaussian("a_") + models.exponential() * "1 + b*x" + background
+    truth = 2 * np.exp(-2 * (X - 3) ** 2), 3 * np.exp(-2 * X) * (1 + X), 0.5 + 0.1 * X
+    start = {"a_amplitude": 1, "a_centre": 3.1, "a_sigma": 0.6, "amplitude": 2, "level": 0}
+    result = jf.fit(model, X, sum(truth), start | {"tilt": 0}, fixed={"rate": 2, "b": 1})
+    parts = result.components(X)
+    assert list(parts) == ["a_gaussian", "exponential*(1 + b*x)", "background"]
+    np.testing.assert_allclose(list(parts.values()), truth, atol=1e-8)
+    np.testing.assert_allclose(pickle.loads(pickle.dumps(result)).predict(X), sum(truth))
+
+
+def test_the_components_of_a_batch_have_its_shape():
+    heights, x = np.array([[1.0, 2.0, 3.0]]), (X, X / 2)
+    values, spot = CURVES["gaussian_2d"]
+    shape = {name: value for name, value in values.items() if name != "amplitude"}
+    y = heights[..., None] * spot + 5
+    result = jf.fit_batch(models.gaussian_2d() + models.constant(), x, y, fixed=shape)
+    parts = result.components(x)
+    np.testing.assert_allclose(parts["constant"], np.full((1, 3, 40), 5.0))
+    np.testing.assert_allclose(parts["gaussian_2d"], y - 5, atol=1e-9)
+
+
+def test_sums_and_products_keep_their_grouping():
+    line, decay = jf.Model("a + b*x"), jf.Model(lambda x, k=2.0: jnp.exp(-k * x), prefix="d_")
+    model = 2 * (line + "c*x^2") * decay + 1
+    expected = 2 * (1 + 2 * X + 3 * X**2) * np.exp(-2 * X) + 1
+    np.testing.assert_allclose(model(X, 1, 2, c=3), expected)
+    assert model.defaults == {"d_k": 2.0}
+    assert not (line * decay).components and not line.components
+    written = (line + "c") * models.sine() + models.polynomial(2)
+    values = np.arange(1.0, 10)
+    np.testing.assert_allclose(jf.Model(str(written))(X, *values), written(X, *values))
+
+
+def test_parts_are_named_apart():
+    peaks = sum(jf.Model(lambda x, a: a * x, prefix=f"p{i}_") for i in range(2))
+    assert list(peaks.components) == ["p0_<lambda>", "p1_<lambda>"]
+    model = jf.Model(peaks, name="peaks") + (lambda x, b: b) + (lambda x, c: c)
+    assert list(model.components) == ["peaks", "<lambda>", "<lambda> (2)"]
+    assert jf.Model(model, prefix="q_").parameters == ("q_p0_a", "q_p1_a", "q_b", "q_c")
+
+
+def test_a_function_in_a_sum_is_read_afresh():
+    scale = np.ones(1)
+    model = models.constant() + (lambda x, a: a * scale[0] * x)
+    for scale[0] in 1.0, 4.0:
+        assert jf.fit(model, X, 8 * X + 1).params["a"] == pytest.approx(8 / scale[0])
+
+
+def test_a_common_variable_is_no_clash():
+    model = jf.Model("a*t") + "b*t^2"
+    assert model.names(("t",), None) == ("a", "b")
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: models.gaussian() + models.lorentzian(), "amplitude, centre: give each a prefix"),
+        (lambda: jf.Model(background) * background, "level, tilt: give each a prefix"),
+        (lambda: models.constant() + models.constant(), "offset: give each a prefix"),
+        (lambda: jf.fit(jf.Model("a*t") + "a*t^2", {"t": X}, X), "has a: give each a prefix"),
+        (lambda: jf.fit(models.gaussian_2d(), X, X), "takes x and y"),
+        (lambda: jf.fit(models.sine() + "a*t", {"t": X}, X), "sine takes x"),
+        (lambda: models.gaussian("1"), "prefix must be"),
+        (lambda: models.gaussian("a+"), "prefix must be"),
+        (lambda: models.polynomial(-1), "degree must be"),
+        (lambda: models.polynomial(10**9), "degree must be"),
+        (lambda: models.sine() + (lambda x, *p: x), "cannot be combined"),
+        (lambda: models.sine() + None, "not NoneType"),
+        (lambda: models.sine()(X, 1, 2, 3, phase=3), "one value for each"),
+    ],
+)
+def test_refusals(build, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        build()
