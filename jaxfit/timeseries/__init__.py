@@ -1,0 +1,8 @@
+"""ARIMA models and system identification in pure JAX. `docs/timeseries.md` is the manual."""
+
+from jaxfit.timeseries.identification import Identified, identify
+from jaxfit.timeseries.orders import OrderChoice, arima, select_order
+from jaxfit.timeseries.result import Arima
+from jaxfit.timeseries.simulation import simulate
+
+__all__ = ["Arima", "Identified", "OrderChoice", "arima", "identify", "select_order", "simulate"]

@@ -1,0 +1,175 @@
+"""Maximising the likelihood, as a sum of squares, from several starts side by side.
+
+With e the standardised prediction errors and F their variances, the likelihood at the best
+mean and σ² falls as ‖e·(ΠF)^(1/2n)‖² rises. The unknowns are the inverse hyperbolic tangents of
+the partial autocorrelations of both polynomials, so every trial is stationary and invertible.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.flatten_util import ravel_pytree
+
+from jaxfit.drivers.compile import _one_kernel, on_cpu
+from jaxfit.drivers.tiles import run_tiled
+from jaxfit.linalg import Gram, total
+from jaxfit.solvers.descent import DescentState
+from jaxfit.solvers.levenberg_marquardt import LevenbergMarquardt
+from jaxfit.solvers.protocol import solver_class
+from jaxfit.solvers.residuals import Residuals
+from jaxfit.status import Status
+from jaxfit.timeseries.kalman import Series, begin, levinson, standardised
+
+# The solver is wary of steps across zero, which is nothing special here, so zero is moved away.
+_ORIGIN = 32.0
+
+
+def fused(function: Callable[..., Any], *args: Any) -> Any:
+    """`function(*args)` as one kernel: launching each step of a filter costs more than the step."""
+    if not on_cpu():
+        return function(*args)
+    unravels = []
+
+    def flat(*args: Any) -> Array:
+        answer, unravel = ravel_pytree(function(*args))
+        unravels.append(unravel)
+        return answer
+
+    answer = _one_kernel(flat)(*args)
+    return unravels[0](answer)
+
+
+def moving_average(angles: Array) -> Array:
+    return levinson(jnp.tanh(angles))[0][1:] if len(angles) else angles
+
+
+def starts(p: int, q: int) -> np.ndarray:
+    """Rows of angles. Rival maxima differ in where an AR root nearly cancels an MA root."""
+    pairs = [([0.3], []), ([-0.3], [])] if not q else [([], [])]
+    if q:
+        pairs += [([s * 0.9], [s * 0.8]) for s in (1, -1)]
+        pairs += [([s * 0.9], [s * 0.98]) for s in (1, -1)]
+    if q > 1:
+        cosines = np.cos(np.pi * (np.arange(8) + 0.5) / 8)
+        pairs += [([c, -0.8], [c, -0.9]) for c in cosines]
+    rows = [[*(ar + [0] * p)[:p], *(ma + [0] * q)[:q]] for ar, ma in pairs]
+    return np.arctanh(rows)
+
+
+def _products(p: int, x: Array, series: Series) -> tuple[Array, Array]:
+    """Sums over time: of products among the slopes of e and e itself, and likewise of log F."""
+    size, lanes = x.shape
+
+    def with_slopes(function: Callable[..., Any], point: Any, directions: Any) -> Any:
+        along = functools.partial(jax.jvp, function, point)
+        return jax.vmap(along, out_axes=(None, 0))(directions)
+
+    def step(carry: Any, sample: Any) -> tuple[Any, None]:
+        belief, belief_dot, products, logs = carry
+        (belief, terms), (belief_dot, terms_dot) = with_slopes(
+            lambda *a: standardised(*a, *sample), (system, belief), (system_dot, belief_dot)
+        )
+        errors, log = jax.tree.map(lambda a, b: jnp.concatenate([a, b[None]]), terms_dot, terms)
+        errors = lax.optimization_barrier(errors)
+        return (belief, belief_dot, products + errors[:, :, None, None] * errors, logs + log), None
+
+    axes = jnp.broadcast_to(jnp.eye(size, dtype=x.dtype)[..., None], (size, size, lanes))
+    (system, belief), (system_dot, belief_dot) = with_slopes(
+        lambda x: begin(x[:p], moving_average(x[p:]), series), (x,), (axes,)
+    )
+    products = jnp.zeros((size + 1, series.columns.shape[1]) * 2 + (lanes,), x.dtype)
+    carry = belief, belief_dot, products, products[:, 0, 0, 0]
+    return lax.scan(step, carry, series[:2])[0][2:]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Likelihood(Residuals):
+    """A tile of series, whose normal equations are summed inside the filter."""
+
+    series: Series
+    p: int
+    last: DescentState | None = None
+
+    def linearise(self, x: Array, careful: bool) -> Gram:
+        square = fused(self._square, x - _ORIGIN, self.series, self.count)
+        return Gram.scale(square if self.last is None else self._secant(square, self.last))
+
+    def _square(self, x: Array, series: Series, count: Array) -> Array:
+        products, logs = _products(self.p, x, series)
+        if products.shape[1] == 2:  # take out the best constant, and its column from the slopes
+            weight = products[-1, 1, -1, 1]
+            mean = products[-1, 0, -1, 1] / weight
+            products = products[:, 0] - mean * products[:, 1]
+            overlap = products[:, -1, 1]
+            square = products[:, :, 0] - mean * products[:, :, 1]
+            square -= overlap[:, None] * overlap / weight
+        else:
+            square = products[:, 0, :, 0]
+        rates = jnp.concatenate([logs[:-1], jnp.zeros_like(logs[:1])]) / (2 * count)
+        square += rates[:, None] * square[-1]
+        square += rates * square[:, -1:]
+        return square * jnp.exp(logs[-1] / count)
+
+    def _secant(self, square: Array, last: DescentState) -> Array:
+        """Once progress is slow, replace JᵀJ by a BFGS update (Fletcher and Xu's hybrid).
+
+        These residuals are never small, so JᵀJ alone converges linearly, and crawls near a root.
+        """
+        old = last.model.matrix * last.model.norms * last.model.norms[:, None]
+        step, change = last.trial - last.x, square[-1, :-1] - old[-1, :-1]
+        expected = total(old[:-1, :-1] * step[:, None])
+        curvature, assumed = total(step * change), total(step * expected)
+        # Powell's damping keeps the matrix positive definite.
+        share = jnp.where(curvature < 0.2 * assumed, 0.8 * assumed / (assumed - curvature), 1)
+        change = share * change + (1 - share) * expected
+        updated = old[:-1, :-1] - expected * expected[:, None] / assumed
+        updated += change * change[:, None] / total(step * change)
+        slow = (self.count * (old[-1, -1] / square[-1, -1] - 1) < SLOW) & (assumed > 0)
+        block = jnp.where(slow, updated, square[:-1, :-1])
+        return lax.dynamic_update_slice(square, block, (0, 0, 0))
+
+
+SLOW = 1.0
+
+
+@solver_class
+class _Hybrid(LevenbergMarquardt):
+    def step(self, problem: Any, state: DescentState) -> DescentState:
+        return super().step(dataclasses.replace(problem, last=state), state)
+
+
+def search(series: Series, points: Array, free: Array, count: Array, p: int) -> tuple[Array, Array]:
+    """The best angles and their status, for each of the first `count` rows of the arguments."""
+    dtype, (capacity, size) = series.columns.dtype, free.shape
+    tries = starts(p, size - p)
+    width = -0.4 * float(np.log(jnp.finfo(dtype).eps))
+    solver = _Hybrid(tolerance=1e-4, max_steps=500, damping=0.01, careful=False)
+
+    def tile_of(_: Any, tasks: Array) -> _Likelihood:
+        rows = tasks // len(tries)
+        tile, used, moving = jax.tree.map(
+            lambda a: jnp.moveaxis(a[rows], 0, -1), (series, points, free)
+        )
+        bounds = _ORIGIN - width * moving.astype(dtype), _ORIGIN + width * moving.astype(dtype)
+        return _Likelihood(jnp.asarray, used, bounds, series=tile, p=p)
+
+    def keep(_: Any, state: DescentState) -> Array:
+        return jnp.vstack([state.x, state.model.norms[-1], state.status.astype(dtype)])
+
+    first = jnp.tile(jnp.asarray(_ORIGIN + tries, dtype), (capacity, 1))
+    lanes = (8 if size <= 4 else min(8, len(tries))) if on_cpu() else len(first)
+    tasks = count * len(tries)
+    ends = run_tiled(solver, jnp.asarray, first, tasks, lanes, keep, size + 2, tile_of)
+    ends = ends.reshape(capacity, len(tries), -1)
+    # Ill-conditioned means stationary, with roots that cancel: the standard errors will say so.
+    status = jnp.where(ends[..., -1] == Status.ILL_CONDITIONED, Status.CONVERGED, ends[..., -1])
+    # A search that did not finish wins, and so fails the fit, if it found a higher likelihood.
+    cost = points[:, None] * jnp.log(ends[..., -2]) + 1e-4 * (status != Status.CONVERGED)
+    best = jnp.arange(capacity), jnp.argmin(jnp.where(jnp.isnan(cost), jnp.inf, cost), 1)
+    return ends[best][:, :-2] - _ORIGIN, status[best].astype(jnp.int32)
