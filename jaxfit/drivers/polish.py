@@ -41,4 +41,8 @@ def polished(solver: Solver, problem: Any, state: Any, wanted: Array | bool = Tr
         status = jnp.where(later.status == Status.MAX_STEPS, np.int32(Status.STALLED), later.status)
         later = End(later.x, jnp.fmin(later.value, end.value), status)
         end = jax.tree.map(lambda a, b, needed=needed: jnp.where(needed, a, b), later, end)
+    # A solver whose path is the point of using it may keep its own end, and take only the status.
+    if (stands := getattr(solver, "stands", None)) is not None:
+        kept = stands(state, end.x)
+        end = End(jnp.where(kept, state.x, end.x), jnp.where(kept, state.value, end.value), end[2])
     return end

@@ -23,6 +23,7 @@ from jaxfit.status import Status
 
 _MOST_EVALUATIONS = 200
 _STALLED = 20  # steps without progress
+_CONFIRMED = 1e-9  # the relative tolerance of Newton's test
 
 
 class _Point(NamedTuple):
@@ -55,6 +56,7 @@ class SteepestDescent(Minimiser):
             or be lost in rounding.
         max_steps: The most line searches.
         polish: Short steps may only mean a narrow valley, so this decides the status.
+            It moves the last point only if that was short of the minimum.
 
     Example:
         >>> solver, start = jf.solvers.SteepestDescent(), jnp.array([3.0, 2.0])
@@ -95,6 +97,11 @@ class SteepestDescent(Minimiser):
         return SteepestState(
             x, value, steps, status, extent, found.gradient, found.distance, least, idle
         )
+
+    def stands(self, state: SteepestState, polished: Array) -> Array:
+        """Whether the polish only confirmed the last point. Moving it would bend the last step."""
+        room = _CONFIRMED * jnp.abs(state.x) + epsilon(state.x) ** 0.75 * state.extent
+        return jnp.all(jnp.abs(polished - state.x) <= room)
 
 
 def _first_minimum(problem: Objective, state: SteepestState, direction: Array) -> _Point:

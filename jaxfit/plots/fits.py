@@ -1,0 +1,187 @@
+"""A fit with its residuals, and the parameter maps of a batch."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import matplotlib as mpl
+import numpy as np
+from matplotlib.axes import Axes
+
+from jaxfit.fitting.data import filled, variables
+from jaxfit.fitting.model import broadcasts
+from jaxfit.fitting.result import FitResult
+from jaxfit.plots.axes import PLAIN, entry, finish, ink, scale, subplots
+
+_MANY = 500  # points, beyond which markers shrink and lose their error bars
+_GRID = 512
+
+
+def result(result: FitResult, *args: Any, **options: Any) -> Any:
+    """What `result.plot()` draws: `fit` for one curve, and `maps` for a batch."""
+    return (maps if np.ndim(result.success) else fit)(result, *args, **options)
+
+
+def fit(
+    result: FitResult,
+    ax: Axes | None = None,
+    residual_ax: Axes | None = None,
+    *,
+    level: float | None = None,
+    kind: str = "confidence",
+    xlabel: str | None = None,
+    ylabel: str = "y",
+) -> Axes:
+    """The data, the fitted curve with its band and its parts, and the residuals below.
+
+    A model of several variables is drawn as measured against fitted values. Points that were
+    left out of the fit are not drawn. Returns `ax`, whose `figure` can be saved.
+
+    Args:
+        ax, residual_ax: By default a new figure with both. With only `ax`, no residuals.
+        level, kind: Of the band, as in `FitResult.band`. A level of None draws none.
+    """
+    if np.ndim(result.success):
+        raise ValueError("this result is a batch: use plots.maps, or fit one row")
+    if ax is None:
+        ax, residual_ax = subplots(2, 1, sharex=True, height_ratios=(3, 1))
+    data = result.data
+    used, fitted = data.used, np.broadcast_to(result.predict(data.x), data.y.shape)
+    y = np.ma.getdata(data.y)[used]
+    name, along, smooth = _abscissa(result, fitted)
+    x = np.broadcast_to(along, used.shape)[used]
+    style: dict[str, Any] = {"color": ink(), "linestyle": "", "marker": "o", "markersize": 3.5}
+    if y.size > _MANY:
+        style.update(marker=".", markersize=2, markeredgewidth=0, alpha=0.5, rasterized=True)
+    sigma = None if data.sigma is None else np.broadcast_to(data.sigma, used.shape)[used]
+    ax.errorbar(x, y, sigma if y.size <= _MANY else None, elinewidth=0.7, label="data", **style)
+    ax.set_xscale(scale(x))
+
+    if along is fitted:
+        ax.plot([x.min(), x.max()], [x.min(), x.max()], label="measured = fitted", zorder=3)
+    elif smooth:
+        # Half of the grid follows the data, which may crowd around a narrow feature.
+        steps = np.linspace(0, 1, _GRID // 2)
+        grid = np.sort(np.r_[np.quantile(x, steps), x.min() + steps * np.ptp(x)])
+        _curve(result, ax, _replaced(data.x, grid), grid, level, kind)
+    else:
+        _curve(result, ax, data.x, along, level, kind)
+    if not result.success:
+        ax.set_title(f"Not converged: {result.status.name}", **PLAIN)
+
+    xlabel = name if xlabel is None else xlabel
+    if residual_ax is not None:
+        label, factor = "residual", np.ones(())
+        if sigma is not None:
+            label, factor = "residual / σ", 1 / sigma
+        elif data.weights is not None:
+            label = "weighted residual"
+            factor = np.sqrt(np.broadcast_to(data.weights, used.shape)[used])
+        elif result.loss == "poisson":
+            label, factor = "residual / √fit", np.where(fitted > 0, fitted, 1)[used] ** -0.5
+        residual_ax.axhline(0, color=ink(), linewidth=0.7)
+        residual_ax.plot(x, (y - fitted[used]) * factor, **style)
+        residual_ax.set_xscale(ax.get_xscale())
+        finish(residual_ax, xlabel, label)
+        xlabel = "" if ax.get_shared_x_axes().joined(ax, residual_ax) else xlabel
+    finish(ax, xlabel, ylabel)
+    if y.size > 20 * _MANY and (legend := ax.get_legend()):
+        legend.set_loc("upper right")  # the search for an empty corner visits every point
+    return ax
+
+
+def _abscissa(result: FitResult, fitted: np.ndarray) -> tuple[str, np.ndarray, bool]:
+    """What to draw y against, and whether the model has values between the points."""
+    layout, columns = variables(result.model, result.data.x)
+    varying = [i for i, column in enumerate(columns) if column.values.size > 1]
+    if len(varying) != 1 or not broadcasts(columns[varying[0]].values.shape, fitted.shape):
+        return "fitted value", fitted, False
+    column, shapes = columns[varying[0]], tuple(column.values.shape for column in columns)
+    curve = result.model.curve(result.names, layout, shapes, np.dtype(float))
+    smooth = curve.pointwise and all(array.size == 1 for array in curve.captured)
+    name = layout[varying[0]] if isinstance(layout, tuple) else column.name
+    return name, filled(column).astype(float), smooth
+
+
+def _replaced(x: Any, grid: np.ndarray) -> Any:
+    """`x`, with `grid` for the variable that varies."""
+    if isinstance(x, dict):
+        return {name: _replaced(values, grid) for name, values in x.items()}
+    if isinstance(x, tuple):
+        return tuple(_replaced(values, grid) for values in x)
+    return grid if x.size > 1 else x.reshape(())
+
+
+def _curve(
+    result: FitResult, ax: Axes, x: Any, along: np.ndarray, level: float | None, kind: str
+) -> None:
+    values = result.predict(x)
+    along = np.atleast_2d(np.broadcast_to(along, np.broadcast_shapes(along.shape, values.shape)))
+    # Several outputs of one variable are separate lines, along the axis on which it varies.
+    axis = int(np.argmax([np.count_nonzero(np.diff(along, axis=i)) for i in range(along.ndim)]))
+    order = np.argsort(along, axis)
+
+    def joined(a: Any) -> np.ndarray:
+        lines = np.take_along_axis(np.broadcast_to(a, along.shape), order, axis).swapaxes(axis, -1)
+        return np.insert(lines, lines.shape[-1], np.nan, -1).ravel()
+
+    grid = joined(along)
+    (line,) = ax.plot(grid, joined(values), label="fit", zorder=3)
+    errors = np.array(list(result.stderr.values()))
+    if level is not None and result.success and np.any(errors > 0) and not np.isinf(errors).any():
+        low, high = map(joined, result.band(x, level=level, kind=kind))
+        label = f"{100 * level:g}% {kind} band"
+        ax.fill_between(grid, low, high, color=line.get_color(), alpha=0.25, lw=0, label=label)
+    for name, part in result.components(x).items():
+        ax.plot(grid, joined(part), "--", linewidth=1, label=entry(name))
+
+
+def maps(
+    result: FitResult, axes: Sequence[Axes] | None = None, *, names: Sequence[str] | None = None
+) -> np.ndarray:
+    """One panel for each parameter of a batch. Returns an array of their axes.
+
+    A row of fits gives estimates with standard errors, a grid of fits gives images in which
+    failures are grey, and more axes give histograms.
+
+    Args:
+        names: The parameters to draw; by default all that are not fixed.
+    """
+    if not np.ndim(result.success):
+        raise ValueError("this result is one fit, not a batch: use plots.fit")
+    names = [n for n in result.names if n not in result.fixed] if names is None else list(names)
+    if not names or set(names) - set(result.names):
+        raise ValueError(f"names must be some of {', '.join(result.names)}, not {names}")
+    if axes is None:
+        rows = math.ceil(len(names) / 3)
+        columns = math.ceil(len(names) / rows)
+        panels = subplots(rows, columns, figsize=(3.8 * columns, 3 * rows), squeeze=False).ravel()
+        for spare in panels[len(names) :]:
+            spare.remove()
+        panels = panels[: len(names)]
+    elif (panels := np.ravel(np.array(axes))).size != len(names):
+        raise ValueError(f"axes has {panels.size} panels for {len(names)} parameters")
+    for ax, name in zip(panels, names, strict=True):
+        _map(ax, name, result.params[name], result.stderr[name])
+    return panels
+
+
+def _map(ax: Axes, name: str, values: np.ndarray, errors: np.ndarray) -> None:
+    found = values[np.isfinite(values)]
+    if values.ndim == 1:
+        bars = np.where(np.isfinite(errors), errors, np.nan) if values.size <= _MANY else None
+        ax.errorbar(np.arange(values.size), values, bars, fmt=".", elinewidth=0.7)
+        finish(ax, "fit", name)
+    elif values.ndim == 2:
+        # A few wild pixels must not take the whole range of colours.
+        low, high = np.quantile(found, [0.01, 0.99], method="nearest") if found.size else (0, 1)
+        colours = mpl.colormaps[mpl.rcParams["image.cmap"]].with_extremes(bad="0.75")
+        aspect: Any = "equal" if max(values.shape) <= 4 * min(values.shape) else "auto"
+        image = ax.imshow(values, colours, vmin=low, vmax=high, aspect=aspect)
+        beyond = (found < low).any() + 2 * (found > high).any()
+        ax.figure.colorbar(image, ax=ax, extend=("neither", "min", "max", "both")[beyond])
+        finish(ax, "column", "row").set_title(name, **PLAIN)
+    else:
+        margin = 1e-9 * np.abs(found).max(initial=0)  # rounding alone cannot be cut into bins
+        ax.hist(found, 50, (found.min() - margin, found.max() + margin) if found.size else None)
+        finish(ax, name, "fits")

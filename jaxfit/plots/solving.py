@@ -1,0 +1,114 @@
+"""Iterations: paths on contours, convergence and cobwebs."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from matplotlib.axes import Axes
+
+from jaxfit.plots.axes import entry, finish, ink, or_new, shaped
+from jaxfit.solve import Solution
+
+Solutions = Solution | Mapping[str, Solution]
+_MARKERS = "os^Dv<>"
+
+
+def path(
+    objective: Callable[..., Any],
+    solutions: Solutions,
+    ax: Axes | None = None,
+    *,
+    args: tuple[Any, ...] = (),
+    limits: Any = None,
+) -> Axes:
+    """The paths of solves in two parameters, on the contours of objective(x, *args).
+
+    The axes are equal, so right angles look right. A ring marks each start.
+
+    Args:
+        solutions: One made with `history=True`, or several by name.
+        limits: `((left, right), (bottom, top))`; by default a square around the paths.
+    """
+    paths = {n: shaped("the path", h.x, "steps", 2) for n, h in _histories(solutions).items()}
+    if limits is None:
+        points = np.concatenate(list(paths.values()))
+        low, high = np.nanmin(points, 0), np.nanmax(points, 0)
+        limits = (low + high)[:, None] / 2 + np.array([-0.7, 0.7]) * (max(high - low) or 1)
+    across, up = (np.linspace(*ends, 150) for ends in shaped("limits", limits, 2, 2))
+    grid = np.stack(np.meshgrid(across, up), -1)
+    heights = jax.jit(jax.vmap(jax.vmap(lambda x: objective(x, *args))))(grid)
+    heights = np.ma.masked_invalid(np.reshape(heights, grid.shape[:2]))
+    # Levels that enclose growing areas are evenly spread, however steep the objective is.
+    levels = np.unique(np.quantile(heights.compressed(), np.linspace(0.04, 0.96, 13) ** 2))
+    ax = or_new(ax)
+    ax.contour(
+        across, up, heights, levels, colors=[ink()], alpha=0.3, linewidths=0.6, linestyles="-"
+    )
+    for i, (name, points) in enumerate(paths.items()):
+        (line,) = ax.plot(*points.T, marker=_MARKERS[i % len(_MARKERS)], markersize=3, label=name)
+        ax.plot(*points[0], "o", color=line.get_color(), fillstyle="none", markersize=8)
+    ax.set(xlim=across[[0, -1]], ylim=up[[0, -1]], aspect="equal")
+    return finish(ax, "x₁", "x₂")
+
+
+def convergence(solutions: Solutions, ax: Axes | None = None, *, least: Any = None) -> Axes:
+    """How far the objective is above `least` at each step, on a logarithmic scale.
+
+    Args:
+        solutions: One made with `history=True`, or several by name.
+        least: The true minimum; by default the lowest value reached. Steps at it are not drawn.
+    """
+    values = {name: history.value for name, history in _histories(solutions).items()}
+    least = np.nanmin(np.concatenate(list(values.values()))) if least is None else float(least)
+    ax = or_new(ax)
+    ax.set_yscale("log")
+    for i, (name, value) in enumerate(values.items()):
+        excess = np.where(value > least, value - least, np.nan)
+        ax.plot(excess, marker=_MARKERS[i % len(_MARKERS)], markersize=3, label=name)
+    ax.locator_params("x", integer=True)
+    return finish(ax, "step", "objective − least value")
+
+
+def _histories(solutions: Solutions) -> dict[str, Any]:
+    """Each history up to its last step, with the parameters flattened into columns."""
+    histories = {}
+    for name, solution in (
+        solutions if isinstance(solutions, Mapping) else {"": solutions}
+    ).items():
+        if solution.history is None or np.ndim(solution.steps):
+            raise ValueError("each solution must be one solve, made with history=True")
+        rows = int(solution.steps) + 1
+        *leaves, value = (np.asarray(a)[:rows] for a in jax.tree.leaves(solution.history))
+        x = np.hstack([leaf.reshape(rows, -1) for leaf in leaves])
+        histories[entry(name)] = solution.history._replace(x=x, value=value)
+    return histories
+
+
+def cobweb(
+    function: Callable[[Any], Any],
+    start: float,
+    steps: int = 20,
+    ax: Axes | None = None,
+    *,
+    limits: tuple[float, float] | None = None,
+) -> Axes:
+    """The iteration x ← function(x), as a staircase between the function and the diagonal.
+
+    Args:
+        function: Acts on each element of an array.
+        limits: Of both axes; by default a little more than the range of the iterates.
+    """
+    orbit = [float(start)]
+    for _ in range(steps):
+        orbit.append(float(function(np.float64(orbit[-1]))))
+    if limits is None:
+        margin = 0.15 * (np.nanmax(orbit) - np.nanmin(orbit)) or 1.0
+        limits = np.nanmin(orbit) - margin, np.nanmax(orbit) + margin
+    grid, corners = np.linspace(*limits, 200), np.repeat(orbit, 2)
+    ax = or_new(ax)
+    ax.plot(grid, function(grid), label="map")
+    ax.plot(limits, limits, color=ink(), linewidth=0.7)
+    ax.plot(corners[:-1], corners[1:], linewidth=0.9, marker="o", markevery=[0], label="iterates")
+    ax.set(xlim=limits, ylim=limits, aspect="equal")
+    return finish(ax, "x", "next x")

@@ -1,0 +1,169 @@
+import io
+
+import jax.numpy as jnp
+import matplotlib as mpl
+import numpy as np
+import pytest
+from matplotlib import pyplot
+from matplotlib.figure import Figure
+
+import jaxfit as jf
+from jaxfit import plots
+
+X = np.linspace(0, 4, 20)
+Y = 3 * np.exp(-0.5 * X) + np.random.default_rng(0).normal(0, 0.05, 20)
+DECAY, START = "a*exp(-k*x)", {"a": 2.0, "k": 1.0}
+HOSTILE = r"_cost in $ \frac{ and $"  # mathtext cannot parse it, and legends hide it
+
+
+@pytest.fixture(autouse=True)
+def style_is_left_alone():
+    mpl.use("Agg")
+    before = dict(mpl.rcParams)
+    yield
+    pyplot.close("all")
+    assert dict(mpl.rcParams) == before
+
+
+@pytest.fixture
+def ax():
+    return Figure().subplots()
+
+
+@pytest.fixture(scope="module")
+def descent():
+    solver = jf.solvers.SteepestDescent(max_steps=100)
+    return jf.minimize(bowl, np.array([3.0, 2.0]), (3.0,), solver=solver, history=True)
+
+
+def bowl(x, steepness):
+    return x[0] ** 2 + steepness * x[1] ** 2
+
+
+def line(ax, label):
+    (found,) = [each for each in ax.lines if each.get_label() == label]
+    points = found.get_xydata()
+    return points[~np.isnan(points).any(1)].T
+
+
+def legend(ax):
+    return [text.get_text().strip() for text in ax.get_legend().get_texts()]
+
+
+def test_a_fit_shows_the_used_points_a_smooth_curve_and_scaled_residuals():
+    sigma, kept = np.linspace(0.04, 0.06, 20), np.arange(20) != 7
+    result = jf.fit(DECAY, X, np.ma.array(Y, mask=~kept), START, sigma=sigma)
+    top = result.plot()
+    (a, k), bottom = result.params.values(), top.figure.axes[1]
+    np.testing.assert_array_equal(top.lines[0].get_xydata().T, [X[kept], Y[kept]])
+    grid, curve = line(top, "fit")
+    assert len(grid) > 200 and (grid[0], grid[-1]) == (0, 4)
+    np.testing.assert_allclose(curve, a * np.exp(-k * grid))
+    scaled = (Y - a * np.exp(-k * X)) / sigma
+    np.testing.assert_allclose(bottom.lines[-1].get_ydata(), scaled[kept])
+    assert (bottom.get_xlabel(), bottom.get_ylabel()) == ("x", "residual / σ")
+
+
+def test_given_axes_are_returned_and_no_figure_is_opened(ax):
+    assert jf.fit(DECAY, X, Y, START).plot(ax=ax) is ax
+    assert ax.figure.axes == [ax] and not pyplot.get_fignums()
+
+
+def test_a_model_of_all_of_x_is_drawn_only_at_the_data(ax):
+    x = X[::-1]
+    result = jf.fit(lambda x, a: a * jnp.cumsum(x), x, Y, [1.0])
+    expected = result.params["a"] * np.cumsum(x)[::-1]
+    np.testing.assert_allclose(line(result.plot(ax), "fit"), [X, expected])
+
+
+def test_several_variables_give_measured_against_fitted(ax):
+    result = jf.fit("a*u*v", {"u": X, "v": X[::-1]}, Y, [1.0])
+    result.plot(ax)
+    np.testing.assert_allclose(ax.lines[0].get_xydata().T, [result.params["a"] * X * X[::-1], Y])
+    assert ax.get_xlabel() == "fitted value"
+
+
+def test_maps_hold_each_parameter_with_failures_masked():
+    rates = np.linspace(0.3, 1.5, 12).reshape(3, 4)
+    y = 3 * np.exp(-rates[..., None] * X)
+    y[1, 2, 0] = np.nan
+    with pytest.warns(jf.FitWarning):
+        result = jf.fit_batch(DECAY, X, y, START)
+    panels = result.plot()
+    assert [panel.get_title() for panel in panels] == ["a", "k"]
+    image = panels[1].images[0].get_array()
+    np.testing.assert_array_equal(np.argwhere(image.mask), [[1, 2]])
+    np.testing.assert_allclose(image.compressed(), rates[~image.mask], 1e-6)
+    (row,) = jf.fit_batch(DECAY, X, y[0], START).plot(names=["k"])
+    np.testing.assert_allclose(row.lines[0].get_ydata().astype(float), rates[0], 1e-6)
+    cube = jf.fit_batch(DECAY, X, y[::2].reshape(2, 2, 2, 20), START).plot()
+    assert sum(bar.get_height() for bar in cube[1].patches) == 8
+    with pytest.raises(ValueError, match="1 panels for 2 parameters"):
+        result.plot([row])
+    with pytest.raises(ValueError, match="some of a, k"):
+        result.plot(names=["b"])
+
+
+def test_every_step_of_steepest_descent_is_drawn_at_right_angles(ax, descent):
+    assert plots.path(bowl, {"path": descent}, ax, args=(3.0,)) is ax and ax.get_aspect() == 1
+    moves = np.diff(line(ax, "path")).T
+    moves /= np.linalg.norm(moves, axis=1, keepdims=True)
+    assert len(moves) == descent.steps and abs(np.sum(moves[1:] * moves[:-1], 1)).max() < 1e-10
+    (contours,) = ax.collections
+    heights = bowl(contours.get_paths()[5].vertices.T, 3.0)
+    np.testing.assert_allclose(heights, contours.levels[5], 0.01)
+
+
+def test_convergence_is_measured_from_the_least_value(ax, descent):
+    plots.convergence({"path": descent}, ax, least=-1)
+    np.testing.assert_allclose(line(ax, "path")[1, :2], [22, 1 + 21 - 180**2 / (4 * 468)])
+    assert ax.get_yscale() == "log"
+
+
+def test_a_cobweb_alternates_between_the_map_and_the_diagonal(ax):
+    corners = line(plots.cobweb(lambda x: x / 2, 8, 2, ax), "iterates")
+    np.testing.assert_array_equal(corners, [[8, 8, 4, 4, 2], [8, 4, 4, 2, 2]])
+
+
+def test_the_front_holds_the_undominated_models(ax):
+    plots.pareto([3, 1, 2, 2, 4, 5], [1.0, 5, 6, 4, 1, np.nan], ax)
+    np.testing.assert_array_equal(line(ax, "Pareto front"), [[1, 2, 3], [5, 4, 1]])
+
+
+def test_curves_of_error_mark_their_least_and_use_logarithms_over_decades(ax):
+    lams = np.array([0.01, 1, 100])
+    plots.bias_variance(lams, [1, 2, 9], [8, 2, 1], ax)
+    np.testing.assert_array_equal(line(ax, "bias² + variance")[1], [9, 4, 10])
+    assert (ax.get_xscale(), ax.get_yscale()) == ("log", "linear")
+    folds = plots.cross_validation([1, 2, 3], [[4, 1, 5], [6, 3, 5]])
+    assert "least at 2" in legend(folds) and folds.get_xscale() == "linear"
+    np.testing.assert_allclose(folds.collections[0].get_segments()[0], [[1, 4], [1, 6]])
+
+
+def test_boxes_leave_out_nans_and_forecasts_follow_their_series(ax):
+    plots.boxes({"a": [1, 2, 3, np.nan]}, ax)
+    assert [2, 2] in [list(each.get_ydata()) for each in ax.lines]
+    future = plots.forecast([1, 2, 3], [4, 5], interval=([3, 3], [5, 7]))
+    np.testing.assert_array_equal(line(future, "forecast"), [[3, 4], [4, 5]])
+    assert future.collections[0].get_paths()[0].vertices[:, 1].max() == 7
+
+
+def test_names_are_drawn_as_text(descent):
+    axes = Figure().subplots(6)
+    jf.fit(DECAY, X, Y, START).plot(*axes[:2], xlabel=HOSTILE, ylabel=HOSTILE)
+    plots.boxes({HOSTILE: Y}, axes[2], xlabel=HOSTILE)
+    plots.regularisation_path([1, 2], [[1], [0]], axes[3], names=[HOSTILE])
+    plots.convergence({HOSTILE: descent}, axes[4])
+    plots.pareto(X, Y, axes[5], xlabel=HOSTILE)
+    axes[0].figure.savefig(io.BytesIO())
+    assert legend(axes[3]) == legend(axes[4]) == [HOSTILE] == [axes[0].get_ylabel()]
+    assert axes[2].get_xticklabels()[0].get_text() == HOSTILE
+
+
+def test_bad_input_is_named(descent):
+    with pytest.raises(ValueError, match=r"coef must have shape \(2, p\), not \(3, 2\)"):
+        plots.regularisation_path([1, 2], np.ones((3, 2)))
+    with pytest.raises(ValueError, match="history=True"):
+        plots.convergence(jf.Solution(descent.x, descent.value, descent.status, descent.steps))
+    with pytest.raises(ValueError, match="not a batch"):
+        plots.maps(jf.fit(DECAY, X, Y, START))
