@@ -1,5 +1,6 @@
 """Checking measurements, and turning sigma, weights, masks and NaNs into one weight per point."""
 
+import datetime
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -28,23 +29,52 @@ def column(name: str, value: Any) -> Column:
             np.ma.asarray(value) if masked_rows or np.ma.isMaskedArray(value) else np.asarray(value)
         )
         if array.dtype == object and value is not None:
-            array = array.astype(float)
+            array = _from_objects(array, value)
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must be a rectangular array of numbers: {error}") from None
     if array.dtype.kind not in "biuf":
         remedy = {
             "c": "stack its real and imaginary parts",
-            "M": "subtract a start and divide by a unit such as np.timedelta64(1, 's')",
-            "m": "divide by a unit such as np.timedelta64(1, 's')",
+            "M": "dates need a start and a unit, as in (t - t.min()) / np.timedelta64(1, 'D')",
+            "m": "durations need a unit, as in t / np.timedelta64(1, 's')",
         }.get(array.dtype.kind, "convert it first")
         raise TypeError(f"{name} must hold real numbers, not {array.dtype}: {remedy}")
     mask = np.ma.getmaskarray(array) if np.ma.is_masked(array) else None
     return Column(name, np.asarray(array), mask)
 
 
+def _from_objects(array: np.ndarray, source: Any) -> np.ndarray:
+    """Floats, with pandas' NA as NaN. Times give an empty array of their kind, to be refused."""
+    if hasattr(source, "isna"):
+        array = np.where(source.isna(), np.nan, array)
+    for kind in set(map(type, array.flat)):
+        if issubclass(kind, datetime.date | np.datetime64):
+            return np.empty(0, "datetime64[s]")
+        if issubclass(kind, datetime.timedelta | np.timedelta64):
+            return np.empty(0, "timedelta64[s]")
+    return array.astype(float)
+
+
+def _columns_read(model: Model, frame: Any) -> tuple[str, ...]:
+    """The named columns that the model uses, so that a gap or text in another costs nothing."""
+    labels = tuple(key for key in frame.columns if isinstance(key, str) and model.reads(key))
+    if not labels or not model.reads(""):  # only a function may read any key at all
+        return labels
+    try:
+        names = model.names(labels, None)
+    except ValueError:  # f(x, *p) cannot be tried without its p0
+        return tuple(label for label in labels if frame[label].dtype.kind != "O")
+    program = model.curve(names, labels, (frame.shape[:1],) * len(labels), np.dtype(float)).program
+    slots = [*program.outputs, *(slot for step in program.instructions for slot in step.operands)]
+    used = {slot.at - len(names) for slot in slots if slot.kind == "input"}
+    return tuple(label for i, label in enumerate(labels) if i in used) or labels
+
+
 def variables(model: Model, x: Any) -> tuple[Layout, list[Column]]:
     """The arrays in `x` that the model can read, and how they were arranged."""
     layout: Layout
+    if hasattr(x, "columns") and (labels := _columns_read(model, x)):
+        x = {label: x[label] for label in labels}
     if type(x) is not np.ndarray and isinstance(x, Mapping):
         layout = tuple(filter(model.reads, x))
         columns = [column(f"x[{key!r}]", x[key]) for key in layout]

@@ -1,15 +1,148 @@
-"""Under construction."""
+"""A result as plain data, a data frame, a notebook's table or a pickle."""
 
-from typing import Any
+import dataclasses
+import html
+import itertools
+import pickle
+import re
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import numpy as np
+
+from jaxfit.status import Status
+
+_STATISTICS = "success status steps points dof rss log_likelihood aic bic".split()
+_BY_NAME = "params stderr at_bound undetermined".split()
 
 
-def to_dict(*args: Any) -> Any:
-    raise NotImplementedError
+def to_dict(result: Any) -> dict[str, Any]:
+    """The fields as Python's own numbers, strings and dicts, and a batch's as nested lists.
+
+    Example:
+        >>> fields = jf.fit("a*x + b", [0, 1, 2, 3], [1.1, 2.9, 5.1, 6.9]).to_dict()
+        >>> round(fields["params"]["a"], 3), fields["status"]
+        (1.96, 'CONVERGED')
+    """
+    return plain(fields(result))
 
 
-def to_frame(*args: Any) -> Any:
-    raise NotImplementedError
+def to_frame(result: Any) -> Any:
+    """A pandas frame with a row for each parameter, or in a batch a row for each fit.
+
+    A batch's columns are `a` and `a_stderr` for each parameter, then the statistics.
+
+    Example:
+        >>> frame = jf.fit("a*x + b", [0, 1, 2, 3], [1.1, 2.9, 5.1, 6.9]).to_frame()
+        >>> frame["value"].round(3).to_dict()
+        {'a': 1.96, 'b': 1.06}
+    """
+    return frame(fields(result))
 
 
-def to_html(*args: Any) -> Any:
-    raise NotImplementedError
+def to_html(result: Any) -> str:
+    """The printed report, with its indented lines as a table."""
+    parts = []
+    lines = filter(None, repr(result).splitlines())
+    for indented, block in itertools.groupby(lines, lambda line: line.startswith("  ")):
+        escaped = [html.escape(line.strip()) for line in block]
+        if indented:
+            header, *rows = (re.split(r"\s{2,}", line) for line in escaped)
+            cells = [f"<th>{'</th><th>'.join(header)}</th>"]
+            cells += [f"<td>{'</td><td>'.join(row)}</td>" for row in rows]
+            parts.append(f"<table><tr>{'</tr><tr>'.join(cells)}</tr></table>")
+        else:
+            parts.append(f"<p>{'<br>'.join(escaped)}</p>")
+    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+
+
+def fields(result: Any) -> dict[str, Any]:
+    """What is exported, in arrays that lead with the batch's axes."""
+    found = {"model": str(result.model), "loss": result.loss, "fixed": list(result.fixed)}
+    found |= {name: getattr(result, name) for name in (*_BY_NAME, "covariance", *_STATISTICS)}
+    codes, places = np.unique(result.status, return_inverse=True)
+    names = np.array([Status(code).name for code in codes], object)
+    return found | {"status": names[places.reshape(np.shape(result.status))]}
+
+
+def plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    return np.asarray(value).tolist()
+
+
+def frame(found: Mapping[str, Any]) -> Any:
+    """`fields` as a frame, with the ends of any `intervals` beside the errors."""
+    import pandas as pd
+
+    shape, names = np.shape(found["success"]), list(found["params"])
+    each = {"value": found["params"], "stderr": found["stderr"]}
+    for end, label in enumerate(("low", "high") if "intervals" in found else ()):
+        each[label] = {name: found["intervals"][name][end] for name in names}
+    if not shape:
+        each["fixed"] = {name: name in found["fixed"] for name in names}
+        each |= {flag: found[flag] for flag in ("at_bound", "undetermined")}
+        return pd.DataFrame(each, pd.Index(names, name="parameter"))
+    table: dict[str, Any] = {}
+
+    def add(label: str, values: Any) -> None:
+        while label in table or label in names:  # a parameter may be called rss
+            label += "_"
+        table[label] = np.ravel(values)
+
+    for name in names:
+        table[name] = np.ravel(found["params"][name])
+        for label in list(each)[1:]:
+            add(f"{name}_{label}", each[label][name])
+    for label in _STATISTICS:
+        add(label, found[label])
+    index = pd.MultiIndex.from_product(map(range, shape)) if shape[1:] else None
+    return pd.DataFrame(table, index)
+
+
+def reduced(result: Any) -> tuple[Any, ...]:
+    """How a result is pickled: without what it can work out again, and whatever its model."""
+    given = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
+    return _restored, (type(result), _Parcel(given.pop("model")), given)
+
+
+def _restored(kind: type, parcel: "_Parcel", given: dict[str, Any]) -> Any:
+    return kind(model=parcel.model, **given)
+
+
+class _Parcel:
+    """Carries a model if pickle can find its function at both ends, and otherwise its name."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+
+    def __deepcopy__(self, memo: Any) -> "_Parcel":
+        return self
+
+    def __getstate__(self) -> tuple[str, bytes]:
+        try:
+            return str(self.model), pickle.dumps(self.model)
+        except (pickle.PicklingError, AttributeError, TypeError):
+            return str(self.model), pickle.dumps(_LostModel(str(self.model)))
+
+    def __setstate__(self, state: tuple[str, bytes]) -> None:
+        try:
+            self.model = pickle.loads(state[1])
+        except (AttributeError, ImportError):
+            self.model = _LostModel(state[0])
+
+
+class _LostModel(str):
+    """Prints as the model did, and refuses everything else."""
+
+    def __call__(self, *args: Any, **named: Any) -> NoReturn:
+        raise ValueError(
+            f"the model {self} was not kept when this result was pickled, so it cannot be "
+            "evaluated: define it at the top level of a module that can be imported, or as an "
+            "expression, or set result.model = jf.Model(function)"
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self()

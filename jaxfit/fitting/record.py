@@ -53,6 +53,14 @@ class Record:
         policy = "omit" if self.omit else "raise"
         return FitData(x, arrays[self.variables], last.get("sigma"), last.get("weights"), policy)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickle would write out every repeat in a broadcast array."""
+        return {**vars(self), "columns": [(*_compact(c), c.values.shape) for c in self.columns]}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        columns = [Column(n, np.broadcast_to(v, shape), m) for n, v, m, shape in state["columns"]]
+        vars(self).update(state, columns=columns)
+
     def _sample(self) -> list[bytes]:
         large = [values for _, values, _ in self.columns if values.size > _MOST_COPIED]
         return [a.flat[:: a.size // _CHECKED | 1].tobytes() for a in large]
@@ -63,3 +71,8 @@ def _kept(source: Column) -> Column:
     if values.size > _MOST_COPIED:
         return source
     return Column(name, values.copy(), None if mask is None else mask.copy())
+
+
+def _compact(source: Column) -> Column:
+    once = tuple(slice(None if stride else 1) for stride in source.values.strides)
+    return source._replace(values=source.values[once])

@@ -6,6 +6,7 @@ and compiles again for every new lambda. Keyed on a `Program` it does neither.
 
 import inspect
 import os
+import traceback
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,14 +15,30 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxfit.tracing.dispatch import ASSIGNMENT, Proxy, Untraceable, with_proxies
 from jaxfit.tracing.rules import FORWARD_RULES
 
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
-_UNTRACEABLE = (
-    jax.errors.ConcretizationTypeError,
-    jax.errors.NonConcreteBooleanIndexError,
-    jax.errors.TracerArrayConversionError,
+_LIBRARIES = "equinox", "jax", "jaxfit", "numpy", "pandas", "scipy"
+_MIXED = (
+    "A call of NumPy or SciPy cannot take the result of a call of JAX, nor the reverse: "
+    "write the whole function with numpy, or the whole of it with jax.numpy"
 )
+_REMEDIES = {
+    jax.errors.TracerBoolConversionError: (
+        "if, and, or, min and max need plain numbers: write np.where(condition, a, b), "
+        "&, |, np.minimum or np.maximum (jnp.where and so on with jax.numpy)"
+    ),
+    jax.errors.NonConcreteBooleanIndexError: (
+        "A boolean index changes the shape: write np.where(condition, a, b) or jnp.where"
+    ),
+    jax.errors.TracerArrayConversionError: _MIXED,
+    jax.errors.TracerIntegerConversionError: "A count or an index cannot depend on a parameter",
+    jax.errors.ConcretizationTypeError: (
+        "math's functions, float, int, a size and an entry of a plain array need plain numbers: "
+        "write np.exp (or jax.numpy's) for math.exp, and build arrays with np.where or np.stack"
+    ),
+}
 _JITTED = type(jax.jit(abs))
 
 
@@ -93,13 +110,7 @@ class Traced(NamedTuple):
 
 def trace(function: Callable[..., Any], *arguments: Any) -> Traced:
     """Run `function` on placeholders shaped like `arguments`, bypassing JAX's trace cache."""
-    try:
-        closed: Any = jax.make_jaxpr(lambda *values: function(*values))(*arguments)
-    except _UNTRACEABLE as error:
-        raise TypeError(
-            "JAX cannot trace the function. Use jax.numpy in place of numpy and math, and "
-            "jnp.where(condition, a, b) in place of an if or a boolean index"
-        ) from error
+    closed = _jaxpr(function, arguments)
     instructions: list[Instruction] = []
     scalars: list[float] = []
     arrays: list[Any] = []
@@ -144,6 +155,41 @@ def trace(function: Callable[..., Any], *arguments: Any) -> Traced:
     inputs = [Slot("input", i, aval.dtype) for i, aval in enumerate(closed.in_avals)]
     outputs = inline(closed, inputs)
     return Traced(Program(instructions, outputs), np.array(scalars), arrays, closed.out_avals)
+
+
+def _jaxpr(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+    """Trace with JAX's own tracers, and if NumPy refuses those, with proxies."""
+    for attempt in function, with_proxies(function):
+        try:
+            return jax.make_jaxpr(lambda *values, call=attempt: call(*values))(*arguments)
+        except (TypeError, ValueError, IndexError) as error:
+            remedy = _remedy(error)
+            if remedy is None:
+                raise
+            if remedy is not _MIXED or attempt is not function:
+                raise TypeError(f"cannot trace {_users_line(error)}\n{remedy}") from error
+
+
+def _remedy(error: BaseException) -> str | None:
+    """What to write instead, or None if the function would fail on plain numbers too."""
+    if isinstance(error, Untraceable):
+        return str(error)
+    if type(error) in _REMEDIES:
+        return _REMEDIES[type(error)]
+    if "JAX arrays are immutable" in str(error):
+        return f"{ASSIGNMENT}. With jax.numpy, write y = y.at[i].set(new)"
+    if "__jax_array__" in str(error) or repr(Proxy) in str(error):
+        return _MIXED
+    return _remedy(error.__cause__) if error.__cause__ else None
+
+
+def _users_line(error: BaseException) -> str:
+    """The innermost place in the traceback that is in none of the libraries."""
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES:
+            (place,) = traceback.StackSummary.extract(iter([(frame, line)]))
+            return f"{place.name}, at line {line} of {place.filename}:\n    {place.line}"
+    return "the function."
 
 
 def without_jit(function: Any) -> Any:

@@ -1,8 +1,8 @@
 """Everything that a plain function can read, so that an unchanged one is not traced again.
 
 Tracing costs several times as much as a small fit. It is skipped only on proof: the
-function's bytecode reaches nothing but numbers, small arrays, JAX's mathematics and
-other functions of this kind, and none of them has changed.
+function's bytecode reaches nothing but numbers, small arrays, JAX's and NumPy's mathematics
+and other functions of this kind, and none of them has changed.
 """
 
 import builtins
@@ -14,6 +14,7 @@ from collections.abc import Callable, Hashable
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, Generic, TypeVar
 
+import jax.numpy as jnp
 import numpy as np
 
 T = TypeVar("T")
@@ -23,29 +24,20 @@ UNKNOWN = object()
 
 _LARGEST_ARRAY_BYTES = 1 << 16
 _DEEPEST_CALL = 4
-_PURE_MODULES = ("jax.numpy.", "jax.scipy.", "jax.lax.", "jax.nn.", "math.")
+_PURE_MODULES = ("jax.numpy.", "jax.scipy.", "jax.lax.", "jax.nn.", "math.", "numpy.fft.")
 _FILE_READERS = ("load", "fromfile")
+# What JAX has too is mathematics: that leaves out random numbers, clocks and most files.
+_PURE_NUMPY = {
+    id(function): function
+    for numpys, ours in ((np, jnp), (np.linalg, jnp.linalg))
+    for name, function in vars(numpys).items()
+    if callable(function) and name not in _FILE_READERS
+    if name in vars(ours) or name in ("errstate", "asanyarray")
+}
 _PURE_BUILTINS = (abs, enumerate, float, int, len, max, min, pow, range, sum, zip)
 _ARRAY_ATTRIBUTES = frozenset(
-    [
-        "T",
-        "add",
-        "astype",
-        "at",
-        "cumsum",
-        "dtype",
-        "imag",
-        "max",
-        "mean",
-        "min",
-        "ravel",
-        "real",
-        "reshape",
-        "set",
-        "shape",
-        "size",
-        "sum",
-    ]
+    """T add astype at clip copy cumsum dot dtype flatten imag max mean min ndim outer ravel real
+    reshape set shape size std sum""".split()
 )
 _WRITES = ("IMPORT", "STORE_GLOBAL", "STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "STORE_DEREF")
 
@@ -58,7 +50,9 @@ def snapshot(value: Any, depth: int = 0) -> tuple[Any, ...]:
         return value.shape, value.dtype, value.tobytes()
     if type(value) is tuple:
         return len(value), *(part for item in value for part in snapshot(item, depth))
-    if isinstance(value, np.ufunc) or any(value is pure for pure in _PURE_BUILTINS):
+    if isinstance(value, np.ufunc) or id(value) in _PURE_NUMPY:  # scipy.special's are ufuncs
+        return (value,)
+    if any(value is pure for pure in _PURE_BUILTINS):
         return (value,)
     if type(value) is FunctionType and depth < _DEEPEST_CALL:
         return _function_snapshot(value, depth + 1)

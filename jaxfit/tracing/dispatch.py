@@ -1,0 +1,204 @@
+"""Models written with NumPy: a proxy that hands NumPy's calls to their namesakes in JAX.
+
+A tracer refuses `np.exp`. The proxy takes part in NumPy's `__array_ufunc__` and
+`__array_function__` protocols instead, so the trace is the one that `jnp.exp` would give.
+"""
+
+import functools
+import importlib
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+ASSIGNMENT = (
+    "An array cannot be changed in place: build a new one, as in y = np.where(x < a, new, y), "
+    "y = y + term or np.concatenate([first, rest])"
+)
+CONVERSION = (
+    "np.asarray, np.array and the functions that call them, such as those of scipy.stats, "
+    "need plain numbers. x is an array already; join arrays with np.stack, and write a "
+    "formula out or use jax.numpy and jax.scipy throughout"
+)
+
+_NAMESPACES = {"numpy": jnp, "numpy.linalg": jnp.linalg, "numpy.fft": jnp.fft}
+_TAKE_LISTS = "block column_stack concatenate dstack hstack piecewise select stack vstack".split()
+# Those checked against SciPy. JAX's hyp1f1 and hyp2f1 lose their digits over part of the range.
+_SPECIAL = """beta betainc betaln boxcox boxcox1p dawsn entr erf erfc erfcx erfinv exp1 expi expit
+    fresnel gamma gammainc gammaincc gammaln gammasgn i0 i0e i1 i1e kl_div log_ndtr loggamma logit
+    ndtr ndtri owens_t poch psi rel_entr sici spence wofz xlog1py xlogy""".split()
+
+
+class Untraceable(TypeError):
+    """The message says what to write instead."""
+
+
+def with_proxies(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` of JAX's arrays, where its body is written with NumPy."""
+    return lambda *arrays: _unwrapped(function(*_wrapped(arrays)))
+
+
+class Proxy(NDArrayOperatorsMixin):
+    """A traced array that NumPy dispatches on."""
+
+    __pandas_priority__ = 5000  # a captured Series leaves its arithmetic to us
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+        self._views = weakref.WeakValueDictionary({id(self): self})
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        (target,) = options.pop("out", [None])
+        chosen = None if target is None else options.pop("where", None)
+        function = _ufunc(ufunc) if method == "__call__" else getattr(_ufunc(ufunc), method, None)
+        if function is None or options.keys() - {"axis", "keepdims"} or method == "at":
+            _refuse(f"{ufunc.__name__} in this form")
+        answer = _call(function, *map(_as_array, inputs), **options)
+        if chosen is not None:
+            answer = _call(jnp.where, chosen, answer, target)
+        if target is None or not np.ndim(target):  # `a += 1` only rebinds a scalar
+            return answer
+        if isinstance(target, Proxy) and len(target._views) == 1:
+            target._value = jnp.broadcast_to(answer._value, target.shape)
+            return target
+        if isinstance(target, Proxy) or target.dtype.kind != "f":
+            raise Untraceable(ASSIGNMENT)
+        # `y += term` rebinds y. Any other name for the old array must not pass for the sum.
+        target.fill(np.nan)
+        return answer
+
+    def __array_function__(self, func: Any, types: Any, args: Any, options: Any) -> Any:
+        name = func.__name__
+        function = getattr(_NAMESPACES.get(func.__module__), name, None)
+        if name in ("copyto", "fill_diagonal", "place", "put", "put_along_axis", "putmask"):
+            raise Untraceable(ASSIGNMENT)
+        if function is None or options.get("out") is not None:
+            _refuse(f"{func.__module__}.{name}" + " with out=" * bool(function))
+        if name == "piecewise":
+            args = *args[:2], [with_proxies(f) if callable(f) else f for f in args[2]], *args[3:]
+        elif function is jnp.polyval:
+            function = _horner
+        elif name not in _TAKE_LISTS:
+            args = map(_as_array, args)
+        return _call(function, *args, **options)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if name in ("fill", "sort"):
+            raise Untraceable(ASSIGNMENT)
+        found = getattr(self._value, name)
+        if name in ("ravel", "reshape", "squeeze", "transpose"):
+            return lambda *args, **options: self._view(_call(found, *args, **options))
+        return functools.partial(_call, found) if callable(found) else self._view(_wrapped(found))
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, list):
+            index = np.asarray(index)
+        return self._view(Proxy(self._value[_unwrapped(index)]))
+
+    def __setitem__(self, index: Any, value: Any) -> NoReturn:
+        raise Untraceable(ASSIGNMENT)
+
+    def __len__(self) -> int:
+        return len(self._value)
+
+    def __iter__(self) -> Any:
+        return (self[i] for i in range(len(self)))
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        """A scalar becomes an object, so that np.array([a, b, c]) can hold parameters."""
+        if self.ndim or dtype not in (None, object):
+            raise Untraceable(CONVERSION)
+        return np.fromiter([self], object).reshape(())
+
+    def __jax_array__(self) -> Any:
+        return self._value
+
+    def __bool__(self) -> bool:
+        return bool(self._value)  # these raise, with JAX's own kind of error
+
+    def __float__(self) -> float:
+        return float(self._value)
+
+    def __index__(self) -> int:
+        return int(self._value)
+
+    def _view(self, part: Any) -> Any:
+        """NumPy's views share memory, so none may change in place while another lives."""
+        if isinstance(part, Proxy) and part.ndim:
+            part._views = self._views
+            self._views[id(part)] = part
+        return part
+
+
+def _call(function: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    return _wrapped(function(*_unwrapped(args), **_unwrapped(options)))
+
+
+def _wrapped(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: Proxy(leaf) if isinstance(leaf, jax.Array) else leaf, tree)
+
+
+def _unwrapped(tree: Any) -> Any:
+    def plain(leaf: Any) -> Any:
+        if isinstance(leaf, Proxy):
+            return leaf._value
+        if isinstance(leaf, jax.Array | type | np.generic) or not hasattr(leaf, "__array__"):
+            return leaf
+        array = np.array(leaf)  # a copy, since the model may go on to change it
+        return _as_array([array.tolist()])[0] if array.dtype == object else array
+
+    return jax.tree.map(plain, tree)
+
+
+def _as_array(value: Any) -> Any:
+    """NumPy takes a list or a tuple for an array, and JAX does not. Shapes and axes stay."""
+    if not isinstance(value, list | tuple):
+        return value
+    if all(isinstance(item, int | np.integer) for item in value):
+        return np.asarray(value) if isinstance(value, list) else value
+    return jnp.asarray(_unwrapped(value))
+
+
+def _ufunc(ufunc: np.ufunc) -> Any:
+    name = ufunc.__name__
+    if ufunc is getattr(np, name, None) and hasattr(jnp, name):
+        return getattr(jnp, name)
+    if ufunc is getattr(sys.modules.get("scipy.special"), name, None):
+        if name == "voigt_profile":
+            return _voigt
+        if name in _SPECIAL:
+            return getattr(_special(), "digamma" if name == "psi" else name)
+        if name in ("cbrt", "exp2", "expm1", "log1p"):
+            return getattr(jnp, name)
+    _refuse(name)
+
+
+def _horner(p: Any, x: Any) -> Any:
+    """JAX's `polyval` is a loop, which would hide that the model treats each point alone."""
+    x = jnp.asarray(x)
+    return functools.reduce(lambda total, term: total * x + term, p, jnp.zeros(x.shape))
+
+
+def _voigt(x: Any, sigma: Any, gamma: Any) -> Any:
+    """Re w((x + iγ)/(σ√2))/(σ√2π), which is a Lorentzian where σ = 0."""
+    width = jnp.where(sigma == 0, 1, sigma) * 2**0.5
+    peak = _special().wofz((x + 1j * gamma) / width).real / (width * np.pi**0.5)
+    return jnp.where(sigma == 0, gamma / np.pi / (x**2 + gamma**2), peak)
+
+
+def _special() -> Any:
+    return importlib.import_module("jax.scipy.special")  # slow to import, and seldom needed
+
+
+def _refuse(name: str) -> NoReturn:
+    raise Untraceable(
+        f"JAX has no exact counterpart of {name}: write it out with other functions of NumPy, "
+        "or use jax.numpy and jax.scipy throughout"
+    )
