@@ -57,7 +57,7 @@ class Proxy(NDArrayOperatorsMixin):
         chosen = None if target is None else options.pop("where", None)
         function = _ufunc(ufunc) if method == "__call__" else getattr(_ufunc(ufunc), method, None)
         if function is None or options.keys() - {"axis", "keepdims"} or method == "at":
-            _refuse(f"{ufunc.__name__} in this form")
+            raise _missing(f"{ufunc.__name__} in this form")
         answer = _call(function, *map(_as_array, inputs), **options)
         if chosen is not None:
             answer = _call(jnp.where, chosen, answer, target)
@@ -78,7 +78,7 @@ class Proxy(NDArrayOperatorsMixin):
         if name in ("copyto", "fill_diagonal", "place", "put", "put_along_axis", "putmask"):
             raise Untraceable(ASSIGNMENT)
         if function is None or options.get("out") is not None:
-            _refuse(f"{func.__module__}.{name}" + " with out=" * bool(function))
+            raise _missing(f"{func.__module__}.{name}" + " with out=" * bool(function))
         if name == "piecewise":
             args = *args[:2], [with_proxies(f) if callable(f) else f for f in args[2]], *args[3:]
         elif function is jnp.polyval:
@@ -177,7 +177,7 @@ def _ufunc(ufunc: np.ufunc) -> Any:
             return getattr(_special(), "digamma" if name == "psi" else name)
         if name in ("cbrt", "exp2", "expm1", "log1p"):
             return getattr(jnp, name)
-    _refuse(name)
+    raise _missing(name)
 
 
 def _horner(p: Any, x: Any) -> Any:
@@ -197,8 +197,8 @@ def _special() -> Any:
     return importlib.import_module("jax.scipy.special")  # slow to import, and seldom needed
 
 
-def _refuse(name: str) -> NoReturn:
-    raise Untraceable(
+def _missing(name: str) -> Untraceable:
+    return Untraceable(
         f"JAX has no exact counterpart of {name}: write it out with other functions of NumPy, "
         "or use jax.numpy and jax.scipy throughout"
     )

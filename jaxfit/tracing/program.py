@@ -157,17 +157,17 @@ def trace(function: Callable[..., Any], *arguments: Any) -> Traced:
     return Traced(Program(instructions, outputs), np.array(scalars), arrays, closed.out_avals)
 
 
-def _jaxpr(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+def _jaxpr(function: Callable[..., Any], arguments: Sequence[Any], proxies: bool = False) -> Any:
     """Trace with JAX's own tracers, and if NumPy refuses those, with proxies."""
-    for attempt in function, with_proxies(function):
-        try:
-            return jax.make_jaxpr(lambda *values, call=attempt: call(*values))(*arguments)
-        except (TypeError, ValueError, IndexError) as error:
-            remedy = _remedy(error)
-            if remedy is None:
-                raise
-            if remedy is not _MIXED or attempt is not function:
-                raise TypeError(f"cannot trace {_users_line(error)}\n{remedy}") from error
+    call = with_proxies(function) if proxies else function
+    try:
+        return jax.make_jaxpr(lambda *values: call(*values))(*arguments)
+    except (TypeError, ValueError, IndexError) as error:
+        if (remedy := _remedy(error)) is None:
+            raise
+        if proxies or remedy is not _MIXED:
+            raise TypeError(f"cannot trace {_users_line(error)}\n{remedy}") from error
+    return _jaxpr(function, arguments, proxies=True)
 
 
 def _remedy(error: BaseException) -> str | None:

@@ -23,7 +23,7 @@ X = np.linspace(0, 6, 40)
 SIGMA = RNG.uniform(0.02, 0.06, 40)
 Y = decay(X, 2.5, 0.9) + RNG.normal(0, SIGMA)
 COVARIANCE = np.outer(SIGMA, SIGMA) * 0.6 ** abs(X[:, None] - X)
-GAPS = {"xdata": np.where(X == X[5], np.nan, X), "ydata": np.where(X == X[9], np.nan, Y)}
+GAPS = {"xdata": np.where(X[5] == X, np.nan, X), "ydata": np.where(X[9] == X, np.nan, Y)}
 TWO = X, RNG.uniform(-3, 3, 40)
 CALL = {"f": decay, "xdata": X, "ydata": Y, "ftol": 1e-14, "xtol": 1e-14}
 

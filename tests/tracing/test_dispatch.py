@@ -98,6 +98,7 @@ def test_fit_batch_and_predict():
 def branches(x, a):
     if a > 0:
         return x
+    return -x
 
 
 def assigns(x, a):
