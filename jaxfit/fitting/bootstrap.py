@@ -36,7 +36,7 @@ def bootstrap(
     )
     fitted = np.broadcast_to(result.predict(result.data.x), result.data.y.shape)
     fitted = np.where(sample.used, fitted.reshape(sample.y.shape), 0)
-    ends, failures = limits(result), np.zeros(len(estimates))
+    ends, failures, undetermined = limits(result), np.zeros(len(fitted)), table(result.undetermined)
     # With no point to spare, the data show nothing of their noise.
     known = scheme == "parametric" and (result._sigma_given or result.loss == "poisson")
     rows = np.flatnonzero(np.ravel(result.success) & (known | (np.ravel(result.dof) > 0)))
@@ -57,13 +57,9 @@ def bootstrap(
         for side, sign in enumerate((1, -1)):
             ordered = np.partition(np.where(unknown, -np.inf, sign * found.x), tail, 1)
             ends[group[:, None], side, free] = sign * ordered[:, tail]
-        failures[group] = (
-            (unknown & np.isfinite(table(result.stderr))[group][:, None, free] | failed[..., None])
-            .any(2)
-            .mean(1)
-        )
+        failures[group] = (unknown & ~undetermined[group][:, None, free]).any(2).mean(1)
     # Data drawn on a bound may never leave it, as with no counts from no background.
-    stuck = table(result.at_bound) & (ends[:, 0] == ends[:, 1]) | table(result.undetermined)
+    stuck = table(result.at_bound) & (ends[:, 0] == ends[:, 1]) | undetermined
     return np.where(stuck[:, None], limits(result), ends), failures
 
 

@@ -117,8 +117,10 @@ def band(
     else:
         errors = np.hypot(errors, _new_noise(result, shape, sigma, weights).reshape(errors.shape))
     ends = np.array([values - critical * errors, values + critical * errors])
-    if counts:
-        ends = ends.clip(0) if kind == "confidence" else _count_quantiles(values, errors, level)
+    if counts and kind == "prediction":  # never within the band of the rate itself
+        low, high = _count_quantiles(values, errors, level)
+        ends = np.array([np.fmin(low, np.ceil(ends[0])), np.fmax(high, np.floor(ends[1]))])
+    ends = ends.clip(0) if counts else ends
     return ends[0].reshape(shape), ends[1].reshape(shape)
 
 
@@ -248,9 +250,7 @@ def _count_quantiles(rates: np.ndarray, errors: np.ndarray, level: float) -> np.
     with np.errstate(all="ignore"):
         excess = np.maximum(errors**2 / rates, 1e-8)
         tails = np.reshape([1 - level, 1 + level], (2, 1, 1)) / 2
-        ends = np.ceil(nbdtrik(tails, rates / excess, 1 / (1 + excess)))
-    ends = np.where(rates == 0, 0, ends)
-    return np.where(np.isinf(errors), [[[0]], [[np.inf]]], ends)
+        return np.ceil(nbdtrik(tails, rates / excess, 1 / (1 + excess)))
 
 
 def _shaped(result: "FitResult", array: np.ndarray, shape: tuple[int, ...] = ()) -> Any:
