@@ -1,0 +1,183 @@
+"""A user's estimator on each of many data sets or folds: in tiles, and on all cores."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxfit.drivers.compile import on_cpu
+from jaxfit.drivers.tiles import core_count, on_all_cores
+from jaxfit.solvers.protocol import solver_class, static
+from jaxfit.tracing.program import Instruction, Program, Slot
+
+_FACTORISATIONS = "cholesky eig eigh geqp3 geqrf lu qr svd triangular_solve".split()
+# jaxlib 0.10 hands a larger batch of them to its thread pool, where two at once deadlock.
+_MOST_FACTORING = 1 << 14
+
+
+class _Whole(NamedTuple):
+    """A primitive whose parameters are compared as JAX compares them: programs by identity."""
+
+    primitive: Any
+    params: tuple[Any, ...]
+    name = "whole"  # type: ignore[misc]
+
+    @property
+    def multiple_results(self) -> bool:
+        return self.primitive.multiple_results
+
+    def get_bind_params(self, _: Any) -> dict[str, Any]:
+        return dict(self.params)
+
+    def bind(self, *operands: Any, **params: Any) -> Any:
+        return self.primitive.bind(*operands, **params)
+
+
+@solver_class
+class Members:
+    """`function(index)`, or `function(index, value)` over a grid, as a pytree.
+
+    What the function captured are leaves, so a `jit` of this neither goes stale nor compiles again.
+    """
+
+    captured: list[Any]
+    grid: Any
+    program: Any = static(None)
+    structure: Any = static(None)
+
+    def __call__(self, index: Array) -> Any:
+        def at(*value: Array) -> Any:
+            return self.structure.unflatten(self.program(index, [index, *value, *self.captured]))
+
+        if self.grid is None:
+            return at()
+        return lax.map(at, self.grid) if on_cpu() else jax.vmap(at)(self.grid)
+
+
+def is_numeric(grid: Any) -> bool:
+    """Whether a grid is traced. Anything but floats, such as an order, stays a Python value."""
+    if np.isscalar(grid) or getattr(grid, "shape", None) == () or not len(grid):
+        raise ValueError(f"grid must be a non-empty sequence, not {grid!r}")
+    values = [grid] if hasattr(grid, "dtype") else grid
+    return any(
+        isinstance(v, float) or np.dtype(getattr(v, "dtype", int)).kind == "f" for v in values
+    )
+
+
+def members(function: Callable[..., Any], grid: Any = None) -> Members:
+    """Trace `function` without opening a nested `jit`, which would cost more than its fits."""
+    if grid is not None and not is_numeric(grid):
+        values = grid.tolist() if hasattr(grid, "tolist") else grid
+        return members(lambda i: jax.tree.map(_stack, *(function(i, value) for value in values)))
+    grid = None if grid is None else jnp.asarray(grid)
+    value = [] if grid is None else [jax.ShapeDtypeStruct(grid.shape[1:], grid.dtype)]
+    closed, shapes = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(np.int32(0), *value)
+    jaxpr, captured, instructions = closed.jaxpr, list(closed.consts), []
+    inputs = [*jaxpr.invars, *jaxpr.constvars]
+    slots = {v: Slot("input", i, v.aval.dtype) for i, v in enumerate(inputs)}
+
+    def read(atom: Any) -> Slot:
+        if not hasattr(atom, "val"):
+            return slots[atom]
+        captured.append(np.asarray(atom.val, atom.aval.dtype))
+        return Slot("input", len(value) + len(captured), atom.aval.dtype)
+
+    for equation in jaxpr.eqns:
+        primitive, params = equation.primitive, equation.params
+        if primitive.name == "jit" or "impl" in params:  # the kind of a random key
+            primitive, params = _Whole(primitive, tuple(params.items())), {}
+        operands = tuple(map(read, equation.invars))
+        names = tuple(range(len(slots), len(slots) + len(equation.outvars)))
+        instructions.append(Instruction(primitive, params, operands, names))
+        for variable, name in zip(equation.outvars, names, strict=True):
+            slots[variable] = Slot("result", name, variable.aval.dtype)
+    program = Program(instructions, [read(atom) for atom in jaxpr.outvars])
+    structure = jax.tree.structure(shapes)
+    return Members(captured=captured, grid=grid, program=program, structure=structure)
+
+
+def _stack(*parts: Array) -> Array:
+    return jnp.stack(parts)
+
+
+def predicted(fit: Any, x: Any, predict: Callable[..., Any] | None) -> Any:
+    if predict is None and not hasattr(fit, "predict"):
+        raise TypeError(f"{type(fit).__name__} has no predict method: pass predict=lambda fit, x:")
+    return fit.predict(x) if predict is None else predict(fit, x)
+
+
+def sound(success: Any, finite: Array) -> Array:
+    """Which candidates to trust. A path has one status, and blanks the parts that failed."""
+    return finite & (success if jnp.ndim(success) else success | ~finite.all())
+
+
+def stacked(each: Members, count: int, tile: int | None = None) -> Any:
+    """The first `count` members, along a new leading axis."""
+    return _joined(shares(each, count, tile), count)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _joined(parts: list[Any], count: int) -> Any:
+    return jax.tree.map(lambda *a: jnp.concatenate(a)[:count], *parts)
+
+
+def shares(each: Members, count: int, tile: int | None, total: Any = None) -> list[Any]:
+    """Each core's members or, given a class with `of(values, live)` and `join`, their total."""
+    if tile is not None and (not isinstance(tile, int | np.integer) or tile < 1):
+        raise ValueError(f"tile must be a positive integer, not {tile!r}")
+    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(each))
+    size = -(-count // (core_count() if on_cpu() and not traced else 1))
+
+    def work(first: int) -> Any:
+        return jax.block_until_ready(
+            _share(each, first, min(first + size, count), size, tile, total)
+        )
+
+    return on_all_cores(work, range(0, count, size))
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4, 5))
+def _share(each: Members, first: Array, end: Array, size: int, tile: Any, total: Any) -> Any:
+    tiles = -(-size // (tile or _lanes(each)))
+    lanes = -(-size // tiles)
+
+    @jax.jit
+    def run(tile: Array) -> Any:
+        rows = (first + tile * lanes + jnp.arange(lanes)).astype(jnp.int32)
+        if lanes == 1:  # under `vmap` a loop copies its state, and a `cond` runs both branches
+            values = jax.tree.map(lambda a: a[None], each(jnp.minimum(rows[0], end - 1)))
+        else:
+            values = jax.vmap(each)(jnp.minimum(rows, end - 1))
+        return values if total is None else total.of(values, rows < end)
+
+    order = jnp.arange(tiles)
+    if total is None:
+        values = lax.map(run, order)
+        return jax.tree.map(lambda a: a.reshape(tiles * lanes, *a.shape[2:])[:size], values)
+    nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(run, order[0]))
+    return lax.fori_loop(0, tiles, lambda i, so_far: so_far.join(run(order[0] + i)), nothing)
+
+
+def _lanes(each: Members) -> int:
+    """As many members as keep a tile in a CPU's cache, or in modest memory on a GPU."""
+    largest = work = 1
+    for equation in _equations(jax.make_jaxpr(each)(np.int32(0))):
+        size = max((getattr(v.aval, "size", 1) for v in equation.outvars), default=1)
+        largest = max(largest, size)
+        if equation.primitive.name in _FACTORISATIONS:
+            work = max(work, size * min(equation.invars[0].aval.shape[-2:]))
+    if not on_cpu():
+        return max(1, min(1 << 14, (1 << 24) // largest))
+    lanes = min(256, (1 << 16) // largest, _MOST_FACTORING // work)
+    return lanes if lanes >= 4 else 1
+
+
+def _equations(jaxpr: Any) -> Iterator[Any]:
+    for equation in jaxpr.eqns:
+        yield equation
+        for value in jax.tree.leaves(equation.params):
+            yield from _equations(value) if hasattr(value, "eqns") else ()

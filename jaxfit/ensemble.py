@@ -1,0 +1,267 @@
+"""One estimator on many noisy data sets. `docs/selection.md` is the manual."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxfit.drivers.members import members, predicted, shares, sound, stacked
+from jaxfit.linear.data import Outcome, Values, as_array, blank, floating, result_class
+from jaxfit.tracing.program import without_jit
+
+__all__ = ["BiasVariance", "Box", "Ensemble", "Fits", "bias_variance", "box"]
+
+
+@result_class
+class BiasVariance:
+    """Averages over the data sets that succeeded, with a leading axis for a grid or a path.
+
+    Attributes:
+        failed: How many of the `count` data sets failed, and are left out.
+        bias2, variance: The means over the points of (mean − truth)² and of the variance.
+        noise, test_error: The noise variance, and bias2 + variance + noise.
+        mean: The mean prediction at each point.
+    """
+
+    failed: Array
+    count: Array
+    bias2: Array
+    variance: Array
+    noise: Array
+    test_error: Array
+    mean: Array = field(repr=False)
+    pointwise_bias2: Array = field(repr=False)
+    pointwise_variance: Array = field(repr=False)
+
+    def error_on(self, y: Values) -> Array:
+        """The fits' mean squared error against measurements `y` at the test points."""
+        y = as_array(y, "y")
+        _check_points(self.mean.shape, y.shape, "y")
+        return self.variance + jnp.mean((self.mean - y) ** 2, _last(y.ndim))
+
+
+class _Moments(NamedTuple):
+    count: Array  # with an axis of length one for each axis of the points
+    mean: Array
+    squares: Array  # about the mean
+
+    @staticmethod
+    def of(values: tuple[Array, Array], live: Array) -> "_Moments":
+        predictions, used = values
+        used &= live.reshape(-1, *[1] * (used.ndim - 1))
+        count = used.sum(0)
+        mean = jnp.where(used, predictions, 0).sum(0) / jnp.maximum(count, 1)
+        return _Moments(count, mean, jnp.sum(jnp.where(used, predictions - mean, 0) ** 2, 0))
+
+    def join(self, other: "_Moments") -> "_Moments":
+        """Chan's update, which subtracts no large sums."""
+        count, gap = self.count + other.count, other.mean - self.mean
+        share = other.count.astype(gap.dtype) / jnp.maximum(count, 1)
+        squares = self.squares + other.squares + gap * (gap * (share * self.count))
+        return _Moments(count, self.mean + gap * share, squares)
+
+
+def _last(count: int) -> tuple[int, ...]:
+    return tuple(range(-count, 0))
+
+
+def _check_points(shape: tuple[int, ...], points: tuple[int, ...], name: str) -> None:
+    if not points or 0 in points or shape[-len(points) :] != points:
+        raise ValueError(
+            f"a prediction has shape {shape}, which must end with the shape of {name}, {points}"
+        )
+
+
+def _screened(predictions: Array, truth: Array, fit: Any = None) -> tuple[Array, Array]:
+    _check_points(predictions.shape, truth.shape, "truth")
+    used = sound(getattr(fit, "success", True), jnp.isfinite(predictions).all(_last(truth.ndim)))
+    return predictions.astype(floating(predictions)), jnp.expand_dims(used, _last(truth.ndim))
+
+
+@jax.jit
+def _decomposed(parts: list[_Moments], truth: Array, noise: Array, count: Array) -> BiasVariance:
+    total, points = functools.reduce(_Moments.join, parts), _last(truth.ndim)
+    mean = jnp.where(total.count > 0, total.mean, jnp.nan)
+    bias2, variance = (mean - truth) ** 2, total.squares / total.count
+    noise = jnp.mean(jnp.where(noise >= 0, noise**2, jnp.nan)).astype(mean.dtype)
+    return BiasVariance(
+        failed=count - total.count.squeeze(points),
+        count=count,
+        bias2=bias2.mean(points),
+        variance=variance.mean(points),
+        noise=noise,
+        test_error=(bias2 + variance).mean(points) + noise,
+        mean=mean,
+        pointwise_bias2=bias2,
+        pointwise_variance=variance,
+    )
+
+
+def bias_variance(predictions: Values, truth: Values, noise: Values = 0.0) -> BiasVariance:
+    """Split the mean of (predictions − truth)² into bias² and variance.
+
+    Args:
+        predictions: Shape (datasets, points), or (datasets, candidates, points). A row that
+            is not finite has failed.
+        truth: Shape (points,), without noise.
+        noise: The standard deviation of a measurement.
+
+    Example:
+        >>> split = jf.ensemble.bias_variance([[1.0], [3.0], [np.nan]], [0.0])
+        >>> float(split.bias2), float(split.variance), int(split.failed)
+        (4.0, 1.0, 1)
+    """
+    predictions, truth = as_array(predictions, "predictions"), as_array(truth, "truth")
+    _check_points(predictions.shape[1:], truth.shape, "truth")
+    moments = _moments(predictions, truth)
+    return _decomposed([moments], truth, as_array(noise, "noise"), len(predictions))
+
+
+@jax.jit
+def _moments(predictions: Array, truth: Array) -> _Moments:
+    return _Moments.of(_screened(predictions, truth), jnp.ones(len(predictions), bool))
+
+
+class Fits(NamedTuple):
+    """What the estimator returned, with leading axes (datasets,) or (datasets, grid)."""
+
+    failed: Array  # how many data sets, for each value of a grid
+    success: Array
+    values: Any  # NaN where it failed
+
+
+@dataclass(frozen=True)
+class Ensemble:
+    """`count` data sets y = truth(x) + noise·N(0, 1), which the key alone fixes.
+
+    Attributes:
+        x: The points, or a function that draws them from a key for each data set.
+        noise: The standard deviation, or a function of x that gives it.
+        tile: The most data sets in one `vmap`. By default, what fits in the cache.
+
+    Example:
+        >>> sets = jf.ensemble.Ensemble(jax.random.key(0), jnp.sin, np.arange(5.0), 0.1, count=8)
+        >>> sets.fit(lambda x, y: y.mean()).values.shape
+        (8,)
+    """
+
+    key: Array
+    truth: Callable[[Any], Array]
+    x: Any
+    noise: Any
+    count: int = 100
+    tile: int | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.count, int | np.integer) or not 0 < self.count <= 1 << 30:
+            raise ValueError(f"count must be an integer from 1 to 2³⁰, not {self.count!r}")
+
+    def data(self) -> tuple[Array, Array]:
+        """The x and y of every data set, along a leading axis."""
+        return stacked(members(self._draw), self.count, self.tile)
+
+    def observe(self, x: Values) -> Array:
+        """Noisy measurements at `x`, independent of every data set: a test set."""
+        return self._measure(jax.random.fold_in(self.key, self.count), as_array(x, "x"))
+
+    def fit(self, estimator: Callable[..., Any], grid: Any = None) -> Fits:
+        """`estimator(x, y)`, or `estimator(x, y, value)` over a grid, for every data set.
+
+        It returns arrays or a result. It has failed if its `success` is false or, with no
+        such attribute, if a value is not finite.
+        """
+
+        def member(index: Array, *value: Any) -> tuple[Array, Any]:
+            fit = without_jit(estimator)(*self._draw(index), *value)
+            finite = jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(fit)])
+            success = jnp.all(getattr(fit, "success", finite))
+            if hasattr(fit, "success") and not isinstance(fit, Outcome):  # it kept its last try
+                fit = jax.tree.map(lambda leaf: blank(jnp.asarray(leaf), ~success), fit)
+            return success, fit
+
+        success, values = stacked(members(member, grid), self.count, self.tile)
+        return Fits(self.count - success.sum(0), success, values)
+
+    def bias_variance(
+        self,
+        estimator: Callable[..., Any],
+        x_test: Values,
+        predict: Callable[..., Array] | None = None,
+        grid: Any = None,
+    ) -> BiasVariance:
+        """The decomposition at `x_test`, in memory that does not grow with `count`.
+
+        The estimator is that of `fit`. `predict(fit, x_test)` is by default `fit.predict(x_test)`.
+        """
+        x_test = as_array(x_test, "x_test")
+        truth, noise = self._clean(x_test)
+
+        def member(index: Array, *value: Any) -> tuple[Array, Array]:
+            fit = without_jit(estimator)(*self._draw(index), *value)
+            return _screened(predicted(fit, x_test, predict), truth, fit)
+
+        parts = shares(members(member, grid), self.count, self.tile, _Moments)
+        return _decomposed(parts, truth, noise, self.count)
+
+    def _draw(self, index: Array) -> tuple[Array, Array]:
+        places, errors = jax.random.split(jax.random.fold_in(self.key, index))
+        x = self.x(places) if callable(self.x) else jnp.asarray(as_array(self.x, "x"))
+        return x, self._measure(errors, x)
+
+    def _measure(self, key: Array, x: Array) -> Array:
+        truth, noise = self._clean(x)
+        errors = jax.random.normal(key, truth.shape, floating(truth))
+        return truth + jnp.where(noise >= 0, noise, jnp.nan).astype(errors.dtype) * errors
+
+    def _clean(self, x: Array) -> tuple[Array, Array]:
+        truth = as_array(without_jit(self.truth)(x), "truth")
+        noise = as_array(self.noise(x) if callable(self.noise) else self.noise, "noise")
+        if noise.shape not in ((), truth.shape):
+            raise ValueError(
+                f"noise has shape {noise.shape} and truth(x) {truth.shape}: "
+                "give a scalar, or a function of x"
+            )
+        return truth, noise
+
+
+class Box(NamedTuple):
+    """Box-plot statistics of each column, over its finite values."""
+
+    failed: Array  # how many values are not finite
+    mean: Array
+    median: Array
+    lower_quartile: Array
+    upper_quartile: Array
+    lower_whisker: Array  # the furthest value within 1.5 interquartile ranges of the box
+    upper_whisker: Array
+    outliers: Array  # shaped like the values: true beyond the whiskers
+
+
+def box(values: Values) -> Box:
+    """Quartiles, whiskers and outliers along the first axis, as matplotlib defines them.
+
+    Example:
+        >>> spread = jf.ensemble.box([1.0, 2.0, 3.0, 4.0, 50.0])
+        >>> float(spread.median), float(spread.upper_whisker), int(spread.outliers.sum())
+        (3.0, 4.0, 1)
+    """
+    values = as_array(values, "values")
+    if not values.ndim or not len(values):
+        raise ValueError(f"values must have shape (datasets, ...), not {values.shape}")
+    return _box(values)
+
+
+@jax.jit
+def _box(values: Array) -> Box:
+    finite = jnp.isfinite(values)
+    values = jnp.where(finite, values.astype(floating(values)), jnp.nan)
+    lower, median, upper = jnp.nanquantile(values, jnp.array([0.25, 0.5, 0.75], values.dtype), 0)
+    outliers = (values < lower - 1.5 * (upper - lower)) | (values > upper + 1.5 * (upper - lower))
+    inside = jnp.where(outliers, jnp.nan, values)
+    whiskers = jnp.minimum(jnp.nanmin(inside, 0), lower), jnp.maximum(jnp.nanmax(inside, 0), upper)
+    return Box((~finite).sum(0), jnp.nanmean(values, 0), median, lower, upper, *whiskers, outliers)
