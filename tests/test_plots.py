@@ -64,6 +64,24 @@ def test_a_fit_shows_the_used_points_a_smooth_curve_and_scaled_residuals():
     assert (bottom.get_xlabel(), bottom.get_ylabel()) == ("x", "residual / σ")
 
 
+@pytest.mark.parametrize("kind", ["confidence", "prediction"])
+def test_the_band_is_that_of_the_result(ax, kind):
+    noise = {"sigma": np.linspace(0.04, 0.06, 20)}
+    result = jf.fit(DECAY, X, Y, START, **noise)
+    assert f"90% {kind} band" in legend(result.plot(ax, level=0.9, kind=kind))
+    x, y = ax.collections[-1].get_paths()[0].vertices.T
+    expected = np.array(result.band(X, 0.9, kind, **(noise if kind == "prediction" else {})))
+    np.testing.assert_allclose(np.unique(y[x == 0]), expected[:, 0])
+
+
+def test_a_sum_shows_its_parts(ax):
+    result = jf.fit(jf.Model(DECAY) + jf.Model("b*x"), X, Y, {**START, "b": 0.1})
+    result.plot(ax, level=None)
+    parts = [line(ax, name)[1] for name in result.components(X)]
+    assert len(parts) == 2
+    np.testing.assert_allclose(sum(parts), line(ax, "fit")[1])
+
+
 def test_given_axes_are_returned_and_no_figure_is_opened(ax):
     assert jf.fit(DECAY, X, Y, START).plot(ax=ax) is ax
     assert ax.figure.axes == [ax] and not pyplot.get_fignums()

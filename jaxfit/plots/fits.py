@@ -27,7 +27,7 @@ def fit(
     ax: Axes | None = None,
     residual_ax: Axes | None = None,
     *,
-    level: float | None = None,
+    level: float | None = 0.95,
     kind: str = "confidence",
     xlabel: str | None = None,
     ylabel: str = "y",
@@ -57,15 +57,20 @@ def fit(
     ax.errorbar(x, y, sigma if y.size <= _MANY else None, elinewidth=0.7, label="data", **style)
     ax.set_xscale(scale(x))
 
+    # Noise that varies is known only at the data, so that is where a prediction band is drawn.
+    given = {"sigma": data.sigma, "weights": data.weights}.items() if kind == "prediction" else ()
+    spread = {
+        key: np.where(used, a, np.ma.masked_invalid(a).max()) for key, a in given if np.ndim(a)
+    }
     if along is fitted:
         ax.plot([x.min(), x.max()], [x.min(), x.max()], label="measured = fitted", zorder=3)
-    elif smooth:
+    elif smooth and not spread:
         # Half of the grid follows the data, which may crowd around a narrow feature.
         steps = np.linspace(0, 1, _GRID // 2)
         grid = np.sort(np.r_[np.quantile(x, steps), x.min() + steps * np.ptp(x)])
-        _curve(result, ax, _replaced(data.x, grid), grid, level, kind)
+        _curve(result, ax, _replaced(data.x, grid), grid, level, kind, spread)
     else:
-        _curve(result, ax, data.x, along, level, kind)
+        _curve(result, ax, data.x, along, level, kind, spread)
     if not result.success:
         ax.set_title(f"Not converged: {result.status.name}", **PLAIN)
 
@@ -113,7 +118,13 @@ def _replaced(x: Any, grid: np.ndarray) -> Any:
 
 
 def _curve(
-    result: FitResult, ax: Axes, x: Any, along: np.ndarray, level: float | None, kind: str
+    result: FitResult,
+    ax: Axes,
+    x: Any,
+    along: np.ndarray,
+    level: float | None,
+    kind: str,
+    spread: Any,
 ) -> None:
     values = result.predict(x)
     along = np.atleast_2d(np.broadcast_to(along, np.broadcast_shapes(along.shape, values.shape)))
@@ -129,7 +140,7 @@ def _curve(
     (line,) = ax.plot(grid, joined(values), label="fit", zorder=3)
     errors = np.array(list(result.stderr.values()))
     if level is not None and result.success and np.any(errors > 0) and not np.isinf(errors).any():
-        low, high = map(joined, result.band(x, level=level, kind=kind))
+        low, high = map(joined, result.band(x, level=level, kind=kind, **spread))
         label = f"{100 * level:g}% {kind} band"
         ax.fill_between(grid, low, high, color=line.get_color(), alpha=0.25, lw=0, label=label)
     for name, part in result.components(x).items():
@@ -183,5 +194,6 @@ def _map(ax: Axes, name: str, values: np.ndarray, errors: np.ndarray) -> None:
         finish(ax, "column", "row").set_title(name, **PLAIN)
     else:
         margin = 1e-9 * np.abs(found).max(initial=0)  # rounding alone cannot be cut into bins
-        ax.hist(found, 50, (found.min() - margin, found.max() + margin) if found.size else None)
+        ends = (found.min() - margin, found.max() + margin) if found.size else None
+        ax.hist(found, 50, range=ends)
         finish(ax, name, "fits")

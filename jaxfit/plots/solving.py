@@ -1,14 +1,19 @@
 """Iterations: paths on contours, convergence and cobwebs."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
+from jax import Array
+from jax.flatten_util import ravel_pytree
 from matplotlib.axes import Axes
 
 from jaxfit.plots.axes import entry, finish, ink, or_new, shaped
 from jaxfit.solve import Solution
+from jaxfit.solve.compiled import Inputs, on_flat, split
+from jaxfit.tracing.program import Program
 
 Solutions = Solution | Mapping[str, Solution]
 _MARKERS = "os^Dv<>"
@@ -37,7 +42,9 @@ def path(
         limits = (low + high)[:, None] / 2 + np.array([-0.7, 0.7]) * (max(high - low) or 1)
     across, up = (np.linspace(*ends, 150) for ends in shaped("limits", limits, 2, 2))
     grid = np.stack(np.meshgrid(across, up), -1)
-    heights = jax.jit(jax.vmap(jax.vmap(lambda x: objective(x, *args))))(grid)
+    like = (next(iter(solutions.values())) if isinstance(solutions, Mapping) else solutions).x
+    program, inputs = split(objective, like, args)
+    heights = _heights(program, inputs, like, grid.reshape(-1, 2))
     heights = np.ma.masked_invalid(np.reshape(heights, grid.shape[:2]))
     # Levels that enclose growing areas are evenly spread, however steep the objective is.
     levels = np.unique(np.quantile(heights.compressed(), np.linspace(0.04, 0.96, 13) ** 2))
@@ -50,6 +57,12 @@ def path(
         ax.plot(*points[0], "o", color=line.get_color(), fillstyle="none", markersize=8)
     ax.set(xlim=across[[0, -1]], ylim=up[[0, -1]], aspect="equal")
     return finish(ax, "x₁", "x₂")
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _heights(program: Program, inputs: Inputs, like: Any, points: Array) -> Array:
+    flat, unravel = ravel_pytree(like)
+    return jax.vmap(on_flat(program, inputs, unravel, False, False))(points.astype(flat.dtype))
 
 
 def convergence(solutions: Solutions, ax: Axes | None = None, *, least: Any = None) -> Axes:
