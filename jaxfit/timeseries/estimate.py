@@ -1,5 +1,6 @@
 """From rows of data to fitted models: scaling, the search, and the statistics at its end."""
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -15,7 +16,9 @@ from jaxfit.linear.data import blank, floating, implicit
 from jaxfit.status import Status
 from jaxfit.timeseries.kalman import MISSING, Belief, Series, begin, levinson, standardised
 from jaxfit.timeseries.result import Arima, End, ramp
-from jaxfit.timeseries.search import fused, moving_average, search
+from jaxfit.timeseries.search import MANY_ROWS, fused, moving_average, search
+
+_CHUNK_ROWS, _CHUNK_LENGTH = 512, 4096
 
 
 class Form(NamedTuple):
@@ -38,50 +41,57 @@ class _Units(NamedTuple):
 
 
 def estimate(y: Any, orders: np.ndarray, form: Form) -> Arima:
-    """Fit each series in `y` with each (p, q) in `orders`, whose leading axes follow the batch's."""
-    shape, length = y.shape[:-1] + orders.shape[:-1], y.shape[-1]
-    y, orders = y.reshape(-1, length), orders.reshape(-1, 2)
-    # A held coefficient stands in where there is none, so that no array of the solver is empty.
-    padded = form._replace(p=max(form.p, not form.q) + 0)
-    free = np.hstack([np.arange(padded.p) < orders[:, :1], np.arange(form.q) < orders[:, 1:]])
+    """Fit each series with each (p, q) in `orders`, whose leading axes follow the batch's."""
+    shape, shown = y.shape[:-1] + orders.shape[:-1], form.p
+    y, orders = y.reshape(-1, y.shape[-1]), orders.reshape(-1, 2)
+    if not form.p + form.q:  # the solver needs an unknown, if only one that is held
+        form = form._replace(p=1)
+    free = np.hstack([np.arange(form.p) < orders[:, :1], np.arange(form.q) < orders[:, 1:]])
     rows, which = np.divmod(np.arange(len(y) * len(orders)), len(orders))
-    if isinstance(jnp.asarray(y[:0]) + 0, jax.core.Tracer) or not on_cpu():
-        fits = _fit(y[rows], free[which], None, padded, form.p)
-        return jax.tree.map(lambda a: a.reshape(shape + a.shape[1:]), fits)
+    if len(rows) == 1 or isinstance(y, jax.core.Tracer) or not on_cpu():
+        y = y if len(orders) == 1 else y[rows]
+        return _shaped(_fit(y, free[which], None, form), shape, shown)
 
-    y, capacity = np.asarray(y), min(64, max(1, (1 << 15) // length))
-    size = min(capacity, -(-len(rows) // core_count()))
+    y = np.asarray(y)
+    capacity = _CHUNK_ROWS if len(rows) >= MANY_ROWS and y.shape[1] <= _CHUNK_LENGTH else 1
+    size = min(capacity, -(-len(rows) // max(2, core_count())))
 
     def run(first: int) -> Arima:
         count = min(size, len(rows) - first)
         places = first + np.minimum(np.arange(capacity), count - 1)
-        fits = _fit(y[rows[places]], free[which[places]], np.int32(count), padded, form.p)
+        fits = _fit(y[rows[places]], free[which[places]], count if capacity > 1 else None, form)
         return jax.tree.map(lambda a: np.asarray(a)[:count], fits)
 
     parts = on_all_cores(run, range(0, len(rows), size))
-    fits = jax.tree.map(lambda *a: np.concatenate(a).reshape(shape + a[0].shape[1:]), *parts)
-    return jax.device_put(fits)
+    return _shaped(jax.tree.map(lambda *a: np.concatenate(a), *parts), shape, shown)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
-def _fit(y: Array, free: Array, count: Array | None, form: Form, p: int) -> Arima:
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _shaped(fits: Arima, shape: tuple[int, ...], p: int) -> Arima:
+    fits = dataclasses.replace(fits, ar=fits.ar[:, :p], ar_stderr=fits.ar_stderr[:, :p])
+    return jax.tree.map(lambda a: a.reshape(shape + a.shape[1:]), fits)
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _fit(y: Array, free: Array, count: Array | None, form: Form) -> Arima:
     """Fit the first `count` rows, or all of them, which also has a reverse derivative."""
 
     def each(function: Any, *arrays: Any) -> Any:
+        def one(row: Array) -> Any:
+            return function(form, *jax.tree.map(lambda a: a[row], arrays))
+
         if count is None:
-            return jax.vmap(function)(*arrays)
-        pick = lambda row: function(*jax.tree.map(lambda a: a[row], arrays))  # noqa: E731
-        return map_tiled(pick, len(y), count, 1)
+            return jax.vmap(functools.partial(function, form))(*arrays)
+        return map_tiled(one, len(y), count, 1)
 
     y = y.astype(floating(y))
-    series, units = each(functools.partial(_prepare, form=form), y)
-    rows = np.int32(len(y)) if count is None else count
-    angles, status = search(*lax.stop_gradient((series, units.points)), free, rows, form.p)
-    finish = functools.partial(_finish, form=form, shown=p)
-    return each(finish, y, series, units, free, angles, status)
+    series, units = each(_prepare, y)
+    rows = len(y) if count is None else count
+    found = search(*lax.stop_gradient((series, units.points)), free, rows, form.p)
+    return each(_finish, y, series, units, free, *found)
 
 
-def _prepare(y: Array, form: Form) -> tuple[Series, _Units]:
+def _prepare(form: Form, y: Array) -> tuple[Series, _Units]:
     y, d = y.astype(float), form.d  # float32 cannot filter next to a unit root
     seen = ~jnp.isnan(y)
     index = jnp.arange(len(y))
@@ -128,14 +138,7 @@ def _profile(x: Array, series: Series, points: Array, p: int) -> tuple[Array, An
 
 
 def _finish(
-    y: Array,
-    series: Series,
-    units: _Units,
-    free: Array,
-    angles: Array,
-    status: Array,
-    form: Form,
-    shown: int,
+    form: Form, y: Array, series: Series, units: _Units, free: Array, angles: Array, status: Array
 ) -> Arima:
     p, d, _, constant = form
     origin, drift, first, scale, points = units
@@ -177,12 +180,12 @@ def _finish(
     status = jnp.where(valid, status, Status.BAD_DATA).astype(jnp.int32)
     residuals = less_mean(series.columns - predictions)[:, 0]
     fields = {
-        "ar": ar[:shown],
+        "ar": ar,
         "ma": x[p:],
         "mean": scale * level,
         "intercept": scale * level * gain,
         "sigma": sigma,
-        "ar_stderr": stderr[:shown],
+        "ar_stderr": stderr[:p],
         "ma_stderr": stderr[p:-2],
         "mean_stderr": scale * stderr[-2],
         "intercept_stderr": scale * stderr[-1],

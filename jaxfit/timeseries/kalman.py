@@ -4,6 +4,7 @@ With c(z) = (1 − Σφᵢzⁱ)(1 − z)ᵈ and θ = (1, θ₁, ...), the series
 α ← Tα + θε, where (Tα)ᵢ = αᵢ₊₁ − cᵢ₊₁α₀. Every array may have a last axis of lanes.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -84,7 +85,7 @@ def begin(angles: Array, ma: Array, series: Series) -> tuple[System, Belief]:
     (d, size), lanes = series.trends.shape[:2], ma.shape[1:]
     loading = resized(jnp.concatenate([jnp.ones((1, *lanes), ma.dtype), ma]), size)
     polynomial, rows = stationary(resized(angles, size), loading)
-    covariance = jnp.sum(rows[:, None] * rows[:, :, None], 0)
+    covariance = functools.reduce(lax.add, jnp.unstack(rows[:, None] * rows[:, :, None]))
     # The filter subtracts terms of this size to leave ones near 1, so refuse what would be noise.
     covariance *= jnp.where(covariance[0, 0] < jnp.finfo(ma.dtype).eps ** -0.75, 1, jnp.nan)
     for _ in range(d):

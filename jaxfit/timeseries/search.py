@@ -24,10 +24,13 @@ from jaxfit.solvers.levenberg_marquardt import LevenbergMarquardt
 from jaxfit.solvers.protocol import solver_class
 from jaxfit.solvers.residuals import Residuals
 from jaxfit.status import Status
-from jaxfit.timeseries.kalman import Series, begin, levinson, standardised
+from jaxfit.timeseries.kalman import MISSING, Series, begin, levinson, standardised
 
 # The solver is wary of steps across zero, which is nothing special here, so zero is moved away.
 _ORIGIN = 32.0
+# LLVM vectorises a loop over lanes only if it is too long to unroll, so a few gain nothing.
+_LANES, MANY_ROWS = 96, 128
+_BLOCK_SAMPLES = 4096  # XLA declines to make one kernel of much more data
 
 
 def fused(function: Callable[..., Any], *args: Any) -> Any:
@@ -51,41 +54,48 @@ def moving_average(angles: Array) -> Array:
 
 def starts(p: int, q: int) -> np.ndarray:
     """Rows of angles. Rival maxima differ in where an AR root nearly cancels an MA root."""
-    pairs = [([0.3], []), ([-0.3], [])] if not q else [([], [])]
+    pairs: list[Any] = [([], [])] if q else [([0.3], []), ([-0.3], [])]
     if q:
-        pairs += [([s * 0.9], [s * 0.8]) for s in (1, -1)]
-        pairs += [([s * 0.9], [s * 0.98]) for s in (1, -1)]
-    if q > 1:
-        cosines = np.cos(np.pi * (np.arange(8) + 0.5) / 8)
-        pairs += [([c, -0.8], [c, -0.9]) for c in cosines]
+        pairs += [([s * ar], [s * ma]) for ar, ma in [(0.9, 0.8), (0.8, 0.97)] for s in (1, -1)]
+    if q > 1:  # complex roots, around the circle
+        pairs += [([c, -0.8], [c, -0.9]) for c in np.cos(np.pi * (np.arange(8) + 0.5) / 8)]
     rows = [[*(ar + [0] * p)[:p], *(ma + [0] * q)[:q]] for ar, ma in pairs]
     return np.arctanh(rows)
 
 
 def _products(p: int, x: Array, series: Series) -> tuple[Array, Array]:
     """Sums over time: of products among the slopes of e and e itself, and likewise of log F."""
-    size, lanes = x.shape
+    (size, lanes), (length, columns) = x.shape, series.columns.shape[:2]
 
-    def with_slopes(function: Callable[..., Any], point: Any, directions: Any) -> Any:
-        along = functools.partial(jax.jvp, function, point)
-        return jax.vmap(along, out_axes=(None, 0))(directions)
+    def start(x: Array, series: Series) -> Any:
+        axes = jnp.broadcast_to(jnp.eye(size, dtype=x.dtype)[..., None], (size, size, lanes))
+        return _with_slopes(lambda x: begin(x[:p], moving_average(x[p:]), series), (x,), (axes,))
 
     def step(carry: Any, sample: Any) -> tuple[Any, None]:
-        belief, belief_dot, products, logs = carry
-        (belief, terms), (belief_dot, terms_dot) = with_slopes(
+        (system, belief), (system_dot, belief_dot), products, logs = carry
+        (belief, terms), (belief_dot, terms_dot) = _with_slopes(
             lambda *a: standardised(*a, *sample), (system, belief), (system_dot, belief_dot)
         )
         errors, log = jax.tree.map(lambda a, b: jnp.concatenate([a, b[None]]), terms_dot, terms)
         errors = lax.optimization_barrier(errors)
-        return (belief, belief_dot, products + errors[:, :, None, None] * errors, logs + log), None
+        products += errors[:, :, None, None] * errors
+        return ((system, belief), (system_dot, belief_dot), products, logs + log), None
 
-    axes = jnp.broadcast_to(jnp.eye(size, dtype=x.dtype)[..., None], (size, size, lanes))
-    (system, belief), (system_dot, belief_dot) = with_slopes(
-        lambda x: begin(x[:p], moving_average(x[p:]), series), (x,), (axes,)
-    )
-    products = jnp.zeros((size + 1, series.columns.shape[1]) * 2 + (lanes,), x.dtype)
-    carry = belief, belief_dot, products, products[:, 0, 0, 0]
-    return lax.scan(step, carry, series[:2])[0][2:]
+    def block(carry: Any, samples: Any) -> tuple[Any, None]:
+        return fused(functools.partial(lax.scan, step), carry, samples)
+
+    def blocks(a: Array, fill: int) -> Array:
+        count = -(-length * lanes // _BLOCK_SAMPLES)
+        edges = [(0, -length % count)] + [(0, 0)] * (a.ndim - 1)
+        return jnp.pad(a, edges, constant_values=fill).reshape(count, -1, *a.shape[1:])
+
+    products = jnp.zeros((size + 1, columns, size + 1, columns, lanes), x.dtype)
+    carry = *fused(start, x, series), products, products[:, 0, 0, 0]
+    return lax.scan(block, carry, (blocks(series.columns, 0), blocks(series.roles, MISSING)))[0][2:]
+
+
+def _with_slopes(function: Callable[..., Any], point: Any, directions: Any) -> Any:
+    return jax.vmap(functools.partial(jax.jvp, function, point), out_axes=(None, 0))(directions)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -97,7 +107,7 @@ class _Likelihood(Residuals):
     last: DescentState | None = None
 
     def linearise(self, x: Array, careful: bool) -> Gram:
-        square = fused(self._square, x - _ORIGIN, self.series, self.count)
+        square = self._square(x - _ORIGIN, self.series, self.count)
         return Gram.scale(square if self.last is None else self._secant(square, self.last))
 
     def _square(self, x: Array, series: Series, count: Array) -> Array:
@@ -130,12 +140,9 @@ class _Likelihood(Residuals):
         change = share * change + (1 - share) * expected
         updated = old[:-1, :-1] - expected * expected[:, None] / assumed
         updated += change * change[:, None] / total(step * change)
-        slow = (self.count * (old[-1, -1] / square[-1, -1] - 1) < SLOW) & (assumed > 0)
+        slow = (self.count * (old[-1, -1] / square[-1, -1] - 1) < 0.2) & (assumed > 0)
         block = jnp.where(slow, updated, square[:-1, :-1])
         return lax.dynamic_update_slice(square, block, (0, 0, 0))
-
-
-SLOW = 1.0
 
 
 @solver_class
@@ -149,7 +156,7 @@ def search(series: Series, points: Array, free: Array, count: Array, p: int) -> 
     dtype, (capacity, size) = series.columns.dtype, free.shape
     tries = starts(p, size - p)
     width = -0.4 * float(np.log(jnp.finfo(dtype).eps))
-    solver = _Hybrid(tolerance=1e-4, max_steps=500, damping=0.01, careful=False)
+    solver = _Hybrid(tolerance=1e-3, max_steps=1000, damping=0.3, careful=False)
 
     def tile_of(_: Any, tasks: Array) -> _Likelihood:
         rows = tasks // len(tries)
@@ -163,7 +170,7 @@ def search(series: Series, points: Array, free: Array, count: Array, p: int) -> 
         return jnp.vstack([state.x, state.model.norms[-1], state.status.astype(dtype)])
 
     first = jnp.tile(jnp.asarray(_ORIGIN + tries, dtype), (capacity, 1))
-    lanes = (8 if size <= 4 else min(8, len(tries))) if on_cpu() else len(first)
+    lanes = (_LANES if capacity >= MANY_ROWS else 1) if on_cpu() else len(first)
     tasks = count * len(tries)
     ends = run_tiled(solver, jnp.asarray, first, tasks, lanes, keep, size + 2, tile_of)
     ends = ends.reshape(capacity, len(tries), -1)
