@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 MISSING = -1
+_over_orders = functools.partial(lax.scan, unroll=4)  # a short loop compiles sooner unrolled
 
 
 class System(NamedTuple):
@@ -51,7 +52,7 @@ def levinson(partials: Array) -> tuple[Array, Array]:
         return (forward - partial * backward, backward - partial * forward), pair[1][:-1]
 
     one = resized(jnp.ones((1, *partials.shape[1:]), partials.dtype), len(partials) + 1)
-    (forward, _), backward = lax.scan(extend, (one, one), partials)
+    (forward, _), backward = _over_orders(extend, (one, one), partials)
     return forward, backward
 
 
@@ -72,12 +73,12 @@ def stationary(angles: Array, loading: Array) -> tuple[Array, Array]:
         row, spread = weights[-1], spread * jnp.cosh(angle)
         return (shift(weights - error[:, None] * row, 1), spread), row * spread
 
-    weights = lax.scan(weigh, jnp.zeros_like(loading), polynomial[:-1])[1]
+    weights = _over_orders(weigh, jnp.zeros_like(loading), polynomial[:-1])[1]
     size = len(angles)
     # `peel` shifts the weights along, so that the row it takes is always the last.
     errors = jnp.stack([shift(backward[j], size - 1 - j) for j in range(size)])
     start = weights, jnp.ones_like(angles[0])
-    return polynomial, lax.scan(peel, start, (errors, angles), reverse=True)[1]
+    return polynomial, _over_orders(peel, start, (errors, angles), reverse=True)[1]
 
 
 def begin(angles: Array, ma: Array, series: Series) -> tuple[System, Belief]:
