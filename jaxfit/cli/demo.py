@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
+from jaxfit.cli.output import whole
 from jaxfit.fitting.front import fit, fit_batch
 from jaxfit.fitting.result import FitResult
 
@@ -16,7 +17,7 @@ MODEL = "vmax*x/(km + x)"
 REPLICAS = 100_000
 
 
-def main(figure: Path = Path("out/demo.png")) -> None:
+def main(figure: Path) -> None:
     result = fit(MODEL, CONCENTRATION, RATE)
     print(f"Puromycin (Treloar 1974)\n\n{result}\n")
 
@@ -34,7 +35,8 @@ def main(figure: Path = Path("out/demo.png")) -> None:
     )
 
     figure.parent.mkdir(parents=True, exist_ok=True)
-    _draw(result, replicas).savefig(figure, dpi=120)
+    with whole(figure) as draft:
+        _draw(result, replicas).savefig(draft, dpi=120)
     print(f"Figure saved as {figure}")
 
 
@@ -57,7 +59,3 @@ def _draw(result: FitResult, replicas: FitResult) -> Figure:
     cloud.set(xlabel="vmax", ylabel="km", title=f"{REPLICAS:,} refitted replicas")
     cloud.legend(loc="upper left")
     return figure
-
-
-if __name__ == "__main__":
-    main()

@@ -1,0 +1,153 @@
+"""From the text of a model and the columns of a table to fits."""
+
+import difflib
+import re
+import warnings
+from collections import Counter
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxfit.cli.table import Table, abridged
+from jaxfit.fitting.export import fields
+from jaxfit.fitting.expression import Expression
+from jaxfit.fitting.front import fit, fit_batch
+from jaxfit.fitting.model import Model
+from jaxfit.fitting.result import FitError, FitResult, FitWarning
+from jaxfit.models import LIBRARY
+
+_LIBRARY_TERM = re.compile(rf"\s*({'|'.join(LIBRARY)})\s*(?:\(\s*(\d*)\s*\))?\s*(?:\+(?=.)|$)")
+_FREE_PADDING = 1 << 20  # points
+
+
+class Choice(NamedTuple):
+    """One --model, and the names in it that could be columns."""
+
+    text: str
+    model: Model
+    names: tuple[str, ...]
+    open_names: tuple[str, ...]
+
+
+def choose(text: str) -> Choice:
+    """An expression, which may start with a sum of library models."""
+    terms, rest = [], text
+    while term := _LIBRARY_TERM.match(rest):
+        terms.append(term.groups())
+        rest = rest[term.end() :]
+    if rest and terms == [("constant", None)]:  # more likely a parameter of that name
+        terms, rest = [], text
+    counts, parts = Counter(name for name, _ in terms), []
+    for number, (name, degree) in enumerate(terms, 1):
+        if degree and name != "polynomial":
+            raise ValueError(f"{name} takes no number")
+        prefix = (
+            f"{name[0]}{number}_" if len(counts.keys() - {"constant"}) + counts[name] > 2 else ""
+        )
+        parts.append(LIBRARY[name](*[int(degree)] if degree else [], prefix=prefix))
+    own = {name for part in parts for name in part.parameters}
+    first, *others = [*parts, Model(rest)] if rest or not parts else parts
+    model = sum(others, first)
+    names = Expression(str(model)).names
+    return Choice(text, model, names, tuple(name for name in names if name not in own))
+
+
+def bind(
+    choice: Choice, table: Table, x: str | None, y: int, parameters: Collection[str]
+) -> dict[str, int]:
+    """The column of each variable. `parameters` are known not to be columns."""
+    bound = {"x": table.find(x, "--x")} if x and "x" in choice.open_names else {}
+    names = [name for name in choice.open_names if name not in (*bound, *parameters)]
+    bound |= {name: table.find(name, "--model") for name in names if name in table.names}
+    if y in bound.values():
+        raise ValueError(f"the model reads {table.names[y]!r}, the column that it is fitted to")
+    for name in names:  # in another case, but T is a parameter if t has taken the column
+        if name not in bound and set(table.matches(name)) - {y, *bound.values()}:
+            bound[name] = table.find(name, "--model")
+    if "x" in names and "x" not in bound:
+        raise ValueError(f"the model reads x: say with --x which of {table.listed()} that is")
+    if not bound and choice.text.strip() != "constant":
+        raise ValueError(
+            f"the model has no variable: none of {', '.join(choice.names)} is among the columns "
+            f"{table.listed()} of line {table.header}. Write x for a column and name it with --x, "
+            "or see `jaxfit models` for the library"
+        )
+    spare = [name for i, name in enumerate(table.names) if i not in (y, *bound.values())]
+    for name in names:
+        if name not in bound and (close := difflib.get_close_matches(name, spare, 1, 0.7)):
+            table.notes.append(f"{name} is a parameter. Did you mean the column {close[0]!r}?")
+    return bound
+
+
+def complete_rows(table: Table, values: Mapping[int, np.ndarray], omit: bool) -> np.ndarray:
+    """Which rows have a value in each of these columns."""
+    kept = np.ones(len(table.lines), bool)
+    for column, numbers in values.items():
+        table.require(column, ~np.isinf(numbers), "is not finite")
+        kept &= ~np.isnan(numbers)
+        if not omit:
+            fault = "is a missing value. Leave out all such lines with --nan-policy omit"
+            table.require(column, kept, fault)
+    if not kept.any():
+        raise ValueError(f"no line has a value in each of {table.listed(values)}")
+    if dropped := table.lines[~kept].tolist():
+        table.notes.append(f"Left out for a missing value: line {abridged(dropped)}.")
+    return kept
+
+
+def fit_one(model: Model, data: dict[str, Any], lines: np.ndarray, **options: Any) -> FitResult:
+    """The result, even of a failure."""
+    try:
+        return fit(model, **data, **options)
+    except FitError as error:
+        return error.result
+    except ValueError as error:
+        message = re.sub(r"data index (\d+)", lambda m: f"line {lines[int(m[1])]}", str(error))
+        raise ValueError(message) from None
+
+
+def described(result: FitResult, intervals: tuple[float, str] | None) -> dict[str, Any]:
+    found = fields(result)
+    if result.success is False:  # the last state is no answer
+        found["params"] = dict.fromkeys(result.names, np.nan)
+    elif intervals:
+        found["intervals"] = result.confidence_intervals(*intervals)
+    return found
+
+
+def fit_groups(
+    choice: Choice,
+    data: dict[str, Any],
+    codes: np.ndarray,
+    count: int,
+    intervals: tuple[float, str] | None,
+    **options: Any,
+) -> dict[str, Any]:
+    """The fields of one fit for each of `count` groups, from batches in which padding is masked."""
+    sizes, order = np.bincount(codes, minlength=count), np.argsort(codes, kind="stable")
+    starts = sizes.cumsum() - sizes
+    # One long group must not pad thousands of short ones, so very unequal lengths are run apart.
+    apart = count * sizes.max() > max(4 * len(codes), _FREE_PADDING)
+    classes = np.log2(sizes + 16).astype(int) // 2 * apart
+    members, parts = [np.flatnonzero(classes == each) for each in np.unique(classes)], []
+    for groups in members:
+        places = np.arange(max(sizes[groups].max(), len(choice.names)))
+        padding = places >= sizes[groups, None]
+        rows = order.take(starts[groups, None] + places * ~padding, mode="clip")
+        batch = {key: values[rows] for key, values in data.items() if key != "x"}
+        batch["y"] = np.ma.array(batch["y"], mask=padding)
+        x = {name: values[rows] for name, values in data["x"].items()}
+        with warnings.catch_warnings(action="ignore", category=FitWarning):  # the report names them
+            result = fit_batch(choice.model, x, **batch, **options)
+        parts.append(described(result, intervals))
+    back = np.argsort(np.concatenate(members))
+
+    def joined(*each: Any) -> Any:
+        if isinstance(each[0], dict):
+            return {key: joined(*(part[key] for part in each)) for key in each[0]}
+        if isinstance(each[0], tuple):
+            return tuple(map(joined, *each))
+        return np.concatenate(each)[back] if isinstance(each[0], np.ndarray) else each[0]
+
+    return joined(*parts)
