@@ -137,9 +137,9 @@ class Table:
         )
 
 
-def read(path: Path, form: Format, wanted: Collection[str]) -> Table:
-    """The table in a file, or in standard input for "-". Its header has most `wanted` names."""
-    wanted = set(map(_folded, wanted))
+def read(path: Path, form: Format, wanted: list[str]) -> Table:
+    """The table in a file, or stdin for "-". Its header has `wanted[0]` and most of the rest."""
+    wanted = list(map(_folded, wanted))
     if path.suffix.lower() in (".xls", ".ods", ".numbers"):
         raise ValueError(f"{path.suffix} files cannot be read: save it as .xlsx or .csv")
     reader = _read_excel if path.suffix.lower() in (".xlsx", ".xlsm") else _read_text
@@ -167,7 +167,7 @@ def abridged(items: list[Any], most: int = 8) -> str:
     return ", ".join(map(str, items[:most])) + more
 
 
-def _read_text(path: Path, form: Format, wanted: set[str]) -> tuple[Any, Any, str, list[str]]:
+def _read_text(path: Path, form: Format, wanted: list[str]) -> tuple[Any, Any, str, list[str]]:
     raw = sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
     remedy = "give its encoding, such as --encoding cp1252 or --encoding utf-16"
     try:
@@ -221,7 +221,7 @@ def _read_text(path: Path, form: Format, wanted: set[str]) -> tuple[Any, Any, st
     return cells, numbers, sep, notes
 
 
-def _read_excel(path: Path, form: Format, wanted: set[str]) -> tuple[Any, Any, str, list[str]]:
+def _read_excel(path: Path, form: Format, wanted: list[str]) -> tuple[Any, Any, str, list[str]]:
     try:
         with pd.ExcelFile(path, engine="openpyxl") as book:
             sheets = book.sheet_names
@@ -241,16 +241,15 @@ def _read_excel(path: Path, form: Format, wanted: set[str]) -> tuple[Any, Any, s
 
 
 def _header(
-    candidates: list[tuple[int, str, bool, list[str]]], wanted: set[str]
+    candidates: list[tuple[int, str, bool, list[str]]], wanted: list[str]
 ) -> tuple[int, str, list[str], list[str]]:
     """The best of some (row, separator, whether commented, cells), and a note of what is above."""
 
     def merit(candidate: tuple[int, str, bool, list[str]]) -> tuple[Any, ...]:
         row, sep, commented, cells = candidate
         named = set(map(_folded, cells)) - {""}
-        found = len(named & wanted)
-        if found > 1:  # a title can mention the names too, among other words
-            return found, sep != " ", -len(named)
+        if wanted[0] in named and len(cells) > 1:  # a title can have them too, among other words
+            return len(named.intersection(wanted)), sep != " ", -len(named)
         return 0, not commented, len(named) > 1 and sep != " ", -row, len(cells) > 1
 
     if not candidates:
