@@ -51,7 +51,6 @@ def fit(
     y: Annotated[str, Option(metavar="COLUMN", help="What is fitted.")] = "y",
     x: Annotated[Text, _option("COLUMN", "The column that the model calls x.")] = None,
     sigma: Annotated[Text, _option("COLUMN|NUMBER", "True standard deviations of y.")] = None,
-    weights: Annotated[Text, _option("COLUMN", "Relative inverse variances.")] = None,
     start: Annotated[Texts, _option("a=1,k=2", "Starts. The others are searched for.")] = None,
     bounds: Annotated[Texts, _option("a=0:5,k=0:", "Lower and upper bounds.")] = None,
     fixed: Annotated[Texts, _option("c=0", "Parameters that are not fitted.")] = None,
@@ -82,6 +81,8 @@ def fit(
     choices = [fits.choose(text) for text in dict.fromkeys(model)]
     if choices[1:] and (by or loss not in ("l2", "poisson")):
         raise ValueError("models are compared only without --by, and with --loss l2 or poisson")
+    if not 0 < level < 1:
+        raise ValueError(f"--level must lie between 0 and 1, such as 0.95, not {level:g}")
     given = {
         "p0": _by_name("--start", start, float, "a=1.5", choices),
         "bounds": _by_name("--bounds", bounds, _limits, "a=0:5, or a=0: for an open side", choices),
@@ -93,30 +94,38 @@ def fit(
     if thousands not in {"", ",", ".", "'", " "} - {decimal}:
         raise ValueError("--thousands must be a comma, point, ' or space, and unlike --decimal")
     form = Format(_lines(skip), sep, decimal, thousands, missing or (), encoding, sheet)
-    wanted = [y, x, sigma, weights, by, *(name for c in choices for name in c.open_names)]
+    wanted = [y, x, sigma, by, *(name for c in choices for name in c.open_names)]
     table = read(file, form, list(filter(None, wanted)))
 
     columns = {"y": table.find(y, "--y")}
-    parameters = {name for each in given.values() for name in each}
+    # A Gaussian's sigma is not the column of errors.
+    parameters = {sigma or "", *(name for each in given.values() for name in each)}
     bound = [fits.bind(choice, table, x, columns["y"], parameters) for choice in choices]
     if x and not any("x" in variables for variables in bound):
         raise ValueError(f"--x binds {x!r} to x, but no model reads x")
     options: dict[str, Any] = {"loss": loss}
-    if sigma and not table.matches(sigma) and re.fullmatch(r"[+-]?[\d.]+([eE][+-]?\d+)?", sigma):
-        options["sigma"], sigma = float(sigma), None
-    for key, name in ("sigma", sigma), ("weights", weights):
-        columns |= {key: table.find(name, f"--{key}")} if name else {}
+    if sigma and not table.matches(sigma) and Format().number(sigma) is not None:
+        options["sigma"] = Format().number(sigma)
+    elif sigma:
+        columns["sigma"] = table.find(sigma, "--sigma")
     used = [*(i for variables in bound for i in variables.values()), *columns.values()]
     values = {i: table.numbers(i) for i in dict.fromkeys(used)}
-    for key, i in columns.items():
-        if key != "y" or loss == "poisson":
-            low = values[i] <= 0 if key == "sigma" else values[i] < 0
-            table.require(i, ~low, "must be positive" if key == "sigma" else "must not be negative")
+    if "sigma" in columns:
+        table.require(columns["sigma"], ~(values[columns["sigma"]] <= 0), "must be positive")
+    if loss == "poisson":
+        table.require(columns["y"], ~(values[columns["y"]] < 0), "is a negative count")
     checked = values
     if by:
         codes, groups = table.groups(grouping := table.find(by, "--by"))
         checked = {grouping: np.where(codes < 0, np.nan, 0), **values}
     kept = fits.complete_rows(table, checked, nan_policy == "omit")
+
+    report = [f"Data: {kept.sum():,} rows. Fitted column: {table.names[columns['y']]!r}"]
+    if unused := table.listed(i for i in range(len(table.names)) if i not in checked):
+        report.append(f"Columns not used: {unused}")
+    notes = list(dict.fromkeys(table.notes))
+    for note in notes:
+        _tell(note)
 
     results, each, asked = {}, [], (level, intervals) if intervals else None
     for choice, variables in zip(choices, bound, strict=True):
@@ -131,34 +140,13 @@ def fit(
             results[choice.text] = fits.fit_one(choice.model, data, table.lines[kept], **options)
             found = fits.described(results[choice.text], asked)
         found["variables"] = {name: table.names[i] for name, i in variables.items()}
-        each.append(found | {"y": table.names[columns["y"]]})
-
-    report = [f"Data: {kept.sum():,} rows. Fitted column: {each[0]['y']!r}"]
-    if unused := table.listed(i for i in range(len(table.names)) if i not in checked):
-        report.append(f"Columns not used: {unused}")
-    report += (
-        ["", f"{output.roles(each[0])}\n{output.group_table(each[0], bool(out))}"]
-        if by and not json
-        else []
-    )
-    for result, found in zip(results.values(), each, strict=False):
-        report += ["", output.roles(found), repr(result)]
-        if "intervals" in found:
-            report.append(f"{100 * level:g}% {intervals} intervals:")
-            report += [f"  {n}: {a:.10g} to {b:.10g}" for n, (a, b) in found["intervals"].items()]
-    best, found = choices[0].text, each[0]
+        each.append(found := found | {"y": table.names[columns["y"]]})
+        report += [] if json else output.report(found, results.get(choice.text), bool(out))
+    best = choices[0].text
     if choices[1:]:
-        from jaxfit.selection import compare
-
-        ranking = compare(results)
-        for one, difference, weight in zip(each, ranking.differences, ranking.weights, strict=True):
-            one |= {"difference": difference, "weight": weight}
-        best = ranking.best or best
-        found = each[ranking.names.index(best)] | {"comparison": each}
-        report += ["", repr(ranking)]
-    found["notes"] = list(dict.fromkeys(table.notes))
-    for note in found["notes"]:
-        _tell(note)
+        ranking, found = fits.compared(results, each)
+        best, report = ranking.best, [*report, f"\n{ranking}"]
+    found["notes"] = notes
     if out and np.any(found["success"]):
         output.save_table(out, found)
     if plot and np.any(found["success"]):

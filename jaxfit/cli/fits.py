@@ -3,7 +3,6 @@
 import difflib
 import re
 import warnings
-from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -38,15 +37,15 @@ def choose(text: str) -> Choice:
         rest = rest[term.end() :]
     if rest and terms == [("constant", None)]:  # more likely a parameter of that name
         terms, rest = [], text
-    counts, parts = Counter(name for name, _ in terms), []
-    for number, (name, degree) in enumerate(terms, 1):
+    parts = []
+    for name, degree in terms:
         if degree and name != "polynomial":
             raise ValueError(f"{name} takes no number")
-        prefix = (
-            f"{name[0]}{number}_" if len(counts.keys() - {"constant"}) + counts[name] > 2 else ""
-        )
-        parts.append(LIBRARY[name](*[int(degree)] if degree else [], prefix=prefix))
-    own = {name for part in parts for name in part.parameters}
+        parts.append(LIBRARY[name](int(degree)) if degree else LIBRARY[name]())
+    own = [name for part in parts for name in part.parameters]
+    if len(set(own)) < len(own):
+        parts = [Model(part, prefix=f"m{i}_") for i, part in enumerate(parts, 1)]
+        own = [name for part in parts for name in part.parameters]
     first, *others = [*parts, Model(rest)] if rest or not parts else parts
     model = sum(others, first)
     names = Expression(str(model)).names
@@ -61,7 +60,7 @@ def bind(
     names = [name for name in choice.open_names if name not in (*bound, *parameters)]
     bound |= {name: table.find(name, "--model") for name in names if name in table.names}
     if y in bound.values():
-        raise ValueError(f"the model reads {table.names[y]!r}, the column that it is fitted to")
+        raise ValueError(f"{table.names[y]!r} is the fitted column: call it otherwise in the model")
     for name in names:  # in another case, but T is a parameter if t has taken the column
         if name not in bound and set(table.matches(name)) - {y, *bound.values()}:
             bound[name] = table.find(name, "--model")
@@ -84,7 +83,6 @@ def complete_rows(table: Table, values: Mapping[int, np.ndarray], omit: bool) ->
     """Which rows have a value in each of these columns."""
     kept = np.ones(len(table.lines), bool)
     for column, numbers in values.items():
-        table.require(column, ~np.isinf(numbers), "is not finite")
         kept &= ~np.isnan(numbers)
         if not omit:
             fault = "is a missing value. Leave out all such lines with --nan-policy omit"
@@ -112,8 +110,19 @@ def described(result: FitResult, intervals: tuple[float, str] | None) -> dict[st
     if result.success is False:  # the last state is no answer
         found["params"] = dict.fromkeys(result.names, np.nan)
     elif intervals:
+        found["level"], found["method"] = intervals
         found["intervals"] = result.confidence_intervals(*intervals)
     return found
+
+
+def compared(results: dict[str, FitResult], each: list[dict[str, Any]]) -> tuple[Any, Any]:
+    """The ranking, and the fields of the best model with those of all under "comparison"."""
+    from jaxfit.selection import compare
+
+    ranking = compare(results)
+    for one, difference, weight in zip(each, ranking.differences, ranking.weights, strict=True):
+        one |= {"difference": difference, "weight": weight}
+    return ranking, each[ranking.chosen.argmax()] | {"comparison": each}
 
 
 def fit_groups(

@@ -113,20 +113,24 @@ def save_figure(path: Path, found: dict[str, Any], result: Any) -> None:
         figure.savefig(draft, dpi=150)
 
 
-def roles(found: dict[str, Any]) -> str:
-    """Which names were taken for columns, and which for parameters."""
+def report(found: dict[str, Any], result: Any, shorten: bool) -> Iterator[str]:
+    """Which names were taken for columns and which for parameters, and then the estimates."""
     variables = [f"{name} = column {column!r}" for name, column in found["variables"].items()]
-    return f"Variables: {', '.join(variables) or 'none'}\nParameters: {', '.join(found['params'])}"
-
-
-def group_table(found: dict[str, Any], shorten: bool) -> str:
-    frame = _with_text(as_frame(found), printable)
-    frame = frame.drop(columns=["success", "steps", "log_likelihood", "aic", "bic"])
-    table = frame.to_string(
-        index=False, float_format="{:.6g}".format, max_rows=20 * shorten or None
-    )
-    count = f"{found['success'].sum():,} of {found['success'].size:,} fits converged."
-    return f"Model: {found['model']}\n{count}\n\n{table}"
+    yield f"\nVariables: {', '.join(variables) or 'none'}\nParameters: {', '.join(found['params'])}"
+    if "groups" in found:
+        frame = _with_text(as_frame(found), printable)
+        frame = frame.drop(columns=["success", "steps", "log_likelihood", "aic", "bic"])
+        yield f"Model: {found['model']}"
+        yield f"{found['success'].sum():,} of {found['success'].size:,} fits converged.\n"
+        most = _MOST_LABELS if shorten else None
+        yield frame.to_string(index=False, float_format="{:.7g}".format, max_rows=most)
+        return
+    yield repr(result)
+    if "intervals" in found:
+        yield f"{100 * found['level']:g}% {found['method']} intervals:"
+        for name, (low, high) in found["intervals"].items():
+            show = "{:.6g}" if high - low > 1e-4 * abs(low) else "{:.12g}"
+            yield f"  {name}: {show.format(low)} to {show.format(high)}"
 
 
 def failures(found: dict[str, Any]) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """Reading a table. Every cell stays text until it is needed, and every row knows its line."""
 
+import contextlib
 import csv
 import dataclasses
 import io
@@ -35,8 +36,8 @@ class Format:
     encoding: str = "utf-8"
     sheet: str | None = None
 
-    def number(self, cell: Any) -> float:
-        """NaN for a gap. Raises `ValueError` for anything else that is no number."""
+    def number(self, cell: Any) -> float | None:
+        """NaN for a gap, and None for anything else that is no number."""
         text = str(cell).strip()
         if text.casefold() in _GAPS or text in self.missing:
             return np.nan
@@ -48,9 +49,12 @@ class Format:
             ):
                 whole = whole.replace(self.thousands, "")
             if "." in whole:
-                raise ValueError(text)
+                return None
             text = whole + "." * len(point) + rest
-        value = float(text)
+        try:
+            value = float(text)
+        except ValueError:
+            return None
         return np.nan if self.missing and f"{value:.15g}" in self.missing else value
 
 
@@ -78,6 +82,7 @@ class Table:
             raise ValueError(
                 f"there is no column {name!r} for {option}. Line {self.header} gives the columns "
                 f"{self.listed()}. If that is not the header, use --skip {self.header} or --sep"
+                + "".join(f". {note[:-1]}" for note in self.notes)
             )
         return found[0]
 
@@ -86,18 +91,16 @@ class Table:
         return abridged([repr(name[:80]) for name in names if name], 30)
 
     def numbers(self, column: int) -> np.ndarray:
-        cells, form = self.cells[:, column], self.form
+        """Finite values, or NaN for gaps."""
+        cells, form, values = self.cells[:, column], self.form, None
         if form.decimal == "." and not form.missing:
-            try:
-                return cells.astype(float)
-            except (TypeError, ValueError):
-                pass
-        values = np.empty(len(cells))
-        for row, cell in enumerate(cells):
-            try:
-                values[row] = form.number(cell)
-            except ValueError:
-                self.refuse(row, column, f"is not a number. {self._remedy(row, cell)}")
+            with contextlib.suppress(TypeError, ValueError):
+                values = cells.astype(float)
+        if values is None:
+            if None in (parsed := list(map(form.number, cells))):
+                row = parsed.index(None)
+                self.refuse(row, column, f"is not a number. {self._remedy(row, cells[row])}")
+            values = np.array(parsed)
         self.require(column, ~np.isinf(values), "is not finite")
         return values
 
@@ -107,6 +110,8 @@ class Table:
         labels = [str(cell).strip() for cell in cells]
         known = [label if label and label not in self.form.missing else None for label in labels]
         merged, names = pd.factorize(np.array([*known, None], object))
+        if (alike := pd.Index(map(_folded, names)).duplicated(keep=False)).any():
+            self.notes.append(f"These are separate groups: {abridged([*map(repr, names[alike])])}.")
         return merged[codes], names
 
     def require(self, column: int, good: np.ndarray, fault: str) -> None:
@@ -121,9 +126,7 @@ class Table:
     def _remedy(self, row: int, cell: Any) -> str:
         readings: dict[float, str] = {}
         for decimal, thousands in _MARKS:
-            if (
-                value := _number_or_none(Format(decimal=decimal, thousands=thousands), cell)
-            ) is not None:
+            if (value := Format(decimal=decimal, thousands=thousands).number(cell)) is not None:
                 option = f' --decimal "{decimal}"' * (decimal != self.form.decimal)
                 option += f' --thousands "{thousands}"' * bool(thousands)
                 readings.setdefault(value, f"With{option} it is {value:.12g}")
@@ -132,7 +135,7 @@ class Table:
         if re.match(r"\s*\d+([-/.]\w+[-/.]|:)\d", str(cell)):
             return "Give dates and times as numbers, such as seconds from the start"
         return (
-            f"Leave the line out with --skip {self.lines[row]}, or if the text stands for no "
+            f"Correct it, or leave the line out with --skip {self.lines[row]}. If it stands for no "
             f"value, give --missing {str(cell).strip()[:60]!r} --nan-policy omit"
         )
 
@@ -145,7 +148,7 @@ def read(path: Path, form: Format, wanted: list[str]) -> Table:
     reader = _read_excel if path.suffix.lower() in (".xlsx", ".xlsm") else _read_text
     cells, lines, sep, notes = reader(path, form, wanted)
     names, header = [str(cell).strip() for cell in cells[0]], int(lines[0])
-    if all(_number_or_none(form, name) is not None for name in names):
+    if all(form.number(name) is not None for name in names):
         names = [f"column{i}" * bool(name) for i, name in enumerate(names, 1)]
         notes.append(f"Line {header} is data, so the columns are column1, column2 and so on.")
     else:
@@ -227,7 +230,7 @@ def _read_excel(path: Path, form: Format, wanted: list[str]) -> tuple[Any, Any, 
             sheets = book.sheet_names
             if (sheet := form.sheet or sheets[0]) not in sheets:
                 raise ValueError(f"--sheet is {sheet!r}, but the sheets are {sheets}")
-            frame = book.parse(sheet, header=None, dtype=object, na_filter=False)
+            frame = pd.read_excel(book, sheet, header=None, dtype=object, na_filter=False)
     except (BadZipFile, KeyError, ParseError):
         raise ValueError(f"{path} is not an Excel workbook. If it is text, rename it") from None
     cells = np.where(frame.isna(), "#N/A", frame.to_numpy(object))  # the errors of formulas
@@ -249,7 +252,8 @@ def _header(
         row, sep, commented, cells = candidate
         named = set(map(_folded, cells)) - {""}
         if wanted[0] in named and len(cells) > 1:  # a title can have them too, among other words
-            return len(named.intersection(wanted)), sep != " ", -len(named)
+            found = len(named.intersection(wanted))
+            return 1 + (found > 1 and sep != " "), found, sep != " ", -len(named)
         return 0, not commented, len(named) > 1 and sep != " ", -row, len(cells) > 1
 
     if not candidates:
@@ -277,25 +281,16 @@ def _check_widths(table: Table, sep: str) -> None:
 def _check_summaries(table: Table) -> None:
     """A row of totals can be all numbers in the columns that are fitted."""
     for column, cells in enumerate(table.cells.T):
-        if any(_number_or_none(table.form, cell) is None for cell in cells[[0, -1]]):
+        if any(table.form.number(cell) is None for cell in cells[[0, -1]]):
             for label in pd.unique(cells):
                 if _SUMMARY.fullmatch(str(label).strip()) and (cells == label).sum() == 1:
                     table.require(column, cells != label, "marks a summary, not a measurement")
 
 
 def _split(line: str, sep: str) -> list[str]:
-    line = " ".join(line.split()) if sep == " " else line
-    return next(
-        csv.reader([line[: csv.field_size_limit()]], delimiter=sep, skipinitialspace=sep != " ")
-    )
+    line = (" ".join(line.split()) if sep == " " else line)[: csv.field_size_limit()]
+    return next(csv.reader([line], delimiter=sep, skipinitialspace=sep != " "))
 
 
 def _folded(name: str) -> str:
     return " ".join(name.split()).casefold()
-
-
-def _number_or_none(form: Format, cell: Any) -> float | None:
-    try:
-        return form.number(cell)
-    except ValueError:
-        return None

@@ -1,0 +1,230 @@
+"""The command against SciPy's answers: in this process, and a few times as a real one."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import openpyxl
+import pandas as pd
+import pytest
+from scipy import optimize, stats
+
+import jaxfit as jf
+from jaxfit.cli import cache_folder, fits, output
+from jaxfit.cli.app import run
+
+MODEL = '--model "a*exp(-k*t) + c" --y signal'
+NAMES = ["007", "=1+1", "-5", "$\\x\x1b$"]
+RNG = np.random.default_rng(0)
+GROUP = RNG.permutation(np.repeat(range(4), [8, 12, 16, 60]))
+DATA = pd.DataFrame({"well": np.take(NAMES, GROUP), "t": RNG.uniform(0, 6, GROUP.size)})
+
+
+def decay(t, a, k, c):
+    return a * np.exp(-k * t) + c
+
+
+DATA["error"] = RNG.uniform(0.02, 0.05, GROUP.size)
+DATA["signal"] = decay(DATA["t"], 2.5 + GROUP / 20, 0.9, 0.5) + RNG.normal(0, DATA["error"])
+
+
+def expected(rows=DATA, model=decay, p0=(2, 1, 0.5), **options):
+    p, covariance = optimize.curve_fit(model, rows["t"], rows["signal"], p0, ftol=1e-14, **options)
+    return np.array([p, np.sqrt(np.diag(covariance))])
+
+
+def estimates(document):
+    return np.array([list(document[key].values()) for key in ("params", "stderr")], float)
+
+
+def strict(text):
+    return json.loads(text, parse_constant=lambda name: pytest.fail(f"{name} is not JSON"))
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+
+    def call(options, data=DATA, code=0):
+        data.to_csv("data.csv", index=False)
+        with pytest.raises(SystemExit) as ended:
+            run(["fit", "data.csv", *shlex.split(options)])
+        captured = capsys.readouterr()
+        assert ended.value.code == code, captured.err
+        return captured
+
+    return call
+
+
+def test_the_report_says_which_names_are_columns(command):
+    renamed = DATA.rename(columns={"t": "T", "error": "cc", "well": "Well"})
+    out, _ = command('--model "a*exp(-k*t) + ccc" --y SIGNAL --start a=2,k=1,ccc=1', renamed)
+    assert "Variables: t = column 'T'\nParameters: a, k, ccc\n" in out
+    assert "Columns not used: 'Well', 'cc'" in out and f"{expected()[0, 1]:.6g}" in out
+    _, err = command('--model "a*exp(-k*t) + ccc" --y signal', renamed)
+    assert "ccc is a parameter. Did you mean the column 'cc'?" in err
+
+
+def test_sigma_intervals_and_an_awkward_column(command):
+    options = '--model "a*exp(-k*x) + sigma" --x "time (s)" --y signal --sigma sigma --json'
+    renamed = DATA.rename(columns={"t": "time (s)", "error": "sigma"})
+    document = strict(command(f"{options} --intervals wald --level 0.9", renamed).out)
+    value, error = answer = expected(sigma=DATA["error"], absolute_sigma=True)
+    np.testing.assert_allclose(estimates(document), answer, rtol=1e-5)
+    ends = stats.norm.interval(0.9, value[1], error[1])
+    np.testing.assert_allclose(document["intervals"]["k"], ends, rtol=1e-6)
+    assert document["variables"] == {"x": "time (s)"}
+
+
+def test_bounds_and_fixed_values(command):
+    options = "--bounds k=:0.8,a=0: --fixed c=0.5 --sigma 0.1 --start a=2 --start k=0.5 --json"
+    document = strict(command(f"{MODEL} {options}").out)
+    (a,), _ = expected(model=lambda t, a: decay(t, a, 0.8, 0.5), p0=[2])
+    assert document["params"] == pytest.approx({"a": a, "k": 0.8, "c": 0.5})
+    assert document["stderr"]["k"] is None and document["at_bound"]["k"]
+
+
+def test_missing_values_are_dropped_only_when_asked_and_then_named(command):
+    gaps = DATA.assign(signal=DATA["signal"].mask(DATA.index == 3))
+    assert "line 5: '' in column 'signal'" in command(MODEL, gaps, code=2).err
+    out, err = command(f"{MODEL} --nan-policy omit --skip 2 --json", gaps)
+    np.testing.assert_allclose(estimates(strict(out)), expected(DATA.drop([0, 3])), rtol=1e-5)
+    assert "missing value: line 5" in err
+
+
+@pytest.mark.parametrize("apart", [False, pytest.param(True, marks=pytest.mark.thorough)])
+def test_groups_of_unequal_length(command, monkeypatch, apart):
+    data = DATA
+    if apart:
+        monkeypatch.setattr(fits, "_FREE_PADDING", 0)
+        data = pd.concat([DATA, *(DATA[GROUP == 0].assign(well=str(i)) for i in range(20))])
+        data = pd.concat([data, *[DATA[GROUP == 3]] * 3])
+    document = strict(command(f"{MODEL} --by well --json --intervals wald", data).out)
+    assert document["groups"] == data["well"].unique().tolist()
+    each = [expected(data[data["well"] == name]) for name in document["groups"]]
+    np.testing.assert_allclose(estimates(document), np.stack(each, -1), rtol=1e-4)
+    np.testing.assert_allclose(np.mean(document["intervals"]["k"], 0), document["params"]["k"])
+
+
+def test_a_group_fails_alone_and_names_stay_text(command):
+    data = pd.concat([DATA, DATA[:2].assign(well="#N/A")])
+    for name in "fits.xlsx", "fits.csv":
+        out, err = command(f"{MODEL} --by well --out {name} --plot groups.svg", data, code=3)
+    assert "4 of 5 fits converged" in out and "\x1b" not in out
+    assert "'#N/A' failed (BAD_DATA)" in err
+    cells = openpyxl.load_workbook("fits.xlsx").active["A"]
+    assert {cell.data_type for cell in cells} == {"s"}
+    assert {cell.value for cell in cells} == {"well", *NAMES[:3], "$\\x\\x1b$", "#N/A"}
+    saved = pd.read_csv("fits.csv", dtype={"well": str}, index_col="well")
+    assert saved.loc["'=1+1", "k"] == pytest.approx(expected(DATA[GROUP == 1])[0, 1])
+    assert {"007", "-5"} < set(saved.index) and Path("groups.svg").stat().st_size
+
+
+def test_several_models_are_compared(command):
+    options = '--model polynomial(1) --model "exponential + constant" --x t --y signal'
+    document = strict(command(f"{options} --json --out fits.csv --plot best.png").out)
+    np.testing.assert_allclose(estimates(document), expected(), rtol=1e-5)
+    line, best = document["comparison"]
+    rss = np.polyfit(DATA["t"], DATA["signal"], 1, full=True)[1].item()
+    assert line["difference"] == pytest.approx(len(DATA) * np.log(rss / best["rss"]) - 2)
+    assert pd.read_csv("fits.csv")["weight"].round(6).tolist() == [0, 0, 1, 1, 1]
+    assert Path("best.png").read_bytes().startswith(b"\x89PNG")
+    assert command(options).out.splitlines()[-2].startswith("exponential + constant")
+
+
+def test_library_names_are_told_from_parameters():
+    twice = fits.choose("gaussian + gaussian + b*x")
+    assert twice.model.parameters[3::3] == ("m2_amplitude", "b") and twice.open_names == ("x", "b")
+    assert fits.choose("constant + b*x").model.parameters == ("constant", "b")
+
+
+def test_a_failed_fit_gives_no_numbers_and_no_file(command, monkeypatch):
+    monkeypatch.setattr(fits, "fit", lambda *args, **more: jf.fit(*args, **more, max_steps=1))
+    out, err = command(f"{MODEL} --start a=20,k=9,c=3 --json --out fit.csv", code=3)
+    assert strict(out)["params"] == dict.fromkeys("akc") and "failed (MAX_STEPS)" in err
+    assert os.listdir() == ["data.csv"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ('--model "a*exp(-k*tme)" --y signal', "no variable: none of a, k, tme"),
+        ("--model gausian --y signal", "jaxfit models"),
+        ("--model gaussian --y signal", "say with --x"),
+        ('--model "a*t +" --y signal', "cannot read the expression"),
+        ('--model "a*t + signal" --y signal', "is the fitted column"),
+        ("--model a*t", "no column 'y' for --y"),
+        (f"{MODEL} --x error", "no model reads x"),
+        (f"{MODEL} --start kk=1", "--start names 'kk'"),
+        (f"{MODEL} --start k", "write a=1.5"),
+        (f"{MODEL} --bounds k=1", "write a=0:5"),
+        (f"{MODEL} --bounds k=0:1 --start k=2", "--start for k is 2.0, outside"),
+        (f"{MODEL} --sigma 0", "sigma has zero"),
+        (f"{MODEL} --sigma well", "in column 'well' is not a number"),
+        (f"{MODEL} --loss l3", "loss must be one of"),
+        (f"{MODEL} --level 95", "--level must lie"),
+        (f"{MODEL} --skip 0", "--skip"),
+        (f"{MODEL} --encoding klingon", "--encoding"),
+        (f"{MODEL} --model a*t --by well", "only without --by"),
+        (f"{MODEL} --out data.csv", "overwrite the data"),
+        (f"{MODEL} --out fits.doc", "must end in"),
+        (f"{MODEL} --plot nowhere/fit.png", "folder that exists"),
+        (f"{MODEL} --colour", "No such option"),
+    ],
+)
+def test_bad_input_names_its_cause(command, options, message):
+    out, err = command(options, code=2)
+    assert message in err and not out
+
+
+def test_a_file_is_written_whole_or_not_at_all(tmp_path):
+    path = tmp_path / "fits.csv"
+    path.write_text("old")
+    with pytest.raises(OSError, match="full"), output.whole(path) as draft:
+        draft.write_text("half")
+        raise OSError("the disk is full")
+    assert list(tmp_path.iterdir()) == [path] and path.read_text() == "old"
+
+
+def test_the_library_is_listed(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        run(["models"])
+    assert set(jf.models.LIBRARY) < set(capsys.readouterr().out.splitlines())
+
+
+@pytest.mark.skipif(os.name != "posix", reason="other systems have no modes")
+def test_the_cache_must_be_private(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert cache_folder().stat().st_mode & 0o777 == 0o700
+    cache_folder().chmod(0o770)
+    with pytest.raises(PermissionError, match="yours alone"):
+        cache_folder()
+
+
+def process(tmp_path, arguments, given=""):
+    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "JAX_LOG_COMPILES": "1"}
+    line, root = [sys.executable, *shlex.split(arguments)], Path(jf.__file__).parents[1]
+    return subprocess.run(
+        line, input=given, env=environment, cwd=root, capture_output=True, text=True
+    )
+
+
+def test_a_repeated_fit_from_standard_input_uses_the_cache(tmp_path):
+    arguments = f"-m jaxfit fit - {MODEL} --start a=2,k=1,c=1 --json"
+    first, second = (process(tmp_path, arguments, DATA.to_csv(sep=";")) for _ in range(2))
+    assert (first.returncode, first.stdout) == (0, second.stdout), first.stderr
+    np.testing.assert_allclose(estimates(strict(first.stdout)), expected(), rtol=1e-5)
+    assert ["cache hit" in done.stderr for done in (first, second)] == [False, True]
+    assert any((tmp_path / "jaxfit").iterdir())
+
+
+def test_a_missing_file_or_extra_is_one_line(tmp_path):
+    done = process(tmp_path, f"-m jaxfit fit absent.csv {MODEL}")
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1) and "absent.csv" in done.stderr
+    code = "import sys; sys.modules['typer'] = None; from jaxfit.cli import main; main()"
+    done = process(tmp_path, f'-c "{code}"')
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1) and "'.[cli]'" in done.stderr
