@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxfit.tracing.dispatch import ASSIGNMENT, Proxy, Untraceable, with_proxies
+from jaxfit.tracing.dispatch import ASSIGNMENT, CONVERSION, Proxy, Untraceable, with_proxies
 from jaxfit.tracing.rules import FORWARD_RULES
 
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
@@ -24,7 +24,7 @@ _MIXED = (
     "A call of NumPy or SciPy cannot take the result of a call of JAX, nor the reverse: "
     "write the whole function with numpy, or the whole of it with jax.numpy"
 )
-_REMEDIES = {
+_REMEDIES: dict[type, str] = {
     jax.errors.TracerBoolConversionError: (
         "if, and, or, min and max need plain numbers: write np.where(condition, a, b), "
         "&, |, np.minimum or np.maximum (jnp.where and so on with jax.numpy)"
@@ -180,6 +180,8 @@ def _remedy(error: BaseException) -> str | None:
         return f"{ASSIGNMENT}. With jax.numpy, write y = y.at[i].set(new)"
     if "__jax_array__" in str(error) or repr(Proxy) in str(error):
         return _MIXED
+    if f"of type {Proxy.__name__}" in str(error):  # a ufunc on np.array([a, b])
+        return CONVERSION
     return _remedy(error.__cause__) if error.__cause__ else None
 
 

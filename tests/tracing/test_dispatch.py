@@ -137,6 +137,7 @@ def changes_a_view(x, a):
         (lambda x, a: np.exp(jnp.sin(a * x)), "jnp.sin", "whole function"),
         (lambda x, a: jnp.exp(np.sin(a * x)), "jnp.exp", "whole function"),
         (lambda x, a: a * np.asarray(x), "np.asarray(x)", "x is an array already"),
+        (lambda x, a: np.exp(np.array([a, a])), "np.array", "np.stack"),
         (lambda x, a: stats.norm.pdf(x, a), "norm.pdf", "scipy.stats"),
         (lambda x, a: special.struve(a, x), "struve", "no exact counterpart of struve"),
         (lambda x, a: np.exp(a * x, dtype="f4"), "dtype=", "exp in this form"),
