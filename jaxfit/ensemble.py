@@ -135,6 +135,13 @@ class Fits(NamedTuple):
     values: Any  # NaN where it failed
 
 
+def _judged(part: Any) -> tuple[Array, Any]:
+    success = jnp.all(part.success if hasattr(part, "success") else jnp.isfinite(part))
+    if hasattr(part, "success") and not isinstance(part, Outcome):  # it kept its last trial
+        part = jax.tree.map(lambda leaf: blank(jnp.asarray(leaf), ~success), part)
+    return success, part
+
+
 @dataclass(frozen=True)
 class Ensemble:
     """`count` data sets y = truth(x) + noise·N(0, 1), which the key alone fixes.
@@ -160,6 +167,8 @@ class Ensemble:
     def __post_init__(self) -> None:
         if not isinstance(self.count, int | np.integer) or not 0 < self.count <= 1 << 30:
             raise ValueError(f"count must be an integer from 1 to 2³⁰, not {self.count!r}")
+        if isinstance(self.noise, int | float) and not 0 <= self.noise < np.inf:
+            raise ValueError(f"noise must be a finite standard deviation, not {self.noise}")
 
     def data(self) -> tuple[Array, Array]:
         """The x and y of every data set, along a leading axis."""
@@ -172,19 +181,11 @@ class Ensemble:
     def fit(self, estimator: Callable[..., Any], grid: Any = None) -> Fits:
         """`estimator(x, y)`, or `estimator(x, y, value)` over a grid, for every data set.
 
-        It returns arrays or a result. It has failed if its `success` is false or, with no
-        such attribute, if a value is not finite.
+        It returns any pytree of arrays and results. It has failed if a result's `success` is
+        false, or an array is not finite.
         """
-
-        def member(index: Array, *value: Any) -> tuple[Array, Any]:
-            fit = without_jit(estimator)(*self._draw(index), *value)
-            finite = jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(fit)])
-            success = jnp.all(getattr(fit, "success", finite))
-            if hasattr(fit, "success") and not isinstance(fit, Outcome):  # it kept its last try
-                fit = jax.tree.map(lambda leaf: blank(jnp.asarray(leaf), ~success), fit)
-            return success, fit
-
-        success, values = stacked(members(member, grid), self.count, self.tile)
+        each = members(functools.partial(self._fitted, estimator), grid)
+        success, values = stacked(each, self.count, self.tile)
         return Fits(self.count - success.sum(0), success, values)
 
     def bias_variance(
@@ -202,11 +203,17 @@ class Ensemble:
         truth, noise = self._clean(x_test)
 
         def member(index: Array, *value: Any) -> tuple[Array, Array]:
-            fit = without_jit(estimator)(*self._draw(index), *value)
+            fit = self._fitted(estimator, index, *value)[1]
             return _screened(predicted(fit, x_test, predict), truth, fit)
 
         parts = shares(members(member, grid), self.count, self.tile, _Moments)
         return _decomposed(parts, truth, noise, self.count)
+
+    def _fitted(self, estimator: Any, index: Array, *value: Any) -> tuple[Array, Any]:
+        fit = without_jit(estimator)(*self._draw(index), *value)
+        parts, structure = jax.tree.flatten(fit, lambda part: hasattr(part, "success"))
+        success, blanked = zip(*map(_judged, parts), strict=True)
+        return jnp.array(success).all(), structure.unflatten(blanked)
 
     def _draw(self, index: Array) -> tuple[Array, Array]:
         places, errors = jax.random.split(jax.random.fold_in(self.key, index))

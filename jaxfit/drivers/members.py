@@ -154,12 +154,11 @@ def _share(each: Members, first: Array, end: Array, size: int, tile: Any, total:
             values = jax.vmap(each)(jnp.minimum(rows, end - 1))
         return values if total is None else total.of(values, rows < end)
 
-    order = jnp.arange(tiles)
     if total is None:
-        values = lax.map(run, order)
+        values = lax.map(run, jnp.arange(tiles))
         return jax.tree.map(lambda a: a.reshape(tiles * lanes, *a.shape[2:])[:size], values)
-    nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(run, order[0]))
-    return lax.fori_loop(0, tiles, lambda i, so_far: so_far.join(run(order[0] + i)), nothing)
+    nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(run, 0))
+    return lax.fori_loop(0, tiles, lambda i, so_far: so_far.join(run(i)), nothing)
 
 
 def _lanes(each: Members) -> int:
