@@ -46,7 +46,7 @@ class BiasVariance:
 
 
 class _Moments(NamedTuple):
-    count: Array  # with an axis of length one for each axis of the points
+    size: Array  # with an axis of length one for each axis of the points
     mean: Array
     squares: Array  # about the mean
 
@@ -60,9 +60,9 @@ class _Moments(NamedTuple):
 
     def join(self, other: "_Moments") -> "_Moments":
         """Chan's update, which subtracts no large sums."""
-        count, gap = self.count + other.count, other.mean - self.mean
-        share = other.count.astype(gap.dtype) / jnp.maximum(count, 1)
-        squares = self.squares + other.squares + gap * (gap * (share * self.count))
+        count, gap = self.size + other.size, other.mean - self.mean
+        share = other.size.astype(gap.dtype) / jnp.maximum(count, 1)
+        squares = self.squares + other.squares + gap * (gap * (share * self.size))
         return _Moments(count, self.mean + gap * share, squares)
 
 
@@ -86,11 +86,11 @@ def _screened(predictions: Array, truth: Array, fit: Any = None) -> tuple[Array,
 @jax.jit
 def _decomposed(parts: list[_Moments], truth: Array, noise: Array, count: Array) -> BiasVariance:
     total, points = functools.reduce(_Moments.join, parts), _last(truth.ndim)
-    mean = jnp.where(total.count > 0, total.mean, jnp.nan)
-    bias2, variance = (mean - truth) ** 2, total.squares / total.count
+    mean = jnp.where(total.size > 0, total.mean, jnp.nan)
+    bias2, variance = (mean - truth) ** 2, total.squares / total.size
     noise = jnp.mean(jnp.where(noise >= 0, noise**2, jnp.nan)).astype(mean.dtype)
     return BiasVariance(
-        failed=count - total.count.squeeze(points),
+        failed=count - total.size.squeeze(points),
         count=count,
         bias2=bias2.mean(points),
         variance=variance.mean(points),
@@ -213,7 +213,7 @@ class Ensemble:
         fit = without_jit(estimator)(*self._draw(index), *value)
         parts, structure = jax.tree.flatten(fit, lambda part: hasattr(part, "success"))
         success, blanked = zip(*map(_judged, parts), strict=True)
-        return jnp.array(success).all(), structure.unflatten(blanked)
+        return jnp.array(success).all(), jax.tree.unflatten(structure, blanked)
 
     def _draw(self, index: Array) -> tuple[Array, Array]:
         places, errors = jax.random.split(jax.random.fold_in(self.key, index))

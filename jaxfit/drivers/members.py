@@ -24,7 +24,7 @@ class _Whole(NamedTuple):
 
     primitive: Any
     params: tuple[Any, ...]
-    name = "whole"  # type: ignore[misc]
+    name: str = "whole"
 
     @property
     def multiple_results(self) -> bool:
@@ -76,7 +76,8 @@ def members(function: Callable[..., Any], grid: Any = None) -> Members:
     grid = None if grid is None else jnp.asarray(grid)
     value = [] if grid is None else [jax.ShapeDtypeStruct(grid.shape[1:], grid.dtype)]
     closed, shapes = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(np.int32(0), *value)
-    jaxpr, captured, instructions = closed.jaxpr, list(closed.consts), []
+    jaxpr: Any = closed.jaxpr
+    captured, instructions = list(closed.consts), []
     inputs = [*jaxpr.invars, *jaxpr.constvars]
     slots = {v: Slot("input", i, v.aval.dtype) for i, v in enumerate(inputs)}
 

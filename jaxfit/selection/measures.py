@@ -85,7 +85,7 @@ def kl_divergence(p: Values, q: Values, x: Values, *, normalise: bool = False) -
         "p and q must be finite, non-negative densities on a rising grid, with an area within 5% "
         "of 1 for p and no more for q: widen or refine the grid, or pass normalise=True"
     )
-    return _valid(*_integrated(p, q, x, bool(normalise)), fault)
+    return _valid(fault, *_integrated(p, q, x, bool(normalise)))
 
 
 @jax.jit
@@ -116,7 +116,7 @@ def kl_from_samples(p: Values, q: Values, bins: Values = None, *, floor: Values 
             raise ValueError(f"bins must be from 2 to the number of samples, not {bins}")
         bins = jnp.quantile(jnp.append(p, q) * 1.0, np.arange(1, bins) / bins, method="higher")
     fault = "the samples must be finite, the edges must rise, and floor must not be negative"
-    return _valid(*_binned(p, q, as_array(bins, "bins", 1), floor), fault)
+    return _valid(fault, *_binned(p, q, as_array(bins, "bins", 1), floor))
 
 
 @jax.jit
@@ -130,7 +130,7 @@ def _binned(p: Array, q: Array, edges: Array, floor: Array) -> tuple[Array, Arra
     return rel_entr(P / P.sum(), Q / Q.sum()).sum(), valid & (floor >= 0)
 
 
-def _valid(value: Array, valid: Any, fault: str) -> Array:
+def _valid(fault: str, value: Array, valid: Any) -> Array:
     """Raise if it can be known now, and give NaN under a transformation."""
     if not isinstance(valid, jax.core.Tracer) and not np.all(valid):
         raise ValueError(fault)

@@ -121,7 +121,8 @@ def cross_validate(
             error.add_note("The estimator is traced, with weights=. For fit_batch set batched=True")
             raise
         coef = getattr(fit, "coef", getattr(fit, "x", None)), getattr(fit, "intercept", None)
-        status = getattr(fit, "status", succeeded(getattr(fit, "success", True), Status.STALLED))
+        success: Any = getattr(fit, "success", True)
+        status = getattr(fit, "status", succeeded(success, Status.STALLED))
         scored = _scored(losses(predicted(fit, x, predict)), fitted, held, status)
         return scored, coef if keep else None
 

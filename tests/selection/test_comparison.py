@@ -37,6 +37,7 @@ def test_a_nested_path_is_a_table_of_its_orders():
     assert table.best == 2
 
 
+@pytest.mark.thorough
 def test_linear_and_nonlinear_results_share_the_convention():
     theirs = [sm.OLS(Y, A[:, :k]).fit() for k in (1, 2, 3)]
     line = jf.fit("a*x + b", X, Y)

@@ -121,6 +121,7 @@ def test_an_estimator_cannot_read_the_held_out_values():
     assert cv.training_error == 0 and cv.error > 1
 
 
+@pytest.mark.thorough
 def test_the_error_has_derivatives():
     y = 1 + problem(0)[1]
 
