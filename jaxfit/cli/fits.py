@@ -89,6 +89,12 @@ def complete_rows(table: Table, values: Mapping[int, np.ndarray], omit: bool) ->
             table.require(column, kept, fault)
     if not kept.any():
         raise ValueError(f"no line has a value in each of {table.listed(values)}")
+    known = np.array([numbers[kept] for numbers in values.values()])
+    if kept.sum() > 5 and np.allclose(known[:, :-1].sum(1), known[:, -1], 1e-4, 0):
+        last = table.lines[kept][-1]
+        raise ValueError(
+            f"line {last} is the total of those above: leave it out with --skip {last}"
+        )
     if dropped := table.lines[~kept].tolist():
         table.notes.append(f"Left out for a missing value: line {abridged(dropped)}.")
     return kept

@@ -96,6 +96,11 @@ def test_missing_values_are_dropped_only_when_asked_and_then_named(command):
     assert "missing value: line 5" in err
 
 
+def test_a_total_is_known_whatever_its_label(command):
+    total = DATA.sum().to_frame().T.assign(well="Gesamt")
+    assert "--skip 98" in command(MODEL, pd.concat([DATA, total]), code=2).err
+
+
 @pytest.mark.parametrize("apart", [False, pytest.param(True, marks=pytest.mark.thorough)])
 def test_groups_of_unequal_length(command, monkeypatch, apart):
     data = DATA
