@@ -2,6 +2,7 @@
 
 import functools
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
@@ -41,16 +42,15 @@ def as_rows(source: Column, batch: Shape) -> Column:
     )
 
 
-class Batch:
-    """`Fits` for columns from `as_rows`. Each chunk is checked and converted as it is run.
+class Rows(ABC):
+    """`Fits` for rows of `length` points, which are read a chunk at a time."""
 
-    Attributes:
-        points, constants: For each fit that has been run, its `likelihood_terms`.
-    """
+    def __init__(self, curve: Curve, parameters: Parameters, length: int) -> None:
+        self.curve, self.parameters, self.length = curve, parameters, length
 
-    def __init__(self, curve: Curve, parameters: Parameters, observed: Observations) -> None:
-        self.curve, self.parameters, self.observed = curve, parameters, observed
-        self.points, self.constants = np.full((2, len(observed.y.values)), np.nan)
+    @abstractmethod
+    def read(self, rows: np.ndarray, capacity: int) -> tuple[Any, np.ndarray]:
+        """`(x, y, roots)`, each with `capacity` rows or one for all, and which rows are valid."""
 
     def run(self, how: Pass, rows: np.ndarray, starts: np.ndarray) -> np.ndarray:
         summary = np.full((len(rows), summary_width(len(self.parameters.free))), np.nan)
@@ -75,19 +75,19 @@ class Batch:
             return out
         kernel, bounds = Kernel.of(self.curve, self.parameters, how), self.parameters.bounds
         slow = how.careful and make is _solver
-        lanes, capacity = _sizes(self.observed.y.values.shape[1], len(kernel.free), len(rows), slow)
+        lanes, capacity = _sizes(self.length, len(kernel.free), len(rows), slow)
         program = make(kernel, lanes)
         settings = np.concatenate([how.settings, self.curve.scalars])
         captured = jax.device_put(self.curve.captured)
 
         def run_chunk(places: slice) -> None:
             chosen = rows[places]
-            data, good = self._read(chosen, capacity)
+            data, good = self.read(chosen, capacity)
             parts = [take(starts, places)]
             if bounds is not None:
                 parts.append(take(bounds, chosen).reshape(-1, 2 * kernel.size))
             controls = np.hstack([np.broadcast_to(a, (len(chosen), a.shape[1])) for a in parts])
-            answer = program(settings, len(chosen), _padded(controls, capacity), data, captured)
+            answer = program(settings, len(chosen), padded(controls, capacity), data, captured)
             arrays = [np.asarray(array)[: len(chosen)] for array in jax.tree.leaves(answer)]
             np.copyto(out[places], finish(*arrays), where=good[:, None])
 
@@ -97,14 +97,27 @@ class Batch:
         on_all_cores(run_chunk, (slice(i, i + size) for i in range(0, len(rows), size)))
         return out
 
+
+class Batch(Rows):
+    """Columns from `as_rows`. Each chunk is checked and converted as it is run.
+
+    Attributes:
+        points, constants: For each fit that has been run, its `likelihood_terms`.
+    """
+
+    def __init__(self, curve: Curve, parameters: Parameters, observed: Observations) -> None:
+        super().__init__(curve, parameters, observed.y.values.shape[1])
+        self.observed = observed
+        self.points, self.constants = np.full((2, len(observed.y.values)), np.nan)
+
     @functools.cached_property
     def _shares_weights(self) -> bool:
         y, x, spread, omit, _ = self.observed
         per_fit = [c for c in (y, *x, spread) if c and len(c.values) > 1]
         return not any(omit or c.mask is not None or c is spread for c in per_fit)
 
-    def _read(self, rows: np.ndarray, capacity: int) -> tuple[Any, np.ndarray]:
-        """`(x, y, roots)` for a chunk, and which rows are valid. A fault in shared data raises."""
+    def read(self, rows: np.ndarray, capacity: int) -> tuple[Any, np.ndarray]:
+        """A fault in shared data raises."""
         good = np.ones(len(rows), bool)
         if self.parameters.invalid is not None:
             good &= ~self.parameters.invalid[rows]
@@ -130,39 +143,39 @@ class Batch:
         good &= self.points[index] >= len(self.parameters.free)
 
         if not self._shares_weights:  # one program for every chunk, with or without gaps
-            roots = _padded(
+            roots = padded(
                 np.broadcast_to(1.0 if roots is None else roots, y.values.shape), capacity
             )
         elif roots is not None:
             roots = np.atleast_2d(roots)
         inputs = [
-            filled(c).astype(float) if c.name in shared else _padded(filled(c), capacity) for c in x
+            filled(c).astype(float) if c.name in shared else padded(filled(c), capacity) for c in x
         ]
-        return (inputs, _padded(y.values, capacity), roots), good
+        return (inputs, padded(y.values, capacity), roots), good
 
 
 def _sizes(points: int, free: int, fits: int, careful: bool) -> tuple[int, int]:
     """The lanes of a tile and the rows of a chunk. Few values, since each pair is compiled."""
     if not on_cpu():
         # Moderate chunks, so that the threads' checks and copies overlap the device's work.
-        most = min(1 << 15, _power_of_two((1 << 24) / (points * (free + 2) + 4 * free**2)))
+        most = min(1 << 15, power_of_two((1 << 24) / (points * (free + 2) + 4 * free**2)))
         capacity = min(most, 1 << max(8, -(-(fits - 1).bit_length() // 4) * 4))
         return capacity, capacity
-    lanes = min(128, _power_of_two(_TILE_POINTS / points))
+    lanes = min(128, power_of_two(_TILE_POINTS / points))
     lanes = min(lanes, 4) if careful else lanes
-    return lanes, max(lanes, min(4096, _power_of_two(_CHUNK_POINTS / points)))
+    return lanes, max(lanes, min(4096, power_of_two(_CHUNK_POINTS / points)))
 
 
-def _power_of_two(value: float) -> int:
+def power_of_two(value: float) -> int:
     return 1 << max(0, round(math.log2(value)))
 
 
-def _padded(array: np.ndarray, rows: int) -> np.ndarray:
+def padded(array: np.ndarray, rows: int) -> np.ndarray:
     """`array` in float64 and followed by junk, aligned so that JAX need not copy it again."""
-    size = rows * array.shape[1]
+    size = rows * math.prod(array.shape[1:])
     raw = np.empty(size + 8)
     first = -raw.ctypes.data % 64 // 8
-    padded = raw[first : first + size].reshape(rows, -1)
+    padded = raw[first : first + size].reshape(rows, *array.shape[1:])
     padded[: len(array)] = array
     return padded
 

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from enum import IntEnum
 from typing import Any, NamedTuple, Protocol, Self
 
 import jax.numpy as jnp
@@ -59,7 +60,7 @@ class Kernel(NamedTuple):
 
     @classmethod
     def of(cls, curve: Curve, parameters: Parameters, how: Pass) -> Self:
-        names, free, _, bounds, _ = parameters
+        names, free, _, bounds, *_ = parameters
         return cls(
             curve.program, len(names), free, bounds is not None, how.loss, how.careful, how.mend
         )
@@ -103,7 +104,7 @@ class Kernel(NamedTuple):
         roots: Array | None,
     ) -> Residuals:
         """The problem roots·(model − y). A point whose root weight is zero may hold anything."""
-        weigh = functools.partial(_weigh, roots, y.shape)
+        weigh = functools.partial(weighted_by, roots, y.shape)
         count = y.size if roots is None else jnp.sum(jnp.broadcast_to(roots > 0, y.shape))
         loss: Any = None
         if self.loss in ROBUST:
@@ -147,7 +148,7 @@ class Kernel(NamedTuple):
         roots: Array | None,
     ) -> tuple[Array, Array]:
         """|r| at the start, and the sums that `spread_of` needs for a robust loss."""
-        weigh = functools.partial(_weigh, roots, y.shape)
+        weigh = functools.partial(weighted_by, roots, y.shape)
         predicted = self._predict(settings, controls, inputs, self.start(controls))
         predicted = lax.optimization_barrier(predicted.astype(y.dtype))
         r, used = weigh(predicted - y), weigh(jnp.ones_like(y)) > 0
@@ -172,7 +173,8 @@ class Kernel(NamedTuple):
         return values if len(self.free) == self.size else jnp.stack([values[i] for i in self.free])
 
 
-def _weigh(roots: Array | None, shape: tuple[int, ...], values: Array) -> Array:
+def weighted_by(roots: Array | None, shape: tuple[int, ...], values: Array) -> Array:
+    """roots·values, flattened, and zero at the points left out."""
     weighted = values if roots is None else jnp.where(roots > 0, roots * values, 0)
     return jnp.broadcast_to(weighted, shape).ravel()
 
@@ -202,7 +204,16 @@ def spread_of(sizes: Any, sums: Any) -> np.ndarray:
 
 
 # Columns of a summary. After them come x, the unit errors, ‖Jᵢ‖ and the correlations.
-STATUS, STEPS, NORM, ROUNDING, RANK, NOISE, _VECTORS = range(7)
+STATUS, STEPS, NORM, ROUNDING, RANK, NOISE, ORIGIN, _VECTORS = range(8)
+
+
+class Origin(IntEnum):
+    """Where a fit's start came from."""
+
+    GIVEN = 0
+    SEARCH = 1
+    RESCUE = 2
+
 
 # Runs a pass on some rows, from the given starts, and returns their summaries.
 Runner = Callable[[Pass, np.ndarray, np.ndarray], np.ndarray]
@@ -237,7 +248,7 @@ def summarise(problem: Residuals, state: Any) -> Array:
             size * jnp.nan,
         )
     stderr, correlation = errors(norms[:-1], solved, held)
-    head = [state.status, state.steps, size, least, solved.rank, noise]
+    head = [state.status, state.steps, size, least, solved.rank, noise, jnp.zeros_like(size)]
     pairs = correlation.reshape(-1, *x.shape[1:])
     return jnp.concatenate([jnp.stack(head, dtype=x.dtype), x, stderr, norms[:-1], pairs])
 

@@ -18,6 +18,7 @@ class Parameters(NamedTuple):
     start: np.ndarray  # (rows, len(names)), fixed values included
     bounds: np.ndarray | None  # (rows, 2, len(names))
     invalid: np.ndarray | None  # (rows,): fits whose own start or bounds are bad
+    missing: tuple[int, ...] | None = None  # positions whose start is only a placeholder
 
 
 def parameters(
@@ -77,7 +78,8 @@ def parameters(
 
     limits = _rows(lows + highs, batch).reshape(-1, 2, len(names)) if bounds else None
     marked = None if invalid is False else np.broadcast_to(invalid, batch).ravel()
-    return Parameters(names, free, _rows(starts, batch), limits, marked)
+    missing = tuple([i for i in free if given.get(names[i]) is None and names[i] not in defaults])
+    return Parameters(names, free, _rows(starts, batch), limits, marked, missing)
 
 
 def inside(value: Any, low: Any, high: Any) -> Any:

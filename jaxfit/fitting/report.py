@@ -7,10 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from jaxfit.fitting.kernel import NORMS
+from jaxfit.fitting.kernel import NORMS, ORIGIN, Origin
 from jaxfit.status import Status
 
 _STRONG_CORRELATION = 0.95
+_ORIGINS = {
+    Origin.SEARCH: "The start was found by a search.",
+    Origin.RESCUE: "The given start failed, and a search rescued the fit.",
+}
 
 
 def report(result: Any) -> str:
@@ -39,6 +43,8 @@ def _single_lines(result: Any) -> Iterator[str]:
         f"Converged in {result.steps} steps, on {result.points:,} points "
         f"with {result.dof:,} degrees of freedom."
     )
+    if origin := _ORIGINS.get(result._summary[ORIGIN]):
+        yield origin
     yield ""
     yield from _table(
         [("parameter", "value", "std. error", ""), *(_row(result, n) for n in result.names)]
@@ -108,6 +114,8 @@ def _row(result: Any, name: str) -> tuple[str, ...]:
 def _batch_lines(result: Any) -> Iterator[str]:
     success = result.success
     yield f"{success.sum():,} of {success.size:,} fits converged; batch shape {success.shape}."
+    if rescued := np.sum(result._summary[..., ORIGIN] == Origin.RESCUE):
+        yield f"A search rescued {rescued:,} whose given start failed."
     yield from failure_counts(result.status)
     if not success.any():
         return

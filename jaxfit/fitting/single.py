@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax import Array
 
@@ -23,12 +24,15 @@ from jaxfit.fitting.kernel import (
 )
 from jaxfit.fitting.model import Curve
 from jaxfit.fitting.parameters import Parameters
+from jaxfit.fitting.starts import Task, from_any_start
 from jaxfit.fitting.stream import BLOCK, Stream
+from jaxfit.fitting.table import Table
 from jaxfit.linalg import MOST_PAIRED_COLUMNS
 from jaxfit.status import Status
 
 _LARGEST_WHOLE = 1 << 16  # points; a larger pointwise fit is streamed
 _SAMPLE = 1 << 13
+_SEARCHED, _EXTREMES = 1 << 11, 32
 # Standard errors are tiny at this size, and each further digit costs a pass over the data.
 _STREAM_TOLERANCE = 1e-6
 _ONE_ROW, _ONE = np.zeros(1, int), np.ones(())
@@ -45,6 +49,49 @@ def solve_one(
 ) -> np.ndarray:
     """The summary of one fit. `roots`, and a pointwise model's `inputs`, broadcast to `y`."""
 
+    def tabulate(rows: np.ndarray) -> tuple[Table, np.ndarray]:
+        return _table(curve, parameters, inputs, y, roots), np.ones(1, bool)
+
+    def solve(rows: np.ndarray, start: np.ndarray) -> np.ndarray:
+        started = parameters if start is parameters.start else parameters._replace(start=start)
+        return _from_start(curve, started, inputs, y, roots, careful, sigma_given)[None]
+
+    return from_any_start(Task(curve, parameters, 1, y.size, tabulate, solve), careful)[0]
+
+
+def _table(
+    curve: Curve, parameters: Parameters, inputs: list[np.ndarray], y: np.ndarray, roots: Any
+) -> Table:
+    """The data to search on: if they are large, a sample with the points that stand out most."""
+    if not curve.pointwise:
+        data = inputs[: len(inputs) - len(curve.captured)], y, roots
+        return Table(curve, parameters, jax.tree.map(lambda a: a.astype(float)[None], data))
+    columns = [_flat(a, y.shape) for a in (*inputs, y, _ONE if roots is None else roots)]
+    columns[-2:] = (np.broadcast_to(a, y.size) for a in columns[-2:])
+    curve, whole, picks = curve._replace(captured=[]), None, np.flatnonzero(columns[-1])
+
+    def table(columns: list[np.ndarray]) -> Table:
+        *x, y, roots = (a.astype(float, copy=False)[None] for a in columns)
+        return Table(curve, parameters, (x, y, roots), whole)
+
+    if len(picks) > _SEARCHED:
+        whole, level = table(columns), columns[-2][picks]
+        extreme = np.argpartition(abs(level - level.mean()), -_EXTREMES)[-_EXTREMES:]
+        spread = _stratified(len(picks), _SEARCHED - _EXTREMES)[0]
+        picks = picks[np.union1d(extreme, spread)]
+    spare = _padded_length(len(picks)) - len(picks)
+    return table([np.pad(a[picks], (0, spare)) if a.ndim else a for a in columns])
+
+
+def _from_start(
+    curve: Curve,
+    parameters: Parameters,
+    inputs: list[np.ndarray],
+    y: np.ndarray,
+    roots: np.ndarray | None,
+    careful: Pass,
+    sigma_given: bool,
+) -> np.ndarray:
     def solve(source: Any, start: Parameters, how: Pass) -> np.ndarray:
         return estimate(_OneFit(curve, parameters, source), start, _ONE_ROW, how, sigma_given)[0]
 
@@ -60,8 +107,7 @@ def solve_one(
         return solve(_padded(columns, y.size), parameters, careful)
 
     # A sample finds the way, so that all the data need be read only about three times.
-    edges = np.linspace(0, y.size, _SAMPLE + 1).astype(int)
-    picks = np.random.default_rng(0).integers(edges[:-1], edges[1:], (2, _SAMPLE))
+    picks = _stratified(y.size, _SAMPLE)
     samples = [_padded([a[pick] if a.ndim else a for a in columns], _SAMPLE) for pick in picks]
     stream, free = Stream(columns, y.size), len(parameters.free)
     careful = careful._replace(tolerance=_STREAM_TOLERANCE)
@@ -124,10 +170,20 @@ def _flat(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     return np.broadcast_to(array, shape).reshape(-1) if array.size > 1 else array.reshape(())
 
 
-def _padded(columns: Sequence[np.ndarray], count: int) -> _InMemory:
-    """Pad with weightless points to one of a few lengths, so that a new length rarely compiles."""
+def _stratified(count: int, size: int) -> np.ndarray:
+    """Two samples of `size` indices below `count`, each with one from every equal stretch."""
+    edges = np.linspace(0, count, size + 1).astype(int)
+    return np.random.default_rng(0).integers(edges[:-1], edges[1:], (2, size))
+
+
+def _padded_length(count: int) -> int:
+    """Weightless points pad the data to one of a few lengths, so a new length rarely compiles."""
     bits = max(6, (count - 1).bit_length())
-    table = np.zeros((len(columns), 1 << (bits + bits % 2 if bits < 10 else bits)))
+    return 1 << (bits + bits % 2 if bits < 10 else bits)
+
+
+def _padded(columns: Sequence[np.ndarray], count: int) -> _InMemory:
+    table = np.zeros((len(columns), _padded_length(count)))
     for row, values in enumerate(columns):
         table[row, :count] = values
     return _InMemory(table, table.shape[1])

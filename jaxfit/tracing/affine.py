@@ -1,6 +1,6 @@
 """Which inputs of a program enter it linearly."""
 
-from collections.abc import Iterable
+import functools
 
 from jaxfit.tracing.program import Program, Slot
 
@@ -12,13 +12,14 @@ _SUMS = frozenset(
 _PRODUCTS = frozenset(["conv_general_dilated", "dot_general", "mul"])
 
 
-def affine_inputs(program: Program, candidates: Iterable[int]) -> set[int]:
+@functools.lru_cache(maxsize=256)
+def affine_inputs(program: Program, candidates: tuple[int, ...]) -> frozenset[int]:
     """Inputs in which the program is jointly affine: of a and b in a*b*x, only the first."""
     chosen: set[int] = set()
     for candidate in candidates:
         if _degree(program, chosen | {candidate}) == 1:
             chosen.add(candidate)
-    return chosen
+    return frozenset(chosen)
 
 
 def _degree(program: Program, inputs: set[int]) -> int:

@@ -1,0 +1,181 @@
+"""Finding starts: draw candidates, screen them, run the best as a batch, and draw again."""
+
+import numpy as np
+
+from jaxfit.fitting.candidates import Axis, Draws, Hints, Scales, hints
+from jaxfit.fitting.conventions import conventional
+from jaxfit.fitting.kernel import NORM, STATUS, STEPS, Pass, Vectors, summary_width
+from jaxfit.fitting.parameters import take
+from jaxfit.fitting.table import Table
+from jaxfit.status import Status
+from jaxfit.tracing.affine import affine_inputs
+from jaxfit.tracing.roles import roles
+
+# A job screens this many candidates for one row. Rows with the same x can share far more.
+_PER_JOB, _SHARED = 64, 1024
+_MOST_JOBS, _JOBS_FOR_ALL = 128, 2048  # in one round: for a row, and for a small batch
+_FEW_ROWS, _MANY_ROWS = 16, 256
+_MOST_ROUNDS = 24
+_RUN = Pass("l2", False, False, 40, 1e-3)
+
+
+class Search:
+    """The lowest sum of squares that each of the first `count` rows of a table can be brought to.
+
+    Attributes:
+        values: All parameters at that point, or the table's start where none was finite.
+        summary: Of the solve that reached it.
+    """
+
+    def __init__(self, table: Table, count: int, missing: tuple[int, ...]) -> None:
+        self.table, self.rows, self.missing = table, np.arange(count), missing
+        curve, (names, free, start, bounds, *_) = table.curve, table.parameters
+        self.free, self.how = list(free), _RUN
+        self.linear = tuple(sorted(affine_inputs(curve.program, free)))
+        self.drawn = [i for i in missing if i not in self.linear]
+        self.roles, terms = roles(curve.program, curve.scalars, len(names), len(table.inputs))
+        # A part is a set of drawn parameters that act together, with their amplitudes.
+        parts: dict[frozenset[int], frozenset[int]] = {}
+        for term in terms:
+            if drawn := term.intersection(self.drawn):
+                parts[drawn] = parts.get(drawn, drawn) | term.intersection(missing)
+        self.parts = sorted(
+            sorted(part)
+            for drawn, part in parts.items()
+            if not any(drawn < other for other in parts)
+        )
+        self.periodic = any(self.roles[i].is_frequency for i in self.drawn)
+        self.start = np.broadcast_to(take(start, self.rows), (count, len(names)))
+        self.values, self.score = self.start.copy(), np.full(count, np.inf)
+        self.summary = np.full((count, summary_width(len(free))), np.nan)
+        self.steps = np.zeros(count)
+
+        self.x = [table.per_point(array) for array in table.inputs]
+        axes = [
+            Axis.of(raw.reshape(len(raw), -1) if x is None else x)
+            for raw, x in zip(table.inputs, self.x, strict=True)
+        ]
+        y = table.per_point(table.y)
+        low, high = np.fmin.reduce(y, 1), np.fmax.reduce(y, 1)
+        size = np.fmax(np.maximum(-low, high), 1e-100)
+        height = np.stack([np.where(high > low, high - low, size), size], 1)
+        self.scales = Scales(axes, height, Hints([None] * len(axes), [None] * len(axes)), bounds)
+
+    def run(self, rows: np.ndarray) -> None:
+        """Search in rounds, until a row has gone several without gain or looks like noise."""
+        idle = np.zeros(len(self.rows), int)
+        simple = len(self.drawn) <= 1 and not self.periodic
+        patience = 0 if not self.drawn else 1 if simple else 2 + len(self.parts)
+        signal = None
+        for number in range(_MOST_ROUNDS):
+            if not rows.size:
+                break
+            before = self.score[rows]
+            self._descend(rows, self._screen(rows, number, signal))
+            idle[rows] = np.where(self.score[rows] < before * (1 - 1e-4), 0, idle[rows] + 1)
+            rows = rows[idle[rows] < patience]
+            if rows.size:
+                signal = np.nan_to_num(self.table.residuals(rows, self.values[rows]))
+                enough = 0 if simple else 2 if len(self.rows) <= _FEW_ROWS else len(self.parts) > 1
+                going = (idle[rows] < enough) | ~self._explained(rows, signal)
+                rows, signal = rows[going], signal[going]
+        found = np.flatnonzero(self.score < np.inf)
+        axes = self.scales.rows(found).axes
+        self.values[found] = conventional(
+            self.table, found, self.values[found], self.roles, axes, self.parts, self.linear
+        )
+        self.summary[:, STEPS] = self.steps
+
+    def _screen(self, rows: np.ndarray, number: int, signal: np.ndarray | None) -> np.ndarray:
+        """The most promising candidates of each row: shape (rows, finalists, parameters)."""
+        size, table = self.values.shape[1], self.table
+        least = min(16, 4 ** (len(self.drawn) - 1 + self.periodic)) if self.drawn else 1
+        most = min(_MOST_JOBS, 16 * least, _MOST_JOBS * 512 // table.length) if self.drawn else 1
+        jobs = max(least, min(most, _JOBS_FOR_ALL // len(rows)))
+        common = [*table.inputs, table.roots, table.parameters.bounds]
+        held = np.delete(self.start, [*self.drawn, *self.linear], 1)
+        shared = all(a is None or len(a) == 1 for a in common) and (held == held[0]).all()
+        if shared and signal is None and len(rows) > _MANY_ROWS and not self.periodic:
+            scales = self.scales._replace(height=np.median(self.scales.height, 0)[None])
+            jobs, count = max(1, least // 8), min(_SHARED, 128 * least)
+            draws = Draws(number, jobs, count, size)
+            candidates = self._drawn(draws, np.arange(jobs), scales, self.start[:1], False)
+            screened = [table.screen(rows, self.linear, each, count)[1] for each in candidates]
+            return np.stack(screened, 1)
+
+        draws, owners = Draws(number, jobs, _PER_JOB, size), np.repeat(np.arange(len(rows)), jobs)
+        found = self._hints(rows, signal)
+        scales = self.scales.rows(rows)._replace(hints=found)
+
+        def candidates_of(part: slice) -> np.ndarray:
+            job, owner = np.arange(part.start, part.start + len(owners[part])) % jobs, owners[part]
+            return self._drawn(draws, job, scales.rows(owner), self.values[rows[owner]], number > 0)
+
+        cost, values = table.screen(rows[owners], self.linear, candidates_of, _PER_JOB)
+        # Neighbouring jobs redraw the same parameters, so the finalists stay diverse.
+        group = min(4, jobs) if len(self.drawn) < 3 or jobs <= 16 else 2
+        cost = cost.reshape(len(rows), jobs)[:, : jobs - jobs % group].reshape(len(rows), -1, group)
+        winners = cost.argmin(2) + group * np.arange(cost.shape[1])
+        return values.reshape(len(rows), jobs, size)[np.arange(len(rows))[:, None], winners]
+
+    def _drawn(
+        self, draws: Draws, jobs: np.ndarray, scales: Scales, base: np.ndarray, partly: bool
+    ) -> np.ndarray:
+        """Candidates for each job: `base` with every drawn parameter new, or those of some parts."""
+        candidates = np.empty((len(jobs), draws.hint.shape[1], base.shape[1]))
+        candidates[:] = base[:, None]
+        for i in self.drawn:
+            new = np.ones(len(jobs), bool)
+            if partly and len(self.parts) > 1:
+                mine = np.array([i in part for part in self.parts])
+                new = (draws.parts(len(self.parts))[jobs] & mine).any(1)
+            with np.errstate(all="ignore"):
+                values = draws.values(i, self.roles[i], jobs, scales)
+            candidates[new, :, i] = values[new]
+        return candidates
+
+    def _hints(self, rows: np.ndarray, signal: np.ndarray | None) -> Hints:
+        wanted = [self.roles[i] for i in self.drawn]
+        if signal is not None:
+            return hints(signal, [None if x is None else take(x, rows) for x in self.x], wanted)
+        whole = self.table.whole or self.table
+        y = take(whole.per_point(whole.y), rows)
+        level = np.nansum(y, 1, keepdims=True) / np.isfinite(y).sum(1, keepdims=True)
+        x = [None if (a := whole.per_point(raw)) is None else take(a, rows) for raw in whole.inputs]
+        return hints(np.nan_to_num(y - level), x, wanted)
+
+    def _descend(self, rows: np.ndarray, finalists: np.ndarray) -> None:
+        """Run the finalists, and any best point that is still on its way. Keep the lowest."""
+        unfinished = rows[self.summary[rows, STATUS] == Status.MAX_STEPS]
+        owners = np.concatenate([np.repeat(rows, finalists.shape[1]), unfinished])
+        starts = np.concatenate(
+            [finalists.reshape(-1, finalists.shape[2]), self.values[unfinished]]
+        )
+        ends = self.table.run(self.how, owners, starts)
+        slopeless = (ends[:, STATUS] == Status.NOT_FINITE) & np.isfinite(ends[:, NORM])
+        if slopeless.mean() > 0.5 and not self.how.mend:
+            self.how = self.how._replace(mend=True)
+            ends = self.table.run(self.how, owners, starts)
+        starts[:, self.free] = Vectors.of(ends, len(self.free)).x
+        score = np.maximum(ends[:, NORM], 1e-13 * self.table.magnitude(owners)) + 1e-300
+        # A minimum beats a point on its way to infinity that is within a standard error of it.
+        score *= 1 + (ends[:, STATUS] != Status.CONVERGED) * 0.5 / self.table.length
+        order = np.lexsort((score, owners))
+        best = order[np.flatnonzero(np.diff(owners[order], prepend=-1))]
+        best = best[score[best] < self.score[owners[best]] * (1 - 1e-7)]
+        better = owners[best]
+        self.values[better], self.score[better] = starts[best], score[best]
+        self.summary[better] = ends[best]
+        self.steps[better] += ends[best, STEPS]
+
+    def _explained(self, rows: np.ndarray, residuals: np.ndarray) -> np.ndarray:
+        """Whether each fit has converged, and left no pattern from one point to the next."""
+        size = np.linalg.norm(residuals, axis=1)
+        residuals = self.table.in_order(residuals, rows)
+        likeness = np.einsum("ij,ij->i", residuals[:, 1:], residuals[:, :-1])
+        points = np.count_nonzero(residuals, axis=1)
+        white = likeness * np.sqrt(points) <= 2 * size**2
+        if self.periodic:  # a missed tone need not be smooth
+            white &= abs(np.fft.rfft(residuals)).max(1) ** 2 <= (np.log(points + 1) + 4) * size**2
+        exact = size <= 1e-12 * self.table.magnitude(rows)
+        return exact | white & (self.summary[rows, STATUS] == Status.CONVERGED)

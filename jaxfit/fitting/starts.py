@@ -1,0 +1,154 @@
+"""When to search: for the starts that are missing, and again to rescue a fit that failed."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxfit.fitting.batch import Batch
+from jaxfit.fitting.estimate import estimate
+from jaxfit.fitting.kernel import NOISE, NORM, NORMS, ORIGIN, STATUS, STEPS, Origin, Pass, Vectors
+from jaxfit.fitting.model import Curve
+from jaxfit.fitting.parameters import Parameters, take
+from jaxfit.fitting.reweighting import ROBUST
+from jaxfit.fitting.search import Search
+from jaxfit.fitting.table import Table
+from jaxfit.solvers import LevenbergMarquardt
+from jaxfit.status import Status
+from jaxfit.tracing.affine import affine_inputs
+
+_CHUNK_POINTS = 1 << 20
+
+
+class Task(NamedTuple):
+    """Fits, numbered from zero, whose starts may have to be found."""
+
+    curve: Curve
+    parameters: Parameters
+    count: int
+    length: int
+    # Some rows as a table, and which of them are valid.
+    tabulate: Callable[[np.ndarray], tuple[Table, np.ndarray]]
+    # The summaries of some rows, from the given starts.
+    solve: Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+
+def solve_batch(fits: Batch, careful: Pass, sigma_given: bool) -> np.ndarray:
+    """The summary of every fit of a batch."""
+    curve, parameters, count = fits.curve, fits.parameters, len(fits.points)
+
+    def part(rows: np.ndarray) -> Parameters:
+        start, bounds = (
+            a if a is None else take(a, rows) for a in (parameters.start, parameters.bounds)
+        )
+        return parameters._replace(start=start, bounds=bounds)
+
+    def tabulate(rows: np.ndarray) -> tuple[Table, np.ndarray]:
+        twice = np.resize(rows, max(2, len(rows)))  # one row would pass for data that all share
+        data, valid = fits.read(twice, len(twice))
+        return Table(curve, part(twice), data), valid[: len(rows)]
+
+    def solve(rows: np.ndarray, start: np.ndarray) -> np.ndarray:
+        chosen = fits if len(rows) == count else _Chosen(fits, rows)
+        restarted = (parameters if chosen is fits else part(rows))._replace(start=start)
+        return estimate(chosen, restarted, np.arange(len(rows)), careful, sigma_given)
+
+    return from_any_start(Task(curve, parameters, count, fits.length, tabulate, solve), careful)
+
+
+class _Chosen(NamedTuple):
+    """`Fits` for some rows of a batch, numbered from zero."""
+
+    fits: Batch
+    rows: np.ndarray
+
+    def run(self, how: Pass, rows: np.ndarray, starts: np.ndarray) -> np.ndarray:
+        return self.fits.run(how, self.rows[rows], starts)
+
+    def measure(self, how: Pass, rows: np.ndarray, starts: np.ndarray) -> np.ndarray:
+        return self.fits.measure(how, self.rows[rows], starts)
+
+
+def from_any_start(task: Task, careful: Pass) -> np.ndarray:
+    """The summary of every fit."""
+    parameters, rows = task.parameters, np.arange(task.count)
+    missing, start = parameters.missing or (), parameters.start
+    linear = affine_inputs(task.curve.program, parameters.free) if missing else frozenset()
+    if linear.issuperset(missing) or not task.count:
+        if missing and careful.loss != "poisson":  # from zero, the first step solves for them
+            start = start.copy()
+            start[:, missing] = 0
+            start = _clipped(start, parameters, rows)
+        summary, missing = task.solve(rows, start), ()
+    else:
+        summary = _searched(task, rows, missing, careful, None)
+
+    if np.count_nonzero(summary[:, STATUS]) and missing != parameters.free:
+        hopeless = [Status.CONVERGED, Status.BAD_DATA, Status.SIGNAL_REJECTED]
+        if careful.max_steps < LevenbergMarquardt.max_steps:  # the caller wants it to stop there
+            hopeless.append(Status.MAX_STEPS)
+        failed = np.flatnonzero(~np.isin(summary[:, STATUS], hopeless))
+        if failed.size:
+            summary = np.array(summary)
+            summary[failed] = _searched(task, failed, parameters.free, careful, summary[failed])
+    return summary
+
+
+def _searched(
+    task: Task, rows: np.ndarray, missing: tuple[int, ...], careful: Pass, failed: Any
+) -> np.ndarray:
+    """Fit `rows` from the search's starts. A `failed` fit yields only to a success no worse."""
+    starts, reached = _search(task, rows, missing, careful)
+    summary = failed
+    if failed is None:
+        summary, starts = np.array(task.solve(rows, starts[0])), starts[1:]
+        summary[:, STEPS] += np.nan_to_num(reached[:, STEPS])
+        summary[:, ORIGIN] = Origin.SEARCH
+    for start in starts:
+        trying = ~np.isin(summary[:, STATUS], [Status.CONVERGED, Status.BAD_DATA])
+        if failed is not None:
+            trying &= np.isfinite(reached[:, NORM])
+        if careful.loss == "l2" and task.count > 1:  # most would only fail again, and slowly
+            trying &= reached[:, STATUS] == Status.CONVERGED
+            trying &= ~(reached[:, NORM] > summary[:, NORM] * (1 + 1e-3))
+        if (chosen := np.flatnonzero(trying)).size:
+            old, new = summary[chosen], np.array(task.solve(rows[chosen], start[chosen]))
+            worse = (new[:, NORM] > old[:, NORM] * (1 + 1e-6)) & (careful.loss in ("l2", "poisson"))
+            kept = (new[:, STATUS] == Status.CONVERGED) & ~worse
+            new[:, STEPS] += np.nan_to_num(old[:, STEPS])
+            new[:, ORIGIN] = Origin.SEARCH if failed is None else Origin.RESCUE
+            summary[chosen[kept]] = new[kept]
+    return summary
+
+
+def _search(
+    task: Task, rows: np.ndarray, missing: tuple[int, ...], careful: Pass
+) -> tuple[list[np.ndarray], np.ndarray]:
+    """Starts to try in turn, and the summary of the least-squares solve that found them."""
+    found, size = [], max(1, _CHUNK_POINTS // task.length)
+    for chunk in np.array_split(rows, -(-len(rows) // size)):
+        table, valid = task.tabulate(chunk)
+        if careful.loss in ROBUST or careful.loss == "l1":
+            table.remove_spikes()
+        with np.errstate(all="ignore"):
+            search = Search(table, len(chunk), missing)
+            search.run(np.flatnonzero(valid))
+        found.append((search.values, search.summary))
+    values, reached = map(np.concatenate, zip(*found, strict=True))
+    starts = [values]
+    if careful.loss == "poisson":  # least squares can leave a rate that is not positive
+        free, linear = task.parameters.free, list(search.linear)
+        errors = np.zeros_like(values)
+        errors[:, free] = Vectors.of(reached, len(free)).unit_stderr * reached[:, NOISE, None]
+        lifted = values.copy()
+        lifted[:, linear] = abs(values[:, linear]) + np.nan_to_num(
+            errors[:, linear], nan=0.1, posinf=0.1
+        )
+        starts.append(lifted)
+    return [_clipped(start, task.parameters, rows) for start in starts], reached
+
+
+def _clipped(start: np.ndarray, parameters: Parameters, rows: np.ndarray) -> np.ndarray:
+    if parameters.bounds is None:
+        return start
+    return np.clip(start, *take(parameters.bounds, rows).swapaxes(0, 1))

@@ -1,0 +1,161 @@
+"""What each parameter of a model does, by dimensional analysis of its program.
+
+The logarithm of every value's size is a linear form in those of the parameters, the
+variables and y. Terms that are added have like sizes, and the argument of an exponential
+or a sine is of order one. Solving these equations gives k ~ 1/x in exp(−k·x).
+"""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxfit.tracing.program import Program, Slot
+
+_SUMS = frozenset("add add_any sub concatenate select_n stack".split())
+_COMPARISONS = frozenset("atan2 eq ge gt le lt max min ne rem".split())
+_PRODUCTS = frozenset("conv_general_dilated dot_general mul".split())
+_PERIODIC = frozenset("cos sin tan".split())
+_OF_NUMBERS = _PERIODIC | frozenset(
+    """acos acosh asin asinh atan atanh bessel_i0e bessel_i1e cosh digamma erf erfc exp exp2
+    expm1 lgamma log log1p log2 logistic sinh tanh""".split()
+)
+_POWERS = {"cbrt": 1 / 3, "rsqrt": -0.5, "sqrt": 0.5, "square": 2}
+_MOST_TERMS = 64
+
+
+class Role(NamedTuple):
+    """A parameter's size is about `factor`·Π size^`powers`, over the variables and then y."""
+
+    powers: np.ndarray | None  # None if the equations leave it open
+    factor: float
+    shifts: bool  # it is added to or compared with a function of the variables
+    periodic: bool  # it is inside a sine
+
+    @property
+    def variable(self) -> int | None:
+        """The one variable whose size, or its reciprocal, this parameter has."""
+        if self.powers is None or self.powers[-1] or abs(self.powers).sum() != 1:
+            return None
+        return int(abs(self.powers).argmax()) if abs(self.powers).max() == 1 else None
+
+    @property
+    def is_phase(self) -> bool:
+        return self.periodic and self.shifts and self.powers is not None and not self.powers.any()
+
+    @property
+    def is_location(self) -> bool:
+        return self.shifts and self.variable is not None and self.power == 1
+
+    @property
+    def is_frequency(self) -> bool:
+        """Or a period."""
+        return self.periodic and self.variable is not None and not self.is_location
+
+    @property
+    def power(self) -> float:
+        return 0 if self.powers is None else self.powers.sum()
+
+
+class _Value(NamedTuple):
+    size: np.ndarray | None  # None for zero, which is like anything
+    terms: frozenset[frozenset[int]]  # the inputs that each of its additive terms reads
+
+    @property
+    def inputs(self) -> frozenset[int]:
+        return frozenset().union(*self.terms)
+
+
+def roles(
+    program: Program, scalars: np.ndarray, parameters: int, variables: int
+) -> tuple[list[Role], list[frozenset[int]]]:
+    """The role of each parameter, and the parameters in each additive term of the output."""
+    known = parameters + variables
+    axes = np.eye(known + 2)  # then y, and the logarithm of a constant
+    one, equations = 0 * axes[0], _Equations(parameters)
+    results: dict[int, _Value] = {}
+    shifting: set[int] = set()
+    periodic: set[int] = set()
+
+    def read(slot: Slot) -> _Value:
+        if slot.kind == "result":
+            return results[slot.at]
+        if slot.kind == "input":
+            return _Value(axes[slot.at] if slot.at < known else one, _term([slot.at]))
+        value = abs(scalars[slot.at] if slot.kind == "scalar" else slot.at)
+        return _Value(axes[-1] * math.log(value) if 0 < value < math.inf else None, _term([]))
+
+    def varies(value: _Value) -> bool:
+        return max(value.inputs, default=0) >= parameters
+
+    for primitive, params, slots, names in program.instructions:
+        name, values = primitive.name, [read(slot) for slot in slots]
+        terms = _term(i for value in values for i in value.inputs)
+        size = values[0].size if values else one
+        if name in _SUMS or name in _COMPARISONS:
+            parts = sorted(values[name == "select_n" :], key=varies, reverse=True)
+            sizes = [part.size for part in parts if part.size is not None]
+            for other in sizes[1:]:
+                equations.add(sizes[0], other)
+            if varies(parts[0]):
+                shifting.update(*(part.inputs for part in parts if not varies(part)))
+            size = sizes[0] if sizes else None
+            if name in ("add", "sub"):
+                terms = values[0].terms | values[1].terms
+            elif name not in ("max", "min", "rem", *_SUMS):
+                size = one
+        elif name in _PRODUCTS or name == "div":
+            left, right = values
+            if size is not None and right.size is not None:
+                size = size - right.size if name == "div" else size + right.size
+            factors = _term(right.inputs) if name == "div" else right.terms
+            if len(left.terms) * len(factors) <= _MOST_TERMS:
+                terms = frozenset(a | b for a in left.terms for b in factors)
+        elif name in _OF_NUMBERS:
+            equations.add(size, one)
+            periodic.update(values[0].inputs if name in _PERIODIC else ())
+            size = one
+        elif name == "pow":  # an unknown exponent is taken as one
+            equations.add(values[1].size, one)
+            if size is not None and slots[1].kind in ("literal", "scalar"):
+                size = size * (slots[1].at if slots[1].kind == "literal" else scalars[slots[1].at])
+        elif size is not None:
+            size = size * (params["y"] if name == "integer_pow" else _POWERS.get(name, 1))
+            terms = values[0].terms if name in ("neg", "convert_element_type") else terms
+        results.update(dict.fromkeys(names, _Value(size, terms)))
+
+    output = read(program.outputs[0])
+    equations.add(output.size, axes[-2])
+    found = [Role(*equations.solution(i), i in shifting, i in periodic) for i in range(parameters)]
+    return found, [frozenset(i for i in term if i < parameters) for term in output.terms]
+
+
+def _term(inputs: Iterable[int]) -> frozenset[frozenset[int]]:
+    return frozenset([frozenset(inputs)])
+
+
+class _Equations:
+    """Gauss–Jordan elimination, which ignores an equation that says nothing new of the unknowns."""
+
+    def __init__(self, unknowns: int) -> None:
+        self.unknowns = unknowns
+        self.rows: dict[int, np.ndarray] = {}
+
+    def add(self, left: np.ndarray | None, right: np.ndarray | None) -> None:
+        if left is None or right is None:
+            return
+        row = left - right
+        for pivot, other in self.rows.items():
+            row = row - row[pivot] * other
+        pivot = int(abs(row[: self.unknowns]).argmax())
+        if abs(row[pivot]) > 1e-9:
+            row = row / row[pivot]
+            self.rows = {i: other - other[pivot] * row for i, other in self.rows.items()}
+            self.rows[pivot] = row
+
+    def solution(self, unknown: int) -> tuple[np.ndarray | None, float]:
+        row = self.rows.get(unknown)
+        if row is None or np.count_nonzero(row[: self.unknowns].round(9)) > 1:
+            return None, 1.0
+        return -row[self.unknowns : -1].round(9), math.exp(np.clip(-row[-1], -300, 300))
