@@ -28,8 +28,8 @@ CONVERSION = (
 
 _NAMESPACES = {"numpy": jnp, "numpy.linalg": jnp.linalg, "numpy.fft": jnp.fft}
 _TAKE_LISTS = "block column_stack concatenate dstack hstack piecewise select stack vstack".split()
-# Those checked against SciPy. JAX's hyp1f1 and hyp2f1 lose their digits over part of the range.
-_SPECIAL = """beta betainc betaln boxcox boxcox1p dawsn entr erf erfc erfcx erfinv exp1 expi expit
+# Those checked against SciPy. JAX's beta, hyp1f1 and hyp2f1 lose digits over part of the range.
+_SPECIAL = """betainc boxcox boxcox1p dawsn entr erf erfc erfcx erfinv exp1 expi expit
     fresnel gamma gammainc gammaincc gammaln gammasgn i0 i0e i1 i1e kl_div log_ndtr loggamma logit
     ndtr ndtri owens_t poch psi rel_entr sici spence wofz xlog1py xlogy""".split()
 
