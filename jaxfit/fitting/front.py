@@ -1,6 +1,5 @@
 """`fit` and `fit_batch`."""
 
-import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
@@ -18,6 +17,7 @@ from jaxfit.fitting.parameters import parameters
 from jaxfit.fitting.record import Record
 from jaxfit.fitting.report import failure_counts
 from jaxfit.fitting.result import FitError, FitResult, FitWarning
+from jaxfit.fitting.shared import GlobalFit, shared_names
 from jaxfit.fitting.single import solve_one
 from jaxfit.solvers import LevenbergMarquardt
 from jaxfit.status import Status
@@ -111,12 +111,16 @@ def fit_batch(
     loss: str = "l2",
     nan_policy: str = "raise",
     max_steps: int = LevenbergMarquardt.max_steps,
+    shared: str | Sequence[str] = (),
 ) -> FitResult:
     """`fit` for every row of `y`, of shape (..., n), at once and on all cores.
 
     `x`, `sigma` and `weights` have shape (n,) if shared and (..., n) if not. Each value in
     `p0`, `bounds` and `fixed` is a scalar or has shape (...). A bad or unconverged row
     fails alone: `success` is false, its estimates are NaN, and one `FitWarning` gives the count.
+
+    The parameters named in `shared` take one value for all rows. This global fit minimises the
+    sum of the rows' losses, `"l2"` or `"poisson"`. `FitResult` says what its statistics mean.
 
     Example:
         >>> x, rates = np.linspace(0, 4, 20), np.array([[0.5, 1.0], [1.5, 2.0]])
@@ -135,9 +139,10 @@ def fit_batch(
     batch, length = shape[:-1], shape[-1]
     names = model.names(layout, p0)
     unknowns = parameters(names, model.defaults, p0, bounds, fixed, batch)
-    if length < len(unknowns.free):
+    shared = shared_names(shared, unknowns, loss)
+    if length < (own := len(unknowns.free) - len(shared)):
         raise ValueError(
-            f"y has {length} points on its last axis, fewer than the {len(unknowns.free)} free "
+            f"y has {length} points on its last axis, fewer than the {own} free "
             "parameters: add data, or fix some parameters"
         )
     observed = data.observations(measured, variables, sigma, weights, loss, nan_policy)
@@ -151,12 +156,23 @@ def fit_batch(
     fits = Batch(
         curve, unknowns, observed._replace(y=as_rows(measured, batch), x=variables, spread=spread)
     )
-    summary = estimate(fits, unknowns, np.arange(math.prod(batch)), careful, sigma is not None)
+
+    def solve_rows(fits: Batch) -> np.ndarray:
+        rows = np.arange(len(fits.points))
+        return estimate(fits, fits.parameters, rows, careful, sigma is not None)
+
+    if shared:
+        joint = GlobalFit(fits, shared, careful, solve_rows)
+        fits, (summary, rank) = joint.fits, joint.solve()
+    else:
+        summary, rank = solve_rows(fits), 0
     failed = summary[:, STATUS] != Status.CONVERGED
     summary[failed, STEPS + 1 :] = np.nan
     summary = summary.reshape(*batch, summary.shape[1])
     points, constants = fits.points.reshape(batch), fits.constants.reshape(batch)
-    result = FitResult(model, loss, unknowns, summary, points, constants, sigma is not None, record)
+    result = FitResult(
+        model, loss, unknowns, summary, points, constants, sigma is not None, record, shared, rank
+    )
     if failed.any():
         count = f"{failed.sum()} of {failed.size} fits failed, and their results are NaN"
         lines = [count, *failure_counts(result.status)]

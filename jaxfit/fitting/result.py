@@ -31,6 +31,10 @@ class FitResult(Criteria):
     With r the weighted residuals, n points and J = ∂r/∂params, the covariance is
     s²(JᵀJ)⁻¹, where s = 1 if `sigma` was given and s² = rss/dof otherwise.
 
+    A global fit is one fit to all the rows that succeeded. So `points`, `dof`, `rss`, the
+    likelihood and the criteria are single numbers, and `covariance` holds each row's block of
+    the joint covariance, with one s for all.
+
     Attributes:
         model, loss: What was fitted, and how.
         names: All parameters, in the order of `covariance`.
@@ -51,6 +55,7 @@ class FitResult(Criteria):
     _sigma_given: bool
     _record: Record
     shared: tuple[str, ...] = ()
+    _shared_rank: int = 0
 
     def __post_init__(self) -> None:
         self.names = self._parameters.names
@@ -116,38 +121,48 @@ class FitResult(Criteria):
     @property
     def points(self) -> Any:
         """The number of points that were fitted."""
-        return self._count(self._points)
+        return self._count(self._pooled(self._points))
 
     @property
     def dof(self) -> Any:
         """Points, less the independent parameters that are neither fixed nor on a bound."""
-        return self._count(self._points - self._summary[..., RANK])
+        return self._count(
+            self._pooled(self._points - self._summary[..., RANK]) - self._shared_rank
+        )
 
     @property
     def rss(self) -> Any:
         """Σr², the weighted residual sum of squares: χ² with `sigma`, or the Poisson deviance."""
+        return self._plain(self._pooled(self.row_rss))
+
+    @property
+    def row_rss(self) -> Any:
+        """Each row's part of the `rss` of a global fit. For any other fit it is `rss`."""
         with np.errstate(over="ignore"):
             return self._plain(self._summary[..., NORM] ** 2)
 
     @property
     def log_likelihood(self) -> Any:
         """At the estimates, with its constants. NaN for a loss that is no likelihood."""
-        n = self._points
+        n, constant = self._pooled(self._points), self._pooled(self._constant)
         with np.errstate(all="ignore"):
-            log_variance = 2 * np.log(self._summary[..., NORM]) - np.log(n)
+            log_variance = 2 * np.log(self._pooled(self._summary[..., NORM], np.hypot)) - np.log(n)
             misfit = self.rss if self._noise_known else n * (log_variance + 1)
         return self._plain(
-            self._constant - misfit / 2 if self.loss in ("l2", "poisson") else misfit * np.nan
+            constant - misfit / 2 if self.loss in ("l2", "poisson") else misfit * np.nan
         )
 
     @property
     def estimated(self) -> Any:
         """The k of `aic` and `bic`: independent parameters, and the noise level if estimated."""
-        on_bounds = np.isnan(self._vectors.unit_stderr).sum(-1)
+        held, free = np.isnan(self._vectors.unit_stderr), self._parameters.free
         if (bounds := self._parameters.bounds) is not None:  # equal bounds fix a parameter
-            pinned = (bounds[:, 0] == bounds[:, 1])[:, self._parameters.free].sum(-1)
-            on_bounds = on_bounds - pinned.reshape(self._batch if pinned.size > 1 else ())
-        return self._count(self._summary[..., RANK] + on_bounds + (not self._noise_known))
+            pinned = (bounds[:, 0] == bounds[:, 1])[:, free]
+            held = held & ~pinned.reshape(held.shape if len(pinned) > 1 else -1)
+        common = np.isin([self.names[i] for i in free], self.shared)
+        own = self._pooled(self._summary[..., RANK] + held[..., ~common].sum(-1))
+        once = self._shared_rank + self._pooled(held[..., common].sum(-1), np.maximum)
+        return self._count(own + once + (not self._noise_known))
 
     @property
     def data(self) -> FitData:
@@ -157,8 +172,11 @@ class FitResult(Criteria):
     @property
     def fingerprint(self) -> Any:
         """A hash of the fitted values of y, by which results on other data are told apart."""
-        data, shape = self.data, (*self._batch, -1)
-        return fingerprint(np.ma.getdata(data.y).reshape(shape), data.used.reshape(shape))
+        data = self.data
+        shape, used = (*self._batch, -1), data.used
+        if self.shared:
+            shape, used = (-1,), used & self.success[..., None]
+        return fingerprint(np.ma.getdata(data.y).reshape(shape), used.reshape(shape))
 
     def predict(self, x: Any) -> np.ndarray:
         """The model at `x`, given as for the fit. A batch's leading axes come first."""
@@ -210,6 +228,12 @@ class FitResult(Criteria):
         unit = self._vectors.unit_stderr
         return unit if self._noise_known else unit * self._summary[..., NOISE : NOISE + 1]
 
+    def _pooled(self, each: Any, join: np.ufunc = np.add) -> Any:
+        """The rows' values, which for a global fit are joined over those that succeeded."""
+        if not self.shared:
+            return each
+        return join.reduce(each[self.success]) if self.success.any() else np.float64(np.nan)
+
     def _with_fixed(self, values: np.ndarray, others: Any) -> np.ndarray:
         """Widen the last axis from the free parameters to all."""
         if values.shape[-1] == len(self.names):
@@ -227,7 +251,7 @@ class FitResult(Criteria):
         return dict(zip(self.names, each, strict=True))
 
     def _plain(self, value: Any) -> Any:
-        return np.asarray(value) if self._batch else np.asarray(value).item()
+        return np.asarray(value)[()] if self._batch else np.asarray(value).item()
 
     def _count(self, value: Any) -> Any:
         return self._plain(np.nan_to_num(value).astype(int))

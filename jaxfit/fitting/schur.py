@@ -1,0 +1,122 @@
+"""Eliminating each row's own parameters from a global fit, and the joint errors that follow."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxfit.drivers.compile import compiled
+from jaxfit.drivers.tiles import map_tiled
+from jaxfit.fitting.batch import Batch, _row
+from jaxfit.fitting.kernel import Kernel, Pass, Vectors
+from jaxfit.linalg import Triangle, norm, rank_tolerance
+
+_LEAST_INVOLVED = 1e-6  # the part of a null vector that is more than rounding
+
+
+class Linearised(NamedTuple):
+    """For each row, the R of [J r] on all free parameters. A row with bad data is all NaN."""
+
+    points: np.ndarray
+    size: np.ndarray  # ‖r‖, or the root of the deviance
+    magnitude: np.ndarray  # of the data
+    square: np.ndarray
+
+    @classmethod
+    def at(cls, fits: Batch, free: list[int], loss: str, rows: Any, values: Any) -> "Linearised":
+        """The columns come in the order of `free`."""
+        width = len(free) + 1
+
+        def make(kernel: Kernel, lanes: int) -> Callable[..., Any]:
+            return _lineariser(kernel._replace(free=tuple(sorted(free))), lanes)
+
+        def finish(sums: np.ndarray, columns: np.ndarray) -> np.ndarray:
+            square = np.linalg.qr(columns.swapaxes(1, 2), mode="r").reshape(len(sums), -1)
+            return np.pad(np.hstack([sums, square]), ((0, 0), (0, width**2 - square.shape[1])))
+
+        out = np.full((len(rows), 3 + width**2), np.nan)
+        fits._map(make, finish, out, Pass(loss, False, True, 0), rows, values)
+        order = [*map(sorted(free).index, free), -1]
+        return cls(*out.T[:3], out[:, 3:].reshape(-1, width, width)[..., order])  # type: ignore[call-arg]
+
+
+class Complement(NamedTuple):
+    """The problem left to the shared parameters when each row's own follow them.
+
+    Its `triangle` is the square root of the Schur complement of JᵀJ. The columns keep the scale
+    that they had before, so that what the rows' own parameters absorb entirely loses its rank.
+    """
+
+    triangle: Any
+    norms: np.ndarray  # (rows, own): of the columns
+    shares: np.ndarray  # (rows, shared): each row's part of a shared column
+    slopes: np.ndarray  # (rows, own, shared): how the own parameters follow, on unit columns
+
+    @classmethod
+    def of(cls, rows: Linearised, held: np.ndarray) -> "Complement":
+        """`held` marks, for each row, which of its own parameters (the first) are on a bound."""
+        (count, own), width = held.shape, rows.square.shape[1]
+        norms = np.hypot.reduce(rows.square, 1)
+        totals = np.hypot.reduce(np.column_stack([norms[:, own:-1], rows.size]), 0)
+        scale = np.hstack([np.where(held, 0, norms[:, :own]), np.tile(totals, (count, 1))])
+        # Gram–Schmidt, with an identity underneath to record the recipe of each column.
+        recipes = np.broadcast_to(np.eye(own, width), (count, own, width))
+        work = np.hstack([_over(rows.square, scale[:, None]), recipes])
+        for k in range(own):
+            length = np.linalg.norm(work[:, :width, k], axis=1, keepdims=True)
+            unit = _over(work[..., k], length * (length > rank_tolerance(work.dtype)))[..., None]
+            work[..., k + 1 :] -= unit * (unit[:, :width].mT @ work[:, :width, k + 1 :])
+        left = np.linalg.qr(work[:, :width, own:].reshape(count * width, -1), mode="r")
+        shares = _over(norms[:, own:-1], totals[:-1])
+        return cls(Triangle(totals, left), norms[:, :own], shares, work[:, width:, own:-1])  # type: ignore[arg-type]
+
+    def joint(self, own: Vectors, shared: Vectors, rank: int) -> Vectors:
+        """Each row's block of (JᵀJ)⁻¹: A⁻¹ ⊕ 0 + WS⁻¹Wᵀ, with the own parameters first.
+
+        A⁻¹ is the covariance of `own` with `shared` held, S the complement, of that `rank`,
+        and W the slopes with an identity underneath.
+        """
+        (count, size), free = own.x.shape, ~np.isnan(shared.unit_stderr)
+
+        def beside(each: np.ndarray, common: np.ndarray) -> np.ndarray:
+            return np.hstack([each, np.broadcast_to(common, (count, *common.shape))])
+
+        _, sizes, directions = np.linalg.svd(self.triangle.matrix[:, :-1] * free)
+        loads = (beside(self.slopes, np.eye(len(free))) * free) @ directions.T
+        norms = beside(self.norms, shared.norms)
+        spread = _over(loads[..., :rank] / sizes[:rank], norms[..., None])
+        least = _LEAST_INVOLVED * self.shares.sum(1, keepdims=True)
+        loose = np.linalg.norm(loads[:, :size, rank:], axis=2) > least
+        alone = beside(
+            np.where(loose, np.inf, own.unit_stderr),
+            np.where(np.isfinite(shared.unit_stderr), 0, shared.unit_stderr),
+        )
+        known = np.isfinite(alone)
+        stderr = np.where(known, np.hypot(alone, np.hypot.reduce(spread, 2, initial=0)), np.nan)
+        unit, part = spread / stderr[..., None], (alone / stderr)[:, :size, None]
+        correlation = unit @ unit.mT
+        correlation[:, :size, :size] += own.correlation * part * part.mT
+        correlation[~(known[:, None] & known[..., None])] = np.nan
+        return Vectors(beside(own.x, shared.x), np.where(known, stderr, alone), norms, correlation)
+
+
+def _over(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
+    """top/bottom, or zero where `bottom` is."""
+    return top / np.where(bottom == 0, np.inf, bottom)
+
+
+@functools.lru_cache(maxsize=64)
+def _lineariser(kernel: Kernel, lanes: int) -> Callable[..., Any]:
+    def linearise(settings: Array, count: Array, controls: Array, *data: Any) -> Any:
+        def one(row: Array) -> tuple[Array, Array]:
+            problem = kernel.residuals(*_row(settings, controls, data, row))
+            columns, cost = problem.weighted(kernel.start(controls[row]))
+            size = norm(columns[-1]) if cost is None else jnp.sqrt(cost)
+            return jnp.array([problem.count, size, problem.magnitude]), jnp.asarray(columns)
+
+        return map_tiled(one, len(controls), count, lanes)
+
+    return compiled(linearise, "bulk")
