@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxfit.drivers.compile import compiled
 from jaxfit.drivers.tiles import map_tiled
@@ -33,12 +33,8 @@ class Linearised(NamedTuple):
         def make(kernel: Kernel, lanes: int) -> Callable[..., Any]:
             return _lineariser(kernel._replace(free=tuple(sorted(free))), lanes)
 
-        def finish(sums: np.ndarray, columns: np.ndarray) -> np.ndarray:
-            square = np.linalg.qr(columns.swapaxes(1, 2), mode="r").reshape(len(sums), -1)
-            return np.pad(np.hstack([sums, square]), ((0, 0), (0, width**2 - square.shape[1])))
-
         out = np.full((len(rows), 3 + width**2), np.nan)
-        fits._map(make, finish, out, Pass(loss, False, True, 0), rows, values)
+        fits._map(make, np.asarray, out, Pass(loss, False, True, 0), rows, values)
         order = [*map(sorted(free).index, free), -1]
         return cls(*out.T[:3], out[:, 3:].reshape(-1, width, width)[..., order])  # type: ignore[call-arg]
 
@@ -108,14 +104,27 @@ def _over(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
     return top / np.where(bottom == 0, np.inf, bottom)
 
 
+def _triangle(columns: Array) -> Array:
+    """R by modified Gram–Schmidt, which for many short columns is far quicker than LAPACK."""
+    scale = jnp.maximum(jnp.abs(columns).max(1, keepdims=True), jnp.finfo(columns.dtype).tiny)
+
+    def eliminate(rest: Array, k: Array) -> tuple[Array, Array]:
+        products = jnp.where(jnp.arange(len(rest)) >= k, jnp.sum(rest * rest[k], 1), 0)
+        reciprocal = jnp.where(products[k] > 0, lax.rsqrt(products[k]), 0)
+        return rest - jnp.outer(products * reciprocal**2, rest[k]), products * reciprocal
+
+    return lax.scan(eliminate, columns / scale, jnp.arange(len(columns)))[1] * scale.T
+
+
 @functools.lru_cache(maxsize=64)
 def _lineariser(kernel: Kernel, lanes: int) -> Callable[..., Any]:
     def linearise(settings: Array, count: Array, controls: Array, *data: Any) -> Any:
-        def one(row: Array) -> tuple[Array, Array]:
+        def one(row: Array) -> Array:
             problem = kernel.residuals(*_row(settings, controls, data, row))
             columns, cost = problem.weighted(kernel.start(controls[row]))
-            size = norm(columns[-1]) if cost is None else jnp.sqrt(cost)
-            return jnp.array([problem.count, size, problem.magnitude]), jnp.asarray(columns)
+            square = _triangle(jnp.asarray(columns))
+            size = norm(square[:, -1]) if cost is None else jnp.sqrt(cost)
+            return jnp.append(jnp.array([problem.count, size, problem.magnitude]), square)
 
         return map_tiled(one, len(controls), count, lanes)
 
