@@ -27,7 +27,7 @@ CURVES = {
     ),
     "gaussian_2d": (
         {"amplitude": 2, "centre_x": 3, "sigma_x": 0.5, "centre_y": 1, "sigma_y": 2},
-        2 * np.exp(-2 * (X - 3) ** 2 - (X / 2 - 1) ** 2 / 8),
+        2 * np.exp(-2 * (X - 3) ** 2 - (np.cos(3 * X) - 1) ** 2 / 8),
     ),
     "sine": ({"amplitude": 2, "frequency": 0.5, "phase": 1}, 2 * np.sin(np.pi * X + 1)),
     "damped_sine": (
@@ -41,7 +41,7 @@ CURVES = {
 
 
 def coordinates(name, x):
-    return (x, x / 2) if name == "gaussian_2d" else x
+    return (x, np.cos(3 * x)) if name == "gaussian_2d" else x
 
 
 def background(x, level, *, tilt):
@@ -89,7 +89,7 @@ def test_the_components_of_a_fit_are_its_parts():
 
 
 def test_the_components_of_a_batch_have_its_shape():
-    heights, x = np.array([[1.0, 2.0, 3.0]]), (X, X / 2)
+    heights, x = np.array([[1.0, 2.0, 3.0]]), coordinates("gaussian_2d", X)
     values, spot = CURVES["gaussian_2d"]
     shape = {name: value for name, value in values.items() if name != "amplitude"}
     y = heights[..., None] * spot + 5

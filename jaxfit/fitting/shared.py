@@ -1,6 +1,5 @@
 """A global fit, by variable projection: the batch solves each row with the shared values fixed."""
 
-import functools
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -129,17 +128,15 @@ class GlobalFit:
             bounds = self.parameters.bounds[0][:, self.shared]
         ends: dict[bytes, _Point] = {}
 
-        @functools.cache  # there is no fast setting, so the first two passes are the same
-        def descend(start: tuple[float, ...], max_steps: int) -> np.ndarray:
-            summary, end = self._descend(rows, self._with(values, start), bounds, max_steps)
-            if max_steps:
-                ends[Vectors.of(summary, len(start)).x.tobytes()] = end
-            return summary
-
         def run(how: Pass, _: np.ndarray, starts: np.ndarray) -> np.ndarray:
-            return np.array(
-                [descend((*start,), min(how.max_steps, _MOST_STEPS)) for start in starts]
-            )
+            found = np.zeros((len(starts), summary_width(start.size)))
+            found[:, STATUS] = Status.ILL_CONDITIONED  # there is no fast setting
+            for i, shared in enumerate(starts if how.careful else ()):
+                steps = min(how.max_steps, _MOST_STEPS)
+                found[i], end = self._descend(rows, self._with(values, shared), bounds, steps)
+                if steps:
+                    ends[Vectors.of(found[i], start.size).x.tobytes()] = end
+            return found
 
         alone = Parameters((), (*range(start.size),), start, bounds[None], None)
         (summary,) = settle(run, alone, np.zeros(1, int), self.careful)
@@ -156,7 +153,9 @@ class GlobalFit:
             own, linearised = Vectors.of(each, len(self.own)), self._linearise(rows, values)
             with np.errstate(all="ignore"):  # a trial that is not finite is rejected
                 complement = Complement.of(linearised, np.isnan(own.unit_stderr))
-                terms = linearised.magnitude + np.sum(abs(own.x) * complement.norms, 1)
+                # The own parameters add to the rounding, but huge ones must not excuse a bad fit.
+                terms = np.sum(abs(own.x) * complement.norms, 1)
+                terms = linearised.magnitude + np.minimum(terms, 1e8 * linearised.magnitude)
             each[:, NORM], own_rank = linearised.size, each[:, RANK].sum()
             spare = linearised.points.sum() - own_rank
             state, answer = _advance(

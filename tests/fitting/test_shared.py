@@ -134,6 +134,7 @@ def test_exact_data_and_many_rows_compile_nothing_new(compilations):
     assert len(compilations) == before
 
 
+@pytest.mark.thorough
 def test_a_shared_value_that_the_rows_absorb_is_undetermined():
     y = simulate()
     result = jf.fit_batch("a*g*exp(-k*x) + c", X, y, START | {"g": 2}, shared=["g", "k"])
@@ -141,6 +142,14 @@ def test_a_shared_value_that_the_rows_absorb_is_undetermined():
     _, blocks, _, dof = dense(y)
     np.testing.assert_allclose(result.covariance[:, 2:, 2:], blocks[:, 1:, 1:], rtol=1e-4)
     assert result.dof == dof
+
+
+@pytest.mark.thorough
+def test_a_shared_value_that_runs_off_to_a_plateau_is_no_success():
+    y = np.random.default_rng(0).normal(0, 0.1, (ROWS, X.size)) + 50 * (X == 0)
+    y[:, 1] -= 1  # any decay that reaches the second point makes the fit worse
+    with pytest.warns(jf.FitWarning, match="6 of 6"):
+        assert not jf.fit_batch(DECAY, X, y, START, shared=["k"]).success.any()
 
 
 @pytest.mark.thorough
