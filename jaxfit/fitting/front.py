@@ -10,7 +10,7 @@ import numpy as np
 from jaxfit.fitting import data
 from jaxfit.fitting.batch import Batch, as_rows
 from jaxfit.fitting.data import Column
-from jaxfit.fitting.estimate import LOSSES, estimate
+from jaxfit.fitting.estimate import LOSSES
 from jaxfit.fitting.kernel import STATUS, STEPS, Pass, Vectors
 from jaxfit.fitting.model import Curve, Model, Shape, as_model, broadcasts
 from jaxfit.fitting.parameters import parameters
@@ -19,6 +19,7 @@ from jaxfit.fitting.report import failure_counts
 from jaxfit.fitting.result import FitError, FitResult, FitWarning
 from jaxfit.fitting.shared import GlobalFit, shared_names
 from jaxfit.fitting.single import solve_one
+from jaxfit.fitting.starts import solve_batch
 from jaxfit.solvers import LevenbergMarquardt
 from jaxfit.status import Status
 
@@ -156,16 +157,11 @@ def fit_batch(
     fits = Batch(
         curve, unknowns, observed._replace(y=as_rows(measured, batch), x=variables, spread=spread)
     )
-
-    def solve_rows(fits: Batch) -> np.ndarray:
-        rows = np.arange(len(fits.points))
-        return estimate(fits, fits.parameters, rows, careful, sigma is not None)
-
     if shared:
-        joint = GlobalFit(fits, shared, careful, solve_rows)
+        joint = GlobalFit(fits, shared, careful)
         fits, (summary, rank) = joint.fits, joint.solve()
     else:
-        summary, rank = solve_rows(fits), 0
+        summary, rank = solve_batch(fits, careful, sigma is not None), 0
     failed = summary[:, STATUS] != Status.CONVERGED
     summary[failed, STEPS + 1 :] = np.nan
     summary = summary.reshape(*batch, summary.shape[1])

@@ -14,10 +14,12 @@ from jaxfit.fitting.estimate import estimate
 from jaxfit.fitting.kernel import (
     NOISE,
     NORM,
+    ORIGIN,
     RANK,
     ROUNDING,
     STATUS,
     STEPS,
+    Origin,
     Pass,
     Vectors,
     summarise,
@@ -26,6 +28,7 @@ from jaxfit.fitting.kernel import (
 from jaxfit.fitting.parameters import Parameters, take
 from jaxfit.fitting.passes import settle
 from jaxfit.fitting.schur import Complement, Linearised
+from jaxfit.fitting.starts import solve_batch
 from jaxfit.fitting.stream import _Evaluated
 from jaxfit.solvers import LevenbergMarquardt
 from jaxfit.solvers.residuals import Residuals
@@ -62,16 +65,10 @@ class _Point(NamedTuple):
 
 
 class GlobalFit:
-    """`solve_rows` gives the summaries of an ordinary batch, with any search for its starts."""
+    """Rows with some parameters `shared`, and the others their `own`."""
 
-    def __init__(
-        self,
-        fits: Batch,
-        shared: tuple[str, ...],
-        careful: Pass,
-        solve_rows: Callable[[Batch], np.ndarray],
-    ) -> None:
-        self.parameters, self.careful, self.solve_rows = fits.parameters, careful, solve_rows
+    def __init__(self, fits: Batch, shared: tuple[str, ...], careful: Pass) -> None:
+        self.parameters, self.careful = fits.parameters, careful
         self.shared = [self.parameters.names.index(name) for name in shared]
         self.own = [i for i in self.parameters.free if i not in self.shared]
         # A row needs only enough points for its own parameters.
@@ -91,6 +88,7 @@ class GlobalFit:
             found, rank = self._from(given if complete else self._sampled_start(given))
             if complete and not _converged(found).any():
                 rescued = self._from(self._sampled_start(given))
+                rescued[0][:, ORIGIN] = Origin.RESCUE
                 found, rank = rescued if _converged(rescued[0]).any() else (found, rank)
             summary[self.rows] = found
         return summary, rank
@@ -177,7 +175,7 @@ class GlobalFit:
             fits, order = self._batch(rows, values, self.own), np.arange(len(rows))
             how = self.careful
             summary = (
-                self.solve_rows(fits)
+                solve_batch(fits, how, False)
                 if afresh
                 else estimate(fits, fits.parameters, order, how, False)
             )
@@ -196,7 +194,8 @@ class GlobalFit:
         ranks = np.unique(((len(ranges) - 1) * np.linspace(0, 0.9, _SAMPLE) ** 2).round())
         sample = np.argsort(-ranges)[ranks.astype(int)]
         free = list(self.parameters.free)
-        alone = self.solve_rows(self._batch(self.rows[sample], self.start[sample], free))
+        fits = self._batch(self.rows[sample], self.start[sample], free)
+        alone = solve_batch(fits, self.careful, False)
         found = Vectors.of(alone, len(free)).x[:, [*map(free.index, self.shared)]]
         candidates = np.vstack([found[np.isfinite(found).all(1)], given])
         each = np.tile(sample, len(candidates))

@@ -65,7 +65,9 @@ def check(result, reference, rows=...):
     assert result.rss == pytest.approx(rss, rel=1e-9) and result.dof == dof
 
 
-@pytest.mark.parametrize("p0", [START, None])
+@pytest.mark.parametrize(
+    "p0", [START, None, pytest.param(START | {"k": 1e4}, marks=pytest.mark.thorough)]
+)
 def test_it_is_the_dense_joint_fit(p0):
     y = simulate()
     result = jf.fit_batch(DECAY, X, y, p0, shared=("k",))
@@ -150,6 +152,16 @@ def test_a_shared_value_that_runs_off_to_a_plateau_is_no_success():
     y[:, 1] -= 1  # any decay that reaches the second point makes the fit worse
     with pytest.warns(jf.FitWarning, match="6 of 6"):
         assert not jf.fit_batch(DECAY, X, y, START, shared=["k"]).success.any()
+
+
+@pytest.mark.thorough
+def test_peaks_anywhere_share_a_width_with_no_start():
+    rng, x = np.random.default_rng(0), np.linspace(0, 1e-6, 64) + 5e-5
+    centres, model = rng.uniform(x[8], x[-8], (40, 1)), jf.models.gaussian() + jf.models.constant()
+    y = model(x, rng.uniform(1e3, 5e3, (40, 1)), centres, 4e-8, 300) + rng.normal(0, 100, (40, 64))
+    result = jf.fit_batch(model, x, y, shared=["sigma", "offset"])
+    for name, truth in ("sigma", 4e-8), ("offset", 300), ("centre", centres[:, 0]):
+        assert np.all(abs(result.params[name] - truth) < 4 * result.stderr[name]), name
 
 
 @pytest.mark.thorough
