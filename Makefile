@@ -14,7 +14,7 @@ test: $(VENV)/with-test
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m "not thorough"
 
 test-all: $(VENV)/with-test
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+	XLA_FLAGS= $(BIN)/python -m pytest -q -n 2 --dist loadfile
 
 lint: $(VENV)/with-lint
 	$(BIN)/ruff check .

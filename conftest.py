@@ -1,3 +1,5 @@
+import os
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -6,6 +8,11 @@ import pytest
 import jaxfit as jf
 
 _EXACTING = {f"test_{name}" for name in "batch demo large nist rules sparse squares".split()}
+
+# Tests are mostly compilation, which these make cheaper. `make test-all` runs without them.
+_QUICK = "--xla_cpu_parallel_codegen_split_count=1"
+_QUICK += " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
+os.environ.setdefault("XLA_FLAGS", _QUICK)
 
 
 @pytest.fixture(autouse=True)
@@ -28,7 +35,7 @@ def compilations():
 
 @pytest.fixture(autouse=True, scope="module")
 def quick_compilation(request):
-    """Tests are mostly compilation. The tuned paths and last digits keep the real compiler."""
+    """Only the tuned paths and the last digits are worth optimising for."""
     exacting = request.path.stem in _EXACTING
     jax.config.update("jax_disable_most_optimizations", not exacting)
 
