@@ -57,7 +57,7 @@ class Table(Rows):
         y = self.in_order(self.per_point(self.y), np.arange(len(self.y)))
         used = np.isfinite(y)
         y = np.take_along_axis(y, np.maximum.accumulate(used * np.arange(self.length), 1), 1)
-        smooth = median_filter(y, (1, 5), mode="mirror")
+        smooth = median_filter(y, (1, 7), mode="mirror")
         jumps = np.sort(np.where(used, abs(np.diff(y, prepend=y[:, :1])), np.inf))
         typical = np.take_along_axis(jumps, used.sum(1, keepdims=True) // 3, 1)
         cleaned = np.empty_like(y)

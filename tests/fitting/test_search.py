@@ -1,0 +1,132 @@
+"""Fits with no start, or a bad one, against fits from the truth."""
+
+import families
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from reference import NIST_MODELS, nist
+
+import jaxfit as jf
+
+PEAK, SINE = families.FAMILIES["peak"], "a*sin(w*x + phase) + c"
+X = np.linspace(0, 100, 200)
+NOISE = np.random.default_rng(0).standard_normal(200)
+TRUTH = {"a": 2.0, "m": 71.0, "s": 3.0, "c": 0.5}
+
+
+def evaluate(model, x, values):
+    return np.asarray(jf.Model(model)(x, **{n: np.asarray(v)[..., None] for n, v in values.items()}))
+
+
+def sampled(names, by_default):
+    return [pytest.param(n, marks=() if n in by_default else pytest.mark.thorough) for n in names]
+
+
+def assert_same(found, expected):
+    for name, value in expected.params.items():
+        assert np.all(abs(found.params[name] - value) <= 0.01 * expected.stderr[name]), name
+
+
+@pytest.mark.parametrize("name", sampled(NIST_MODELS, ["Gauss3", "MGH10", "Nelson"]))
+def test_nist_reaches_the_certified_rss(name):
+    problem = nist(name)
+    found = jf.fit(problem.model, problem.x, problem.y).rss
+    assert found == pytest.approx(problem.rss, rel=1e-8, abs=1e-24)
+
+
+@pytest.mark.parametrize("family", sampled(families.FAMILIES, ["peak", "damped sine"]))
+def test_random_curves_in_any_units(family):
+    assert sum(families.is_found(family, seed) for seed in range(100, 120)) >= 19
+
+
+def test_the_search_is_deterministic_and_compiles_once(compilations):
+    y = evaluate(PEAK, X, TRUTH) + 0.1 * NOISE
+    first, before = jf.fit(PEAK, X, y), len(compilations)
+    assert jf.fit(PEAK, X, y).params == first.params and "found by a search" in str(first)
+    jf.fit(PEAK, 3 * X[:150], y[:150])
+    assert len(compilations) == before
+
+
+def test_a_linear_model_or_amplitude_needs_no_search():
+    assert "search" not in str(jf.fit("a + b*x", X, 1e-9 * X))
+    result = jf.fit(PEAK, X, 1e9 * evaluate(PEAK, X, TRUTH), {"m": 69, "s": 4})
+    assert "search" not in str(result) and result.params["a"] == pytest.approx(2e9)
+
+
+def test_starts_and_bounds_choose_among_minima():
+    y = evaluate(PEAK, X, TRUTH) + evaluate(PEAK, X, {**TRUTH, "a": 1, "m": 20}) + 0.02 * NOISE
+    assert jf.fit(PEAK, X, y).params["m"] == pytest.approx(71, abs=0.1)
+    for options in {"p0": [1, 21, 3, 1]}, {"p0": {"m": 21}}, {"bounds": {"m": (None, 50)}}:
+        assert jf.fit(PEAK, X, y, **options).params["m"] == pytest.approx(20, abs=0.1)
+
+
+def test_a_bound_on_an_amplitude_guides_the_search():
+    y = evaluate(PEAK, X, TRUTH) + evaluate(PEAK, X, {**TRUTH, "a": -0.5, "m": 20}) + 0.02 * NOISE
+    dip = jf.fit(PEAK, X, y, bounds={"a": (None, 0), "s": (0, 8)})
+    assert dip.params["m"] == pytest.approx(20, abs=0.5)
+
+
+@pytest.mark.parametrize("start", [[2, 5000, 3, 0], [2, 71, 0, 0]])
+def test_a_failed_start_is_rescued_and_the_report_says_so(start):
+    y = evaluate(PEAK, X, TRUTH) + 0.1 * NOISE
+    result = jf.fit(PEAK, X, y, start)
+    assert_same(result, jf.fit(PEAK, X, y, TRUTH))
+    assert "rescued" in str(result)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_conventional_sine(seed):
+    rng, x = np.random.default_rng(seed), 3.3 + X
+    truth = {"a": 1.0, "w": [0.1, 1, 3, 5, 6, 6.15][seed], "phase": rng.uniform(-2, 2), "c": 4.0}
+    y = evaluate(SINE, x, truth) + 0.2 * NOISE
+    assert_same(jf.fit(SINE, x, y), jf.fit(SINE, x, y, truth))
+
+
+def test_a_batch_of_peaks_anywhere():
+    rng, x = np.random.default_rng(0), X[::4]
+    truth = dict(zip("amsc", rng.uniform([1, 8, 2, -5], [3, 92, 9, 5], (400, 4)).T, strict=True))
+    y = evaluate(PEAK, x, truth) + rng.normal(0, 0.1, (400, 50))
+    y *= (units := 10 ** rng.uniform(-6, 6, 400))[:, None]
+    truth["a"], truth["c"] = truth["a"] * units, truth["c"] * units
+    expected = jf.fit_batch(PEAK, x, y, truth)
+    assert_same(jf.fit_batch(PEAK, x, y), expected)
+    rescued = jf.fit_batch(PEAK, x, y, {**truth, "m": truth["m"] + 1e4 * (np.arange(400) == 7)})
+    assert_same(rescued, expected)
+    assert "rescued 1 " in str(rescued)
+
+
+@pytest.mark.thorough
+def test_a_batch_with_its_own_x_and_gaps_keeps_its_parts_in_order():
+    rng, model = np.random.default_rng(1), families.FAMILIES["two peaks"]
+    limits = [1, 10, 2, 1, 60, 2, 0], [3, 40, 5, 3, 90, 5, 1]
+    truth = dict(zip(jf.Model(model).parameters, rng.uniform(*limits, (50, 7)).T, strict=True))
+    x = rng.uniform(0, 100, (50, 200))
+    y = np.ma.array(evaluate(model, x, truth) + 0.05 * NOISE, mask=rng.random(x.shape) < 0.1)
+    assert_same(jf.fit_batch(model, x, y), jf.fit_batch(model, x, y, truth))
+
+
+@pytest.mark.parametrize("loss", ["poisson", "huber"])
+def test_other_losses(loss):
+    rng, truth = np.random.default_rng(2), {**TRUTH, "a": 20.0, "c": 0.05}
+    y = rng.poisson(evaluate(PEAK, X, truth)).astype(float)
+    if loss == "huber":
+        y = evaluate(PEAK, X, truth) + NOISE + 150 * (np.arange(200) % 37 == 5)
+    assert_same(jf.fit(PEAK, X, y, loss=loss), jf.fit(PEAK, X, y, truth, loss=loss))
+
+
+@pytest.mark.parametrize("model", sampled([SINE, PEAK], [SINE]))
+def test_fine_detail_in_large_data(model):
+    x = np.linspace(0, 100, 50_000)
+    truth = {**TRUTH, "s": 0.01} if model == PEAK else {"a": 1, "w": 913.0, "phase": 1, "c": 0}
+    y = evaluate(model, x, truth) + np.random.default_rng(3).normal(0, 0.2, x.size)
+    assert_same(jf.fit(model, x, y), jf.fit(model, x, y, truth))
+
+
+def test_a_model_that_is_not_pointwise_in_two_variables():
+    def spot(xy, a, u, v, width):
+        shape = jnp.exp(-((xy[0] - u) ** 2 + (xy[1] - v) ** 2) / width**2)
+        return a * shape / shape.sum()
+
+    grid = np.array(np.meshgrid(np.arange(12.0), np.arange(12.0)))
+    found = jf.fit(spot, grid, spot(grid, 50.0, 8.2, 2.6, 1.5))
+    assert list(found.params.values()) == pytest.approx([50, 8.2, 2.6, 1.5])
