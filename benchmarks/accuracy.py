@@ -11,9 +11,11 @@ def main():
     if not FOLDER.exists():
         print("\nNo NIST data: set JAXFIT_REFERENCE_DATA to the reference folder.")
         return
-    estimates, errors = [], []
+    estimates, errors, unaided = [], [], 0
     for name in NIST_MODELS:
         problem = nist(name)
+        rss = jf.fit(problem.model, problem.x, problem.y).rss
+        unaided += abs(rss - problem.rss) < 1e-8 * problem.rss + 1e-24
         for start in problem.starts:
             result = jf.fit(problem.model, problem.x, problem.y, start)
             estimates.append(digits(result.params, problem.params))
@@ -22,3 +24,4 @@ def main():
     table("Correct digits on NIST's nonlinear problems", "of", "starts", "least", "mean")
     for name, found in ("estimates", estimates), ("standard errors", errors):
         row(name, len(found), f"{np.min(found):.1f}", f"{np.mean(found):.1f}")
+    print(f"\nWith no start, {unaided} of {len(NIST_MODELS)} reach the certified RSS.")

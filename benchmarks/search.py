@@ -1,16 +1,11 @@
 """Fits with no start: how often they are right, and what they cost."""
 
-import sys
-from pathlib import Path
-
 import numpy as np
 from scipy.optimize import curve_fit
 
 import jaxfit as jf
 from benchmarks.harness import duration, require_same, row, table, timed, versus
-
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-import families
+from tests import families
 
 CURVES = 40
 

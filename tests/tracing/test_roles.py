@@ -2,13 +2,12 @@ import numpy as np
 import pytest
 
 import jaxfit as jf
+from jaxfit.tracing.roles import roles
 
 
 def analyse(formula):
-    from jaxfit.tracing.roles import roles
-
     model = jf.Model(formula)
-    curve = model.curve(model.parameters, None, ((5,),))
+    curve = model.curve(model.parameters, None, ((5,),), np.dtype(float))
     found, terms = roles(curve.program, curve.scalars, len(model.parameters), 1)
     names = ["".join(model.parameters[i] for i in sorted(term)) for term in terms]
     return dict(zip(model.parameters, found, strict=True)), sorted(names)
