@@ -115,7 +115,7 @@ def fourier(x: Any, harmonics: int, period: Any = 1.0) -> Array:
         [[1.0, 0.0, 1.0]]
     """
     x = _numbers(x, "x")
-    period = _each(period, "period", 1, x)
+    period = _nonzero(period, "period", 1, x)
     # The remainder is exact, so the phase keeps its digits when x is far from zero.
     angles = 2 * jnp.pi * jnp.fmod(x, period) / period
     angles *= jnp.arange(1, _whole(harmonics, "harmonics") + 1, dtype=x.dtype)
@@ -163,6 +163,15 @@ def _each(value: Any, name: str, count: int, like: Array) -> Array:
     return value
 
 
+def _nonzero(value: Any, name: str, count: int, like: Array) -> Array:
+    """A divisor. A zero that is traced cannot raise, so it gives NaN."""
+    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+    if not traced and not np.all(value):
+        raise ValueError(f"{name} must not be zero")
+    value = _each(value, name, count, like)
+    return jnp.where(value == 0, jnp.nan, value)
+
+
 def _whole(value: Any, name: str) -> int:
     if not isinstance(value, int | np.integer) or value < 0:
         raise ValueError(f"{name} must be a non-negative integer, not {value!r}")
@@ -174,7 +183,7 @@ def _offsets(x: Array, centres: Any, width: Any) -> Array:
     centres = _points(centres, "centres").astype(x.dtype)
     if centres.shape[1] != x.shape[1]:
         raise ValueError(f"centres must have shape (k, {x.shape[1]}), not {centres.shape}")
-    return (x[:, None] - centres) / _each(width, "width", len(centres), x)[..., None]
+    return (x[:, None] - centres) / _nonzero(width, "width", len(centres), x)[..., None]
 
 
 def _with_constant(columns: Array, wanted: bool) -> Array:

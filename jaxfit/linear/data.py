@@ -59,6 +59,7 @@ class Regression(Outcome):
 
 
 R = TypeVar("R", bound=Regression)
+_DIRECT: set[Callable] = set()
 
 
 class Data(NamedTuple):
@@ -168,6 +169,12 @@ def checked(A: Values, y: Values, weights: Values | None) -> tuple[Any, Any, Any
     return A, y, weights
 
 
+def direct(kernel: Callable[..., R]) -> Callable[..., R]:
+    """Mark a kernel that does not iterate, so that several outputs share its factorisation."""
+    _DIRECT.add(kernel)
+    return kernel
+
+
 def regress(
     kernel: Callable[..., R],
     A: Values,
@@ -196,8 +203,8 @@ def _regress(
 
     if y.ndim == 1:
         return one(y)
-    # Not `vmap`: two large batched LAPACK calls at once can deadlock jaxlib's thread pool.
-    result = jax.tree.map(lambda a: jnp.moveaxis(a, 0, -1), lax.map(one, y.T))
+    result = jax.vmap(one)(y.T) if kernel in _DIRECT else lax.map(one, y.T)
+    result = jax.tree.map(lambda a: jnp.moveaxis(a, 0, -1), result)
     shared: dict[str, Any] = {
         name: getattr(result, name).max(-1) for name in ("status", "rank") if hasattr(result, name)
     }

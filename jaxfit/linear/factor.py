@@ -1,14 +1,14 @@
 """Least squares in two stages: compress the rows, then decide rank on unit columns."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import jax.scipy.linalg as jsl
 from jax import Array, lax
 
 from jaxfit.linalg import matmul, norm, rank_tolerance
 from jaxfit.linear.data import succeeded
+from jaxfit.linear.lapack import in_turn, pivoted_qr, qr, solve_lower, solve_upper
 from jaxfit.losses import lp_norm
 from jaxfit.status import Status
 
@@ -17,8 +17,8 @@ _LEAST_GRAM_WORK = 1_000_000
 
 
 @jax.custom_jvp
-def compress(design: Array, target: Array) -> Array:
-    """The triangle T, of min(n, p) + 1 rows, with ‖T(w, −1)‖ = ‖design·w − target‖ for all w."""
+def compress(design: Array, target: Array) -> tuple[Array, Array]:
+    """R and b, of min(n, p) + 1 rows, with ‖Rw − b‖ = ‖design·w − target‖ for all w."""
     count, size = design.shape
     if count < 4 * size or count * size**2 < _LEAST_GRAM_WORK:
         return _householder(design, target)[1]
@@ -26,11 +26,11 @@ def compress(design: Array, target: Array) -> Array:
     limits = jnp.finfo(design.dtype)
     gram = matmul(design.T, design)
     norms = jnp.sqrt(jnp.diag(gram))
-    factor = jnp.linalg.cholesky(gram / norms / norms[:, None], upper=True)
-    inverse = jsl.solve_triangular(factor, jnp.eye(size, dtype=design.dtype))
+    factor = in_turn(jnp.linalg.cholesky, gram / norms / norms[:, None], upper=True)
+    inverse = solve_upper(factor, jnp.eye(size, dtype=design.dtype))
     sound = (jnp.sum(inverse**2) < limits.eps**-0.42) & (norms.min() > limits.tiny**0.4)
 
-    def refined() -> Array:
+    def refined() -> tuple[Array, Array]:
         def project(residual: Array) -> Array:
             return matmul(matmul(residual / unit, design) / norms, inverse) * unit
 
@@ -40,40 +40,42 @@ def compress(design: Array, target: Array) -> Array:
         second = project(residual)
         length = lengths(residual)
         left = norm(residual) * jnp.sqrt(jnp.maximum(1 - jnp.sum((second / length) ** 2), 0))
-        return _bordered(factor * norms, first + second, left)
+        return jnp.pad(factor * norms, ((0, 1), (0, 0))), jnp.append(first + second, left)
 
     return lax.cond(sound, refined, lambda: _householder(design, target)[1])
 
 
 @compress.defjvp
-def _compress_jvp(
-    primals: tuple[Array, Array], tangents: tuple[Array, Array]
-) -> tuple[Array, Array]:
-    # Qᵀ·tangent keeps TᵀT right and, unlike the tangent of QR, exists at any rank.
-    # It is not triangular, so callers treat T as a full matrix.
-    rotation, triangle = _householder(*primals)
-    return triangle, matmul(rotation.T, jnp.column_stack(tangents))
+def _compress_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> Any:
+    # Qᵀ·tangent keeps RᵀR right and, unlike the tangent of QR, exists at any rank.
+    # It is not triangular, so callers treat R as a full matrix.
+    rotation, compressed = _householder(*primals)
+    return compressed, tuple(matmul(rotation.T, tangent) for tangent in tangents)
 
 
-def _householder(design: Array, target: Array) -> tuple[Array, Array]:
-    q, r = jnp.linalg.qr(design)
+def _householder(design: Array, target: Array) -> tuple[Array, tuple[Array, Array]]:
+    q, r = qr(design)
     first = matmul(target, q)
     residual = target - matmul(q, first)
     second = matmul(residual, q)
     residual = (residual - matmul(q, second)) * (len(q) > len(r))
     length = lp_norm(residual)
     rotation = jnp.column_stack([q, residual / jnp.where(length > 0, length, 1)])
-    return rotation, _bordered(r, first + second, length)
-
-
-def _bordered(triangle: Array, column: Array, corner: Array) -> Array:
-    return jnp.column_stack([jnp.pad(triangle, ((0, 1), (0, 0))), jnp.append(column, corner)])
+    return rotation, (jnp.pad(r, ((0, 1), (0, 0))), jnp.append(first + second, length))
 
 
 def svd(matrix: Array) -> tuple[Array, Array, Array]:
-    """The thin SVD. LAPACK may never return from an infinity, which the caller reports anyway."""
-    u, values, vt = jnp.linalg.svd(jnp.where(jnp.isfinite(matrix), matrix, 0), full_matrices=False)
-    return u, values, vt
+    """The thin SVD, arranged to keep the small singular values of columns in any units."""
+    matrix = jnp.where(jnp.isfinite(matrix), matrix, 0)  # or LAPACK may never return
+    order, (count, size) = jnp.argsort(-norm(lax.stop_gradient(matrix))), matrix.shape
+    graded = matrix[:, order]
+    if count < size:
+        q, r, order = pivoted_qr(matrix, "economic")
+        graded = r + matmul(q.T, matrix - lax.stop_gradient(matrix))[:, order]
+    # Past 25 columns, the default divides and conquers, which loses them.
+    algorithm = lax.linalg.SvdAlgorithm.QR if min(count, size) > 25 else None
+    v, values, ut = lax.linalg.svd(graded.T, full_matrices=False, algorithm=algorithm)
+    return matmul(q, ut.T) if count < size else ut.T, values, v[jnp.argsort(order)].T
 
 
 def lengths(a: Array) -> Array:
@@ -93,7 +95,7 @@ class Factors(NamedTuple):
 
     def expand(self, coordinates: Array) -> Array:
         """The coefficients, zero on dependent columns, of q·coordinates."""
-        solved = jsl.solve_triangular(self.r, coordinates)
+        solved = solve_upper(self.r, coordinates)
         solved = (solved.T * self.kept / self.norms[self.chosen]).T
         spread = jnp.zeros((len(self.norms), *solved.shape[1:]), solved.dtype)
         return spread.at[self.chosen].set(solved, unique_indices=True)
@@ -108,19 +110,26 @@ class Factors(NamedTuple):
         return self.expand(jnp.eye(len(self.r), dtype=self.r.dtype))
 
 
-def factorise(matrix: Array) -> Factors:
+def factorise(matrix: Array, sharp: bool = False) -> Factors:
     norms = lengths(matrix)
     unit, size = matrix / norms, min(matrix.shape)
     # Of two equal columns keep the first, whatever rounding says.
     favour = 1 - 16 * jnp.finfo(unit.dtype).eps * jnp.arange(len(norms), dtype=unit.dtype)
-    r, order = jsl.qr(lax.stop_gradient(unit) * favour, mode="r", pivoting=True)
-    chosen, kept = order[:size], jnp.abs(jnp.diag(r)) > rank_tolerance(unit.dtype)
+    r, order = pivoted_qr(unit * favour)
+    chosen, kept = order[:size], independent(jnp.abs(jnp.diag(r)), sharp)
     return Factors(norms, chosen, kept, *_masked_qr(unit[:, chosen], kept))
+
+
+def independent(pivots: Array, sharp: bool) -> Array:
+    """Which pivots of unit columns are real: if `sharp`, even those that slide into rounding."""
+    least, eps = rank_tolerance(pivots.dtype), jnp.finfo(pivots.dtype).eps
+    last = pivots.min(where=pivots > least, initial=1)  # exact dependence shows as a gap below it
+    return pivots > (jnp.clip(eps**0.25 * last, 4 * eps, least) if sharp else least)
 
 
 def _masked_qr(matrix: Array, kept: Array) -> tuple[Array, Array]:
     """QR of the kept columns, padded to full rank so that it has a derivative."""
-    q, r = jnp.linalg.qr(jnp.vstack([matrix * kept, jnp.diag(~kept)]))
+    q, r = qr(jnp.vstack([matrix * kept, jnp.diag(~kept)]))
     return q[: len(matrix)] * kept, r
 
 
@@ -130,7 +139,7 @@ def whiten(design: Array) -> tuple[Array, Array, Array]:
     A product is accurate row by row, where Householder's Q is accurate only as a whole.
     """
     fixed = lax.stop_gradient(design)
-    factors = factorise(compress(fixed, jnp.zeros_like(fixed[:, 0]))[:-1, :-1])
+    factors = factorise(compress(fixed, jnp.zeros_like(fixed[:, 0]))[0][:-1])
     whitener = factors.whitener
     return matmul(design, whitener), whitener, factors.kept
 
@@ -148,16 +157,17 @@ class Squares(NamedTuple):
         return succeeded(~self.spoilt, Status.ILL_CONDITIONED)
 
 
-def least_squares(matrix: Array, target: Array, least_norm: bool = True) -> Squares:
+def least_squares(
+    matrix: Array, target: Array, least_norm: bool = True, factors: Factors | None = None
+) -> Squares:
     """Minimise ‖matrix·w − target‖. Of equal solutions give the shortest, or else the basic one."""
-    factors = factorise(matrix)
-    norms, chosen, kept, q, r = factors
+    norms, chosen, kept, q, r = factors = factors or factorise(matrix)
     basic, whitener, rank = factors.solve(target), factors.whitener, kept.sum()
     tolerance = rank_tolerance(matrix.dtype)
 
     def deficient() -> tuple[Array, Array, Array]:
         # Each unit column as a sum of the kept ones: the solutions are those of recipes·w = basic.
-        recipes = jsl.solve_triangular(r, matmul(q.T, matrix / norms)) * kept[:, None]
+        recipes = solve_upper(r, matmul(q.T, matrix / norms)) * kept[:, None]
         itself = (chosen[:, None] == jnp.arange(len(norms))) & kept[:, None]
         dropped = ~itself.any(0)
         noise = tolerance * norm(whitener * norms[:, None], 1)[chosen]
@@ -185,13 +195,11 @@ def _shortest(rows: Array, target: Array, kept: Array) -> Array:
     scale = lengths(rows.T)
     order = jnp.argsort(-norm(lax.stop_gradient(rows / scale[:, None])))
     tall = (rows.T / scale)[order]
-    pivots = jsl.qr(lax.stop_gradient(tall), mode="r", pivoting=True)[-1]
+    pivots = pivoted_qr(tall)[-1]
     q, r = _masked_qr(tall[:, pivots], kept[pivots])
 
     def solve(b: Array) -> Array:
-        return matmul(q, jsl.solve_triangular(r, (b / scale)[pivots], trans="T"))[
-            jnp.argsort(order)
-        ]
+        return matmul(q, solve_lower(r, (b / scale)[pivots]))[jnp.argsort(order)]
 
     first = solve(target)
     return first + solve(target - matmul(rows, first))

@@ -1,7 +1,6 @@
 """Quadratic penalties: ridge regression, its path, and the trade-off between two objectives."""
 
 import jax.numpy as jnp
-import jax.scipy.linalg as jsl
 from jax import Array, lax
 
 from jaxfit.linalg import matmul, norm, rank_tolerance
@@ -10,13 +9,17 @@ from jaxfit.linear.data import (
     Regression,
     Values,
     as_array,
+    direct,
     is_penalty,
     regress,
     result_class,
     succeeded,
 )
-from jaxfit.linear.factor import Squares, compress, least_squares, lengths, svd
+from jaxfit.linear.factor import compress, factorise, independent, least_squares, lengths, svd
+from jaxfit.linear.lapack import pivoted_qr
 from jaxfit.status import Status
+
+_MOST_STACKED = 100  # columns of a wide design
 
 
 def ridge(
@@ -41,36 +44,38 @@ def ridge(
     return regress(_ridge, A, y, lam, weights=weights, intercept=intercept, standardise=standardise)
 
 
+@direct
 def _ridge(data: Data, lam: Array) -> Regression:
-    design, target = data.squares()
-    count, size = design.shape
-    damping = jnp.sqrt(lam) * jnp.eye(min(count, size), dtype=lam.dtype)
-    if count < size:  # the shortest (w, r/√λ) with Aw + r = y, at a cost linear in p
-        rows = _cleaned(jnp.column_stack([design, target]))
-        solved = least_squares(jnp.hstack([rows[:, :-1], damping]), rows[:, -1])
-    else:
-        solved = _stacked(_cleaned(compress(design, target)), jnp.pad(damping, ((0, 0), (0, 1))))
-    return data.finish(Regression, solved.coef[:size], solved.status, is_penalty(lam))
+    (matrix, target, empty), size = _cleaned(*compress(*data.squares())), len(data.scale)
+    if size <= max(2 * len(matrix), _MOST_STACKED):
+        damping = jnp.sqrt(lam) * jnp.eye(size, dtype=lam.dtype)
+        coef = _stacked(matrix, target, damping, 0 * damping[0])
+        return data.finish(Regression, coef, valid=is_penalty(lam))
+    # The shortest (w, r/√λ) with Aw + r = y costs time linear in p. The rounding of a huge
+    # r/√λ would swamp w, so what no w can fit stays out, and acts only on the derivative.
+    shift = matmul(target * empty, matrix) / jnp.where(lam > 0, lam, jnp.inf)
+    widened = jnp.hstack([matrix, jnp.sqrt(lam) * jnp.eye(len(matrix), dtype=lam.dtype)])
+    solved = least_squares(widened, target * ~empty - matmul(matrix, shift))
+    return data.finish(Regression, solved.coef[:size] + shift, solved.status, is_penalty(lam))
 
 
-def _cleaned(rows: Array) -> Array:
-    """[A y] rotated, with zeros for the rows of A that hold only rounding.
+def _cleaned(matrix: Array, target: Array) -> tuple[Array, Array, Array]:
+    """Both rotated, with zeros for the rows of `matrix` that hold only rounding; and those rows.
 
     A light penalty would let that rounding fit the residual, with huge cancelling coefficients.
     """
-    design = lax.stop_gradient(rows[:, :-1])
-    q, r = jsl.qr(design / lengths(design), mode="full", pivoting=True)[:2]
-    empty = jnp.abs(r).max(1) < 32 * jnp.finfo(rows.dtype).eps
-    rotated = matmul(q.T, rows)
-    return rotated.at[:, :-1].add(-lax.stop_gradient(rotated[:, :-1] * empty[:, None]))
+    q, r, _ = pivoted_qr(matrix / lengths(matrix), "full")
+    empty = ~jnp.pad(independent(jnp.abs(jnp.diag(r)), sharp=True), (0, len(r) - min(r.shape)))
+    rotated = matmul(q.T, matrix)
+    return rotated - lax.stop_gradient(rotated * empty[:, None]), matmul(target, q), empty
 
 
-def _stacked(first: Array, second: Array) -> Squares:
+def _stacked(A: Array, y: Array, F: Array, g: Array) -> Array:
     """Heavy rows go first, or Householder's rounding errors would swamp the light ones."""
-    both = jnp.vstack([first, second])
-    heavy = jnp.abs(lax.stop_gradient(both) / lengths(both))[:, :-1].max(1)
-    both = both[jnp.argsort(-heavy)]
-    return least_squares(both[:, :-1], both[:, -1])
+    both = jnp.vstack([A, F])
+    order = jnp.argsort(-jnp.abs(lax.stop_gradient(both) / lengths(both)).max(1))
+    factors = factorise(both[order], sharp=True)
+    return least_squares(both[order], jnp.append(y, g)[order], factors=factors).coef
 
 
 @result_class
@@ -112,15 +117,13 @@ def ridge_path(
     )
 
 
+@direct
 def _ridge_path(data: Data, lams: Array) -> RidgePath:
     design, target = data.squares()
     tolerance, norms = rank_tolerance(lams.dtype), norm(lax.stop_gradient(design))
-    # With the largest columns first, the SVD keeps the small singular values of a graded matrix.
-    order = jnp.argsort(-norms)
-    u, values, vt = svd(design[:, order])
-    vt = vt[:, jnp.argsort(order)]
+    u, values, vt = svd(design)
     reach = norm(vt * norms, 1)  # the rank is that of the unit columns
-    kept = (values > tolerance * reach) & (reach > 0)
+    kept = independent(lax.stop_gradient(jnp.where(reach > 0, values / reach, 0)), sharp=True)
     u, values = u * kept, jnp.where(kept, values, 1)
     # Each column must be reproduced to within its own size, or that of the penalty.
     error = norm(matmul(u * values, vt) - design)
@@ -196,16 +199,16 @@ def tradeoff(
     return regress(_tradeoff, A, y, mu, F, g, weights=weights, intercept=intercept)
 
 
+@direct
 def _tradeoff(data: Data, mu: Array, F: Array | None, g: Array | None) -> Tradeoff:
     F = jnp.eye(len(data.scale), dtype=mu.dtype) if F is None else F
     g = jnp.zeros(len(F), mu.dtype) if g is None else g
-    first, second = _cleaned(compress(*data.squares())), compress(F, g)
+    (A, y, _), (G, h) = _cleaned(*compress(*data.squares())), compress(F, g)
 
     def point(mu: Array) -> tuple[Array, ...]:
-        solved = _stacked(first, jnp.sqrt(mu) * second)
-        misfits = (matmul(part, jnp.append(solved.coef, -1)) for part in (first, second))
-        return solved.coef, solved.status, *(jnp.sum(misfit**2) for misfit in misfits)
+        coef = _stacked(A, y, jnp.sqrt(mu) * G, jnp.sqrt(mu) * h)
+        return coef, jnp.sum((matmul(A, coef) - y) ** 2), jnp.sum((matmul(G, coef) - h) ** 2)
 
-    coef, status, rss, penalty = lax.map(point, mu) if mu.ndim else point(mu)
+    coef, rss, penalty = lax.map(point, mu) if mu.ndim else point(mu)
     valid = is_penalty(mu) & jnp.isfinite(F).all() & jnp.isfinite(g).all()
-    return data.finish(Tradeoff, coef, status, valid, rss=rss, penalty=penalty)
+    return data.finish(Tradeoff, coef, valid=valid, rss=rss, penalty=penalty)

@@ -47,8 +47,7 @@ class Unit(NamedTuple):
     @classmethod
     def of(cls, design: Array, target: Array) -> Self:
         if len(design) > design.shape[1] + 1:
-            triangle = compress(design, target)
-            design, target = triangle[:, :-1], triangle[:, -1]
+            design, target = compress(design, target)
         norms, size = lengths(design), lengths(target)
         return cls((design / norms).T, target / size, norms, size)
 
@@ -211,14 +210,13 @@ def elastic_net_path(
 
 
 def _elastic_net(data: Data, lam: Array, ratio: Array) -> Sparse:
-    triangle, count = compress(*data.squares()), data.weights.sum()
-    identity = jnp.eye(len(data.scale), len(data.scale) + 1, dtype=lam.dtype)
+    (matrix, target), count, size = compress(*data.squares()), data.weights.sum(), len(data.scale)
 
     def solve(lam: Array) -> tuple[Array, Array, Array]:
         ridge = count * lam * (1 - ratio)
         root = jnp.where(ridge > 0, jnp.sqrt(jnp.where(ridge > 0, ridge, 1)), 0)
-        stacked = jnp.vstack([triangle, root * identity])
-        return _solve(Unit.of(stacked[:, :-1], stacked[:, -1]), lam * ratio, count)
+        stacked = jnp.vstack([matrix, root * jnp.eye(size, dtype=lam.dtype)])
+        return _solve(Unit.of(stacked, jnp.pad(target, (0, size))), lam * ratio, count)
 
     coef, status, gap = lax.map(solve, lam) if lam.ndim else solve(lam)
     return data.finish(Sparse, coef, status, is_penalty(lam) & (ratio >= 0) & (ratio <= 1), gap=gap)
@@ -273,7 +271,7 @@ def _bounded(unit: Unit, path: Path, value: Array, dual: Array, limits: Array) -
 
 
 def min_norm(A: Values, y: Values, p: float = 2, *, intercept: bool = False) -> Regression:
-    """The x of least ℓ1 or ℓ2 norm with Ax = y. If there is none, the status is `BAD_DATA`.
+    """The x of least ℓ1 or ℓ2 norm with Ax = y. If there is none, the status is `INFEASIBLE`.
 
     With p = 1 it has at most rank(A) non-zeros, and the result has a `gap`. An `intercept`
     counts in neither norm.
@@ -295,18 +293,17 @@ def _min_norm(data: Data, p: float) -> Regression:
     scale = lengths((design / lengths(design)).T)
     design, target = design / scale[:, None], target / scale
 
-    def consistent(coef: Array) -> Array:
+    def judged(coef: Array, status: Array) -> Array:
         terms = norm(matmul(jnp.abs(design), jnp.abs(coef)))
         eps = jnp.finfo(coef.dtype).eps
-        return ~(norm(matmul(design, coef) - target) > eps**0.6 * norm(target) + 64 * eps * terms)
+        misses = norm(matmul(design, coef) - target) > eps**0.6 * norm(target) + 64 * eps * terms
+        return jnp.where(misses & (status != Status.MAX_STEPS), Status.INFEASIBLE, status)
 
     if p == 2:
         solved = least_squares(design, target)
-        return data.finish(Regression, solved.coef, solved.status, consistent(solved.coef))
+        return data.finish(Regression, solved.coef, judged(solved.coef, solved.status))
     unit = Unit.of(design, target)
     path, limits = unit.follow(jnp.zeros(1, target.dtype)), 1 / unit.norms
     coef = unit.restore(unit.tracked(path.coef[0], jnp.zeros_like))
     status, gap = _bounded(unit, path, jnp.abs(coef).sum() / unit.size, path.shrinkage, limits)
-    return data.finish(
-        Sparse, coef, status, consistent(coef) | ~path.reached[0], gap=gap * unit.size
-    )
+    return data.finish(Sparse, coef, judged(coef, status), gap=gap * unit.size)

@@ -16,6 +16,7 @@ from jaxfit.linear.data import (
     Values,
     as_array,
     checked,
+    direct,
     floating,
     regress,
     result_class,
@@ -89,23 +90,22 @@ def _hides_intercept(data: Data, matrix: Array, solved: Squares) -> Array | bool
     return jnp.any(solved.dependent & (left > jnp.finfo(left.dtype).eps ** 0.5 * terms))
 
 
-def summarise(data: Data, triangle: Array, solved: Squares, valid: Array | bool) -> LeastSquares:
-    length = lp_norm(matmul(triangle, jnp.append(solved.coef, -1)))
+def summarise(
+    data: Data, matrix: Array, target: Array, solved: Squares, valid: Array | bool = True
+) -> LeastSquares:
+    length = lp_norm(matmul(matrix, solved.coef) - target)
     freedom = data.points - solved.rank - data.intercept
     noise = length / jnp.sqrt(jnp.where(freedom > 0, freedom, jnp.nan))
     spread, unknown = noise * solved.whitener, solved.dependent
     offset = jnp.append(matmul(data.centre, spread), noise / jnp.sqrt(data.weights.sum()))
+    hidden = _hides_intercept(data, matrix, solved)
     return data.finish(
         LeastSquares,
         solved.coef,
         valid=valid,
         basic=solved.spoilt,
         stderr=jnp.where(unknown, jnp.inf, lp_norm(spread, 2, 1)),
-        intercept_stderr=jnp.where(
-            _hides_intercept(data, triangle[:, :-1], solved),
-            jnp.inf,
-            lp_norm(offset) * data.intercept,
-        ),
+        intercept_stderr=jnp.where(hidden, jnp.inf, lp_norm(offset) * data.intercept),
         covariance=jnp.where(unknown | unknown[:, None], jnp.nan, matmul(spread, spread.T)),
         **scores(data, length, solved.rank),
     )
@@ -148,12 +148,13 @@ def lstsq(
     return regress(_pseudo_inverse, A, y, rcond, weights=weights, intercept=intercept)
 
 
+@direct
 def _lstsq(data: Data, least_norm: bool) -> LeastSquares:
-    triangle = compress(*data.squares())
-    solved = least_squares(triangle[:, :-1], triangle[:, -1], least_norm)
-    return summarise(data, triangle, solved, True)
+    compressed = compress(*data.squares())
+    return summarise(data, *compressed, least_squares(*compressed, least_norm))
 
 
+@direct
 def _pseudo_inverse(data: Data, rcond: Array) -> LeastSquares:
     design, target = data.squares()
     u, values, vt = svd(design)
@@ -161,7 +162,7 @@ def _pseudo_inverse(data: Data, rcond: Array) -> LeastSquares:
     whitener = vt.T * kept / jnp.where(kept, values, 1)
     coef, unknown = matmul(whitener, matmul(target, u)), jnp.zeros(len(whitener), bool)
     solved = Squares(coef, jnp.array(False), whitener, kept.sum(), unknown)
-    return summarise(data, jnp.column_stack([design, target]), solved, rcond >= 0)
+    return summarise(data, design, target, solved, rcond >= 0)
 
 
 @result_class

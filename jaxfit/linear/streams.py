@@ -4,6 +4,7 @@ The recursion rotates each sample into the triangle of a QR factorisation. Forge
 shrinks that triangle, where the textbook's inverse covariance would grow and overflow.
 """
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -23,11 +24,12 @@ from jaxfit.linear.data import (
     result_class,
     succeeded,
 )
-from jaxfit.linear.factor import least_squares
+from jaxfit.linear.factor import Factors, factorise, least_squares, lengths
 from jaxfit.solvers.protocol import static
 from jaxfit.status import Status
 
 _ESTIMATES_AT_ONCE = 64
+Entries = tuple[Array, Array]  # values, and the largest term that went into each
 
 
 @result_class
@@ -36,10 +38,12 @@ class Stream:
 
     Attributes:
         rows: The triangle [R Qᵀy], each row shifted left to put its pivot first.
+        terms: The largest term that went into each entry, which sets its rounding error.
         lull: The product of the forgetting factors since the last row that was not zero.
     """
 
     rows: Array
+    terms: Array
     lull: Array
     valid: Array
     several_outputs: bool = static(False)
@@ -74,8 +78,8 @@ def recursive_init(
         raise ValueError(f"size and outputs must be positive, not {size} and {outputs}")
     lam = jnp.asarray(as_array(lam, "lam", 0), dtype)
     rows = jnp.zeros((size, size + (outputs or 1)), dtype).at[:, 0].set(jnp.sqrt(lam))
-    lull = jnp.ones((), dtype)
-    return Stream(rows=rows, lull=lull, valid=is_penalty(lam), several_outputs=outputs is not None)
+    lull, several = jnp.ones((), dtype), outputs is not None
+    return Stream(rows=rows, terms=rows, lull=lull, valid=is_penalty(lam), several_outputs=several)
 
 
 def recursive_update(
@@ -103,60 +107,83 @@ def _update(state: Stream, a: Array, y: Array, forgetting: Array, weight: Array)
     sample = jnp.where(weight == 0, 0, jnp.append(a, y)) * jnp.sqrt(weight)
     lull = jnp.where(jnp.any(sample[: len(a)] != 0), 1, state.lull * forgetting)
 
-    def absorb(sample: Array, row: Array) -> tuple[Array, Array]:
+    def absorb(sample: Entries, row: Entries) -> tuple[Entries, Entries]:
         return _rotate(row, sample, _fade(forgetting, lull))[::-1]
 
     valid = state.valid & jnp.isfinite(sample).all() & (forgetting > 0) & (forgetting <= 1)
-    rows = lax.scan(absorb, sample, state.rows)[1]
-    return Stream(rows=rows, lull=lull, valid=valid, several_outputs=state.several_outputs)
+    rows, terms = lax.scan(absorb, (sample, jnp.abs(sample)), (state.rows, state.terms))[1]
+    return dataclasses.replace(state, rows=rows, terms=terms, lull=lull, valid=valid)
 
 
 def _fade(forgetting: Array, lull: Array) -> Array:
     """The factor for the triangle. In a long run of zero rows, all of it stops fading at once.
 
-    Were each row to stop on its own, a pivot that is only rounding would catch up with the rest.
+    Were each row to stop on its own, the old samples would not keep their relative weights.
     """
     return jnp.where(lull > jnp.finfo(lull.dtype).tiny ** 0.5, jnp.sqrt(forgetting), 1)
 
 
-def _rotate(row: Array, sample: Array, fade: Array) -> tuple[Array, Array]:
+def _rotate(old: Entries, new: Entries, fade: Array) -> tuple[Entries, Entries]:
     """Givens's rotation of a sample's first entry into a row: the new row, and what is left."""
+    (row, row_terms), (sample, terms), tiny = old, new, jnp.finfo(fade.dtype).tiny
     # A row stops fading short of underflow, by when any new sample outweighs it entirely.
-    fade = jnp.where(row[..., :1] > jnp.finfo(row.dtype).tiny ** 0.75, fade, 1)
+    fade = jnp.where(row_terms[..., :1] > tiny**0.75, fade, 1)
     pivot, entry = fade * row[..., :1], sample[..., :1]
+    # An entry that is only rounding, or underflow, would overwrite a faded or empty row.
+    noise = rank_tolerance(row.dtype) * terms[..., :1] + jnp.where(pivot == 0, tiny**0.85, 0)
+    entry -= lax.stop_gradient(jnp.where(jnp.abs(entry) < noise, entry, 0))
     unit = lax.stop_gradient(jnp.maximum(pivot, jnp.abs(entry)))
     empty = unit == 0
     pivot, entry = jnp.where(empty, 1, pivot), entry / jnp.where(empty, 1, unit)
     pivot /= jnp.where(empty, 1, unit)
     scale = lax.rsqrt(pivot**2 + entry**2)
     cosine, sine = pivot * scale, entry * scale
-    left = (cosine * sample - sine * fade * row)[..., 1:]
-    return cosine * fade * row + sine * sample, jnp.concatenate([left, jnp.zeros_like(unit)], -1)
+    row, left = cosine * fade * row + sine * sample, cosine * sample - sine * fade * row
+    kept = jnp.maximum(jnp.maximum(cosine * fade * row_terms, jnp.abs(sine) * terms), jnp.abs(row))
+    passed = jnp.maximum(cosine * terms, jnp.abs(sine) * fade * row_terms)
+
+    def shifted(a: Array) -> Array:
+        return jnp.concatenate([a[..., 1:], jnp.zeros_like(unit)], -1)
+
+    return (row, lax.stop_gradient(kept)), (shifted(left), shifted(lax.stop_gradient(passed)))
 
 
 @jax.jit
 def _read(state: Stream) -> tuple[Array, Array]:
     *batch, size, width = state.rows.shape
-    coef = _estimates(state.rows.reshape(-1, size, width)).reshape(*batch, size, -1)
+    coef = _estimates(state.rows.reshape(-1, size, width), state.terms[..., 0].reshape(-1, size))
+    coef = coef.reshape(*batch, size, -1)
     status = succeeded(jnp.isfinite(coef).all((-1, -2)), Status.NOT_FINITE)
     status = jnp.where(state.valid, status, Status.BAD_DATA)
     coef = blank(coef, status)
     return coef if state.several_outputs else coef[..., 0], status
 
 
-def _estimates(rows: Array) -> Array:
+def _estimates(rows: Array, terms: Array) -> Array:
     """Coefficients, shape (states, p, outputs): by back substitution at full rank."""
     size = rows.shape[1]
     # Reading rows one entry shorter than they were written undoes their shift.
     flat = jnp.pad(rows, ((0, 0), (0, 0), (0, 1))).reshape(len(rows), -1)
     triangles, targets = jnp.split(flat[:, :-size].reshape(rows.shape), [size], -1)
-    full = jnp.all(rows[..., 0] > 100 * rank_tolerance(rows.dtype) * jnp.abs(triangles).max(1))
+    pivots = rows[..., 0]
+    # A faded pivot is tiny beside its column, but not beside the terms that made it.
+    clear = pivots > jnp.finfo(rows.dtype).eps ** 0.33 * terms
+    clear |= pivots > 100 * rank_tolerance(rows.dtype) * jnp.abs(triangles).max(1)
 
-    def reveal(problem: tuple[Array, Array]) -> Array:
-        return jax.vmap(least_squares, (None, 1))(*problem).coef.T
+    def reveal(problem: tuple[Array, Array, Array]) -> Array:
+        """The rank is that of the clear pivots, unless one is doubtful."""
+        triangle, targets, kept = problem
+        norms, identity = lengths(triangle), jnp.eye(size, dtype=rows.dtype)
+        r = jnp.where(kept & kept[:, None], triangle / norms, identity)
+        own = Factors(norms, jnp.arange(size), kept, identity * kept, r)
+        sure = jnp.all(kept | (jnp.diag(triangle) == 0))
+        factors = jax.tree.map(lambda a, b: jnp.where(sure, a, b), own, factorise(triangle))
+        return jax.vmap(lambda y: least_squares(triangle, y, factors=factors).coef, 1, 1)(targets)
 
     return lax.cond(
-        full, jsl.solve_triangular, lambda *problems: lax.map(reveal, problems), triangles, targets
+        clear.all(),
+        lambda: jsl.solve_triangular(triangles, targets),
+        lambda: lax.map(reveal, (triangles, targets, clear)),
     )
 
 
@@ -210,20 +237,22 @@ def _recursive(
     fades = _fade(forgetting, forgetting ** zero_rows.astype(lam.dtype))
     fades = jnp.pad(fades, size - 1, constant_values=1)
 
-    def tick(carry: tuple[Array, ...], sample: Array) -> tuple[tuple[Array, ...], Array | None]:
-        rows, passing, time = carry
+    def tick(carry: Any, sample: Array) -> Any:
+        rows, (passing, terms), time = carry
         fade = lax.dynamic_slice_in_dim(fades, time, size)[::-1]
-        passing = jnp.vstack([sample, passing[:-1]])
-        rows, passing = _rotate(rows, passing, fade[:, None])
-        return (rows, passing, time + 1), rows if history else None
+        new = jnp.vstack([sample, passing[:-1]]), jnp.vstack([jnp.abs(sample), terms[:-1]])
+        rows, left = _rotate(rows, new, fade[:, None])
+        return (rows, left, time + 1), (rows[0], rows[1][:, 0]) if history else None
 
-    first: tuple[Array, ...] = prior, jnp.zeros_like(prior), jnp.array(0)
-    (rows, _, _), seen = lax.scan(tick, first, jnp.pad(samples, ((0, size - 1), (0, 0))))
+    first = (prior, prior), (jnp.zeros_like(prior),) * 2, jnp.array(0)
+    ((rows, terms), *_), seen = lax.scan(tick, first, jnp.pad(samples, ((0, size - 1), (0, 0))))
     valid = start.valid & (forgetting > 0) & (forgetting <= 1)
     if seen is None:
-        return data.finish(Sequential, _estimates(rows[None])[0, :, 0], valid=valid)
+        coef = _estimates(rows[None], terms[None, :, 0])[0, :, 0]
+        return data.finish(Sequential, coef, valid=valid)
     times = jnp.arange(count + -count % _ESTIMATES_AT_ONCE).reshape(-1, _ESTIMATES_AT_ONCE, 1)
-    coef = lax.map(lambda t: _estimates(seen[jnp.minimum(t, count - 1) + depth, depth]), times)
+    times = jnp.minimum(times, count - 1)
+    coef = lax.map(lambda t: _estimates(*(part[t + depth, depth] for part in seen)), times)
     coef = coef.reshape(-1, size)[:count]
     return data.finish(Sequential, coef[-1], valid=valid, history=coef[:, : size - constant])
 
@@ -282,4 +311,4 @@ def _lms(data: Data, rate: Array | None, epochs: int, optimiser: Any, history: b
     (coef, _), seen = lax.scan(learn, (zero, optimiser.init(zero)), order)
     stable = norm(matmul(design, coef) - target) <= 3 * norm(target)
     fields = {} if seen is None else {"history": seen}
-    return data.finish(Sequential, coef, succeeded(stable, Status.STALLED), rate > 0, **fields)
+    return data.finish(Sequential, coef, succeeded(stable, Status.DIVERGED), rate > 0, **fields)

@@ -1,13 +1,14 @@
 """Least squares on some of the columns: the first few, the best few, or the large ones."""
 
 import math
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxfit.linalg import rank_tolerance
-from jaxfit.linear.data import Data, Values, as_array, regress
+from jaxfit.linear.data import Data, Values, as_array, direct, regress
 from jaxfit.linear.factor import compress, least_squares, lengths
 from jaxfit.linear.squares import LeastSquares, Scored, scores, summarise
 from jaxfit.losses import lp_norm
@@ -31,8 +32,9 @@ def nested(
     return regress(_nested, A, y, weights=weights, intercept=intercept)
 
 
+@direct
 def _nested(data: Data) -> Scored:
-    triangle = compress(*data.squares())
+    triangle = jnp.column_stack(compress(*data.squares()))
     norms, (height, width) = lengths(triangle), triangle.shape
     # An identity alongside records what each column, and the target, has had taken from it.
     work = jnp.hstack([(triangle / norms).T, jnp.eye(width, width - 1, dtype=norms.dtype)])
@@ -79,7 +81,8 @@ def best_subset(
 
 
 def _best_subset(data: Data, size: int) -> LeastSquares:
-    triangle = compress(*data.squares())
+    compressed = compress(*data.squares())
+    triangle = jnp.column_stack(compressed)
     rows = lax.stop_gradient(triangle / lengths(triangle)).T
     columns = len(rows) - 1
     counts = [
@@ -100,7 +103,7 @@ def _best_subset(data: Data, size: int) -> LeastSquares:
         return jnp.sum(left[-1] ** 2)
 
     best = jnp.argmin(lax.map(misfit, jnp.arange(math.comb(columns, size)), batch_size=128))
-    return _refit(data, triangle, jnp.zeros(columns, bool).at[subset(best)].set(True), True)
+    return _refit(data, *compressed, jnp.zeros(columns, bool).at[subset(best)].set(True), True)
 
 
 def threshold(
@@ -132,11 +135,11 @@ def threshold(
 
 
 def _threshold(data: Data, cutoff: Array, coef: Array | None, repeat: bool) -> LeastSquares:
-    triangle = compress(*data.squares())
-    fixed, cutoff = lax.stop_gradient((triangle, cutoff))
+    compressed = compress(*data.squares())
+    (matrix, target), cutoff = lax.stop_gradient((compressed, cutoff))
 
     def solve(used: Array | bool) -> Array:
-        return least_squares(fixed[:, :-1] * used, fixed[:, -1]).coef
+        return least_squares(matrix * used, target).coef
 
     def prune(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         used = carry[0] & (jnp.abs(solve(carry[0])) >= cutoff)
@@ -146,9 +149,10 @@ def _threshold(data: Data, cutoff: Array, coef: Array | None, repeat: bool) -> L
     used = jnp.abs(coef) >= cutoff
     if repeat:
         used = lax.while_loop(lambda carry: carry[1], prune, (used, jnp.array(True)))[0]
-    return _refit(data, triangle, used, (cutoff >= 0) & jnp.isfinite(coef).all())
+    return _refit(data, *compressed, used, (cutoff >= 0) & jnp.isfinite(coef).all())
 
 
-def _refit(data: Data, triangle: Array, used: Array, valid: Array | bool) -> LeastSquares:
-    solved = least_squares(triangle[:, :-1] * used, triangle[:, -1])
-    return summarise(data, triangle, solved._replace(coef=jnp.where(used, solved.coef, 0)), valid)
+def _refit(data: Data, matrix: Array, target: Array, used: Array, valid: Any) -> LeastSquares:
+    solved = least_squares(matrix * used, target)
+    solved = solved._replace(coef=jnp.where(used, solved.coef, 0))
+    return summarise(data, matrix, target, solved, valid)

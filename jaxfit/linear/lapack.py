@@ -1,0 +1,57 @@
+"""Factorisations that any `vmap` may batch.
+
+On a CPU, jaxlib spreads a batched LAPACK call over its thread pool and waits for it in that
+same pool, so as many independent calls as there are cores deadlock. These take a batch in turn.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import jax.scipy.linalg as jsl
+from jax import Array, custom_batching, lax
+
+from jaxfit.linalg import matmul
+
+
+def in_turn(function: Callable[..., Any], *arrays: Array, **options: Any) -> Any:
+    """function(*arrays, **options), which has no reverse derivative."""
+    call = functools.partial(function, **options)
+    return lax.platform_dependent(*arrays, cpu=custom_batching.sequential_vmap(call), default=call)
+
+
+@jax.jit
+def solve_upper(r: Array, b: Array) -> Array:
+    """r⁻¹b for an upper triangle r."""
+
+    def solve(_: Any, b: Array, trans: int = 0) -> Array:
+        return in_turn(jsl.solve_triangular, lax.stop_gradient(r), b, trans=trans)
+
+    transposed = functools.partial(solve, trans=1)
+    return lax.custom_linear_solve(lambda x: matmul(r, x), b, solve, transposed)
+
+
+def solve_lower(r: Array, b: Array) -> Array:
+    """r⁻ᵀb for an upper triangle r."""
+    return solve_upper(r.T[::-1, ::-1], b[::-1])[::-1]
+
+
+@jax.custom_jvp
+def qr(matrix: Array) -> tuple[Array, Array]:
+    """The thin QR, which has a derivative at full column rank."""
+    return in_turn(jsl.qr, matrix, mode="economic")
+
+
+@qr.defjvp
+def _qr_jvp(primals: tuple[Array], tangents: tuple[Array]) -> Any:
+    q, r = qr(*primals)
+    turned = solve_lower(r, tangents[0].T).T
+    inner = matmul(q.T, turned)
+    upper = jnp.triu(inner) + jnp.tril(inner, -1).T
+    return (q, r), (turned - matmul(q, upper), matmul(upper, r))
+
+
+def pivoted_qr(matrix: Array, mode: str = "r") -> tuple[Array, ...]:
+    return in_turn(jsl.qr, lax.stop_gradient(matrix), mode=mode, pivoting=True)
