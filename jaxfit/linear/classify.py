@@ -32,7 +32,8 @@ class Classifier(Regression):
     Attributes:
         log_likelihood: Minus the weighted cross-entropy.
         separable: A plane divides some of the classes without error, so the likelihood
-            has no maximum. The status is then `UNBOUNDED`; a positive `lam` is the remedy.
+            has no maximum. The status is then `UNBOUNDED`; a positive `lam` is the remedy,
+            unless a class is absent and there is an intercept.
     """
 
     log_likelihood: Array
@@ -83,7 +84,7 @@ def softmax(
     """`logistic` for labels from 0 to K − 1. `coef` has shape (p, K), and its rows sum to zero.
 
     Args:
-        classes: K. By default the largest label plus one, which `jit` and `vmap` cannot know.
+        classes: K. By default the number of labels, which `jit` and `vmap` cannot know.
 
     Example:
         >>> fit = jf.linear.softmax(np.ones((4, 1)), [0, 1, 2, 2])
@@ -94,7 +95,9 @@ def softmax(
     if classes is None:
         if isinstance(y, jax.core.Tracer):
             raise TypeError("softmax needs classes=K when the labels are traced")
-        classes = int(np.max(np.asarray(y), where=np.isfinite(np.asarray(y)), initial=1)) + 1
+        seen = np.unique(np.asarray(y)[np.isfinite(np.asarray(y))])
+        if np.any(seen != np.arange(classes := len(seen))):
+            raise ValueError(f"y must use each label from 0 to K − 1, or pass classes=K: {seen}")
     if classes < 2:
         raise ValueError(f"classes must be at least 2, not {classes}")
     options: dict[str, Any] = {
@@ -156,21 +159,21 @@ def _fit(data: Data, lam: Array, contrasts: Array) -> tuple[Array, Array, Array,
         return jnp.where(jnp.repeat(kept, free), matmul(slopes(matmul(design, x)), design), x)
 
     fixed = lax.stop_gradient(design)
-    overlap = _overlap(-fixed[: count * classes] * (lam == 0))
+    separable, stuck = _separable(-fixed[: count * classes] * (lam == 0))
     absent = data.intercept & jnp.any(matmul(weights, labels.astype(lam.dtype)) == 0)
-    separable = (absent | (overlap <= jnp.finfo(lam.dtype).eps ** 0.7)) & valid & data.valid
+    separable = (absent | separable) & valid & data.valid
     start = newton.Point(jnp.zeros_like(fixed[0]), jnp.zeros_like(fixed[:, 0]), jnp.array(0))
     point = newton.minimise(fixed * ~separable, start, near)
     x = implicit(gradient, point.x)
     likelihood = -matmul(weights, cross_entropy(matmul(logits, x), labels, axis=()))
-    status = jnp.where(jnp.isnan(overlap), Status.MAX_STEPS, point.status)
+    status = jnp.where(stuck, Status.MAX_STEPS, point.status)
     status = jnp.where(separable, Status.UNBOUNDED, status)
     coef = matmul(contrasts, matmul(whitener, x.reshape(-1, free)).T)
     return coef, status, valid, {"log_likelihood": likelihood, "separable": separable}
 
 
-def _overlap(leads: Array) -> Array:
-    """Zero only if some x puts no label behind a rival class and some ahead; NaN if unknown.
+def _separable(leads: Array) -> tuple[Array, Array]:
+    """Whether some x puts no label behind a rival class and some ahead; and if that is unknown.
 
     A linear program decides this. Newton's method cannot, as its gradient vanishes either way.
     """
@@ -178,5 +181,6 @@ def _overlap(leads: Array) -> Array:
     limits = jnp.zeros_like(rows[:, 0]).at[-1].set(1)
     kinks = simplex.Kinks.walls(rows, limits, jnp.full_like(limits, 1 / len(leads)).at[-1].set(1))
     vertex = simplex.minimise(kinks, jnp.zeros_like(rows[0]))
-    shortfall = matmul(kinks.above, jnp.maximum(limits - matmul(rows, vertex.x), 0))
-    return jnp.where(vertex.status == Status.CONVERGED, shortfall, jnp.nan)
+    rounding = jnp.finfo(rows.dtype).eps ** 0.7 * jnp.abs(rows).sum(1) * jnp.abs(vertex.x).max()
+    enough = matmul(rows, vertex.x) >= jnp.where(limits > 0, 0.5, -rounding)
+    return enough.all(), vertex.status != Status.CONVERGED

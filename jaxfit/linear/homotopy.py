@@ -224,9 +224,20 @@ def _recomputed(columns: Array, y: Array, active: _Active, segment: _Segment) ->
     pull = matmul(recipes, push)
     pull += matmul(recipes, push - matmul(chosen, matmul(pull, basis)))
     shrinkage = matmul(pull, basis)
+
+    def misfit(coef: Array) -> Array:
+        return matmul(basis, y - matmul(coef, chosen)) - segment.level * pull
+
+    def solved(_: Array, coef: Array) -> Array:
+        square = matmul(basis, chosen.T) * (push != 0) + jnp.diag(push == 0)
+        return coef + jnp.linalg.solve(square, misfit(coef))
+
     coef = jnp.where(push != 0, segment.coef, 0)
     for _ in range(2):
-        coef += matmul(matmul(basis, y - matmul(coef, chosen)) - segment.level * pull, recipes)
+        coef += matmul(misfit(coef), recipes)
+    # Huge recipes magnify the rounding of the misfit. Unlike a `cond`, `vmap` skips this loop.
+    huge = jnp.abs(recipes).max() > jnp.finfo(y.dtype).eps ** -0.4
+    coef = lax.fori_loop(0, huge.astype(int), solved, coef)
     unfitted = y - matmul(matmul(basis, y), basis)
     unfitted -= matmul(matmul(basis, unfitted), basis)
     correlations = matmul(columns, unfitted), matmul(columns, shrinkage)

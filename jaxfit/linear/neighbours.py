@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxfit.linalg import matmul, norm
+from jaxfit.linalg import matmul
 from jaxfit.linear.data import (
     Outcome,
     Values,
@@ -70,7 +70,11 @@ def _nearest(
     data = prepare(A, y.reshape(len(y), -1).sum(1), weights, standardise, standardise)
 
     def one(query: Array) -> tuple[Array, Array]:
-        distances = norm(lax.stop_gradient((A - query) / data.scale), 1)
+        offsets = lax.stop_gradient((A - query) / data.scale)
+        # Scaling by a power of two avoids overflow, and leaves equal distances equal.
+        largest = jnp.abs(offsets).max(1)
+        unit = jnp.where(largest > 0, largest / jnp.frexp(largest)[0], 1)
+        distances = unit * jnp.linalg.norm(offsets / unit[:, None], axis=1)
         indices = lax.top_k(jnp.where(data.weights > 0, -distances, -jnp.inf), k)[1]
         return matmul(data.weights[indices] / data.weights[indices].sum(), y[indices]), indices
 

@@ -98,4 +98,9 @@ def _convex(unit: Unit, strength: Array, q: float) -> tuple[Array, Array]:
         )
 
     point = newton.minimise_powers(design, jnp.pad(-unit.y, (0, size)), min(q, 2), near)
-    return point.margins[height:], point.status
+    # The smoothing hides a coefficient too small to move the residual, which gives it directly.
+    coef = point.margins[height:]
+    pull = unit.correlations(unit.residual(coef))
+    tiny = jnp.sign(pull) * (jnp.abs(pull) / strength) ** (1 / (q - 1))
+    hidden = jnp.abs(tiny) + jnp.abs(coef) < jnp.finfo(coef.dtype).eps ** 0.5 * jnp.abs(pull)
+    return jnp.where(hidden, tiny, coef), point.status

@@ -35,25 +35,28 @@ def nested(
 @direct
 def _nested(data: Data) -> Scored:
     triangle = jnp.column_stack(compress(*data.squares()))
-    norms, (height, width) = lengths(triangle), triangle.shape
-    # An identity alongside records what each column, and the target, has had taken from it.
-    work = jnp.hstack([(triangle / norms).T, jnp.eye(width, width - 1, dtype=norms.dtype)])
-    left, kept = _eliminate(work, height)
+    norms, height = lengths(triangle), len(triangle)
+    left, kept = _eliminate((triangle / norms).T)
     left *= norms[-1]
     statistics = scores(data, lp_norm(left[:, :height], 2, 1), jnp.cumsum(kept))
     return data.finish(Scored, (0 - left[:, height:]) / norms[:-1], **statistics)
 
 
-def _eliminate(work: Array, height: int) -> tuple[Array, Array]:
-    """Modified Gram–Schmidt on rows: the last row after each step, and which steps counted."""
+def _eliminate(rows: Array) -> tuple[Array, Array]:
+    """Modified Gram–Schmidt on rows: the last row after each step, and which steps counted.
+
+    An identity alongside records what each row has had taken from it, and so its rounding.
+    """
+    count, height = rows.shape
+    work = jnp.hstack([rows, jnp.eye(count, count - 1, dtype=rows.dtype)])
 
     def step(work: Array, k: Array) -> tuple[Array, tuple[Array, Array]]:
         overlap = jnp.sum(work[:, :height] * work[k, :height], 1)
-        kept = overlap[k] > rank_tolerance(work.dtype) ** 2
+        kept = overlap[k] > rank_tolerance(work.dtype) ** 2 * jnp.sum(work[k, height:] ** 2)
         work -= jnp.outer(kept * overlap / jnp.where(kept, overlap[k], 1), work[k])
         return work, (work[-1], kept)
 
-    return lax.scan(step, work, jnp.arange(len(work) - 1))[1]
+    return lax.scan(step, work, jnp.arange(count - 1))[1]
 
 
 def best_subset(
@@ -99,8 +102,8 @@ def _best_subset(data: Data, size: int) -> LeastSquares:
         return lax.scan(member, index, jnp.array(counts))[1]
 
     def misfit(index: Array) -> Array:
-        left = _eliminate(rows[jnp.append(subset(index), columns)], len(triangle))[0]
-        return jnp.sum(left[-1] ** 2)
+        left = _eliminate(rows[jnp.append(subset(index), columns)])[0]
+        return jnp.sum(left[-1, : len(triangle)] ** 2)
 
     best = jnp.argmin(lax.map(misfit, jnp.arange(math.comb(columns, size)), batch_size=128))
     return _refit(data, *compressed, jnp.zeros(columns, bool).at[subset(best)].set(True), True)
@@ -155,4 +158,4 @@ def _threshold(data: Data, cutoff: Array, coef: Array | None, repeat: bool) -> L
 def _refit(data: Data, matrix: Array, target: Array, used: Array, valid: Any) -> LeastSquares:
     solved = least_squares(matrix * used, target)
     solved = solved._replace(coef=jnp.where(used, solved.coef, 0))
-    return summarise(data, matrix, target, solved, valid)
+    return summarise(data._replace(centre=data.centre * used), matrix * used, target, solved, valid)
