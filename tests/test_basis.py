@@ -50,6 +50,7 @@ def test_lags_filter():
 
 def test_transformations_and_dtypes():
     assert_allclose(jax.jacobian(lambda x: basis.polynomial(x[None], 2)[0])(0.0), [0, 1, 0])
+    assert np.isnan(jax.jit(lambda width: basis.gaussian([1.0], [0.0], width))(0.0))
     single = X.astype(np.float32)
     for make in (
         lambda x: basis.chebyshev(x, 2, (0, 1)),
@@ -69,6 +70,8 @@ def test_transformations_and_dtypes():
         (lambda: basis.polynomial(X, 1.5), "degree"),
         (lambda: basis.gaussian(X, [0, 1], 1), "centres"),
         (lambda: basis.gaussian(X[:, 0], [0, 1], [1, 2, 3]), "width"),
+        (lambda: basis.gaussian(X[:, 0], [0, 1], [1, 0]), "width must not be zero"),
+        (lambda: basis.fourier(X[:, 0], 1, 0), "period"),
         (lambda: basis.fourier(X, 1), r"\(9, 3\)"),
         (lambda: basis.lagged(X, 9, trim=True), "no rows"),
     ],

@@ -1,7 +1,7 @@
 """Logistic and softmax regression: one model, in which two classes have one free logit."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from jaxfit.linalg import matmul
 from jaxfit.linear import newton, simplex
 from jaxfit.linear.data import (
     Data,
+    Options,
     Regression,
     Values,
     as_array,
@@ -45,18 +46,10 @@ class Classifier(Regression):
         return jax.nn.softmax(logits) if self.several_outputs else jax.nn.sigmoid(logits)
 
 
-def logistic(
-    A: Values,
-    y: Values,
-    lam: Values = 0.0,
-    *,
-    weights: Values | None = None,
-    intercept: bool = False,
-    standardise: bool = False,
-) -> Classifier:
+def logistic(A: Values, y: Values, lam: Values = 0.0, **options: Unpack[Options]) -> Classifier:
     """Minimise the cross-entropy of P(y = 1) = σ(Aw), plus λ‖w‖²/2, for y of zeros and ones.
 
-    A weight counts its row that many times. λ is scikit-learn's 1/C.
+    A weight counts its row that many times. λ is scikit-learn's 1/C. `ridge` has the options.
 
     Example:
         >>> fit = jf.linear.logistic(np.ones((4, 1)), [0, 1, 1, 1])
@@ -66,9 +59,7 @@ def logistic(
         True
     """
     y, lam = as_array(y, "y", 1), as_array(lam, "lam", 0)
-    return regress(
-        _logistic, A, y, lam, weights=weights, intercept=intercept, standardise=standardise
-    )
+    return regress(_logistic, A, y, lam, **options)
 
 
 def softmax(
@@ -77,9 +68,7 @@ def softmax(
     lam: Values = 0.0,
     *,
     classes: int | None = None,
-    weights: Values | None = None,
-    intercept: bool = False,
-    standardise: bool = False,
+    **options: Unpack[Options],
 ) -> Classifier:
     """`logistic` for labels from 0 to K − 1. `coef` has shape (p, K), and its rows sum to zero.
 
@@ -100,11 +89,6 @@ def softmax(
             raise ValueError(f"y must use each label from 0 to K − 1, or pass classes=K: {seen}")
     if classes < 2:
         raise ValueError(f"classes must be at least 2, not {classes}")
-    options: dict[str, Any] = {
-        "weights": weights,
-        "intercept": intercept,
-        "standardise": standardise,
-    }
     return regress(_softmax, A, y, lam, classes=int(classes), **options)
 
 
@@ -116,11 +100,9 @@ def _logistic(data: Data, lam: Array) -> Classifier:
 def _softmax(data: Data, lam: Array, classes: int) -> Classifier:
     contrasts = np.linalg.qr(np.ones((classes, 1)), mode="complete").Q[:, 1:]
     coef, status, valid, fields = _fit(data, lam, jnp.asarray(contrasts, lam.dtype))
-    likelihood = fields.pop("log_likelihood")[None]
-    fit = data.finish(Classifier, coef, status, valid, log_likelihood=likelihood, **fields)
-    return dataclasses.replace(
-        fit, coef=fit.coef.T, log_likelihood=fit.log_likelihood[0], several_outputs=True
-    )
+    fit = jax.vmap(lambda w: data.finish(Classifier, w, status, valid, **fields), 0, -1)(coef)
+    shared: Any = {name: getattr(fit, name).max() for name in ("status", *fields)}
+    return dataclasses.replace(fit, several_outputs=True, **shared)
 
 
 def _fit(data: Data, lam: Array, contrasts: Array) -> tuple[Array, Array, Array, dict[str, Array]]:
@@ -147,13 +129,10 @@ def _fit(data: Data, lam: Array, contrasts: Array) -> tuple[Array, Array, Array,
 
     def near(margins: Array) -> newton.Local:
         chance = chances(margins)[..., None]
-        spread = jnp.sqrt(weights[:, None, None] * chance) * (
-            logits - jnp.sum(chance * logits, 1, keepdims=True)
-        )
+        centred = logits - jnp.sum(chance * logits, 1, keepdims=True)
+        spread = jnp.sqrt(weights[:, None, None] * chance) * centred
         root = jnp.vstack([spread.reshape(count * classes, -1), jnp.sqrt(lam) * shrunk])
-        return newton.Local(
-            lambda m: lax.stop_gradient(slopes(m)), lax.stop_gradient(root), jnp.zeros_like(margins)
-        )
+        return newton.Local(lambda m: lax.stop_gradient(slopes(m)), lax.stop_gradient(root), 0)
 
     def gradient(x: Array) -> Array:
         return jnp.where(jnp.repeat(kept, free), matmul(slopes(matmul(design, x)), design), x)
@@ -166,8 +145,7 @@ def _fit(data: Data, lam: Array, contrasts: Array) -> tuple[Array, Array, Array,
     point = newton.minimise(fixed * ~separable, start, near)
     x = implicit(gradient, point.x)
     likelihood = -matmul(weights, cross_entropy(matmul(logits, x), labels, axis=()))
-    status = jnp.where(stuck, Status.MAX_STEPS, point.status)
-    status = jnp.where(separable, Status.UNBOUNDED, status)
+    status = jnp.select([separable, stuck], [Status.UNBOUNDED, Status.MAX_STEPS], point.status)
     coef = matmul(contrasts, matmul(whitener, x.reshape(-1, free)).T)
     return coef, status, valid, {"log_likelihood": likelihood, "separable": separable}
 

@@ -7,7 +7,7 @@ A method is a kernel `(Data, *numbers, **settings) -> Regression` for one output
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypedDict, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,14 @@ from jaxfit.solvers.protocol import static
 from jaxfit.status import Status
 
 Values = Any  # a JAX or NumPy array, a number, or nested lists of numbers
+
+
+class Options(TypedDict, total=False):
+    """The keywords of every penalised fit, which `ridge` describes."""
+
+    weights: Values | None
+    intercept: bool
+    standardise: bool
 
 
 @result_class
@@ -128,6 +136,10 @@ def succeeded(condition: Array, otherwise: Status | Array) -> Array:
     return jnp.where(condition, Status.CONVERGED, otherwise)
 
 
+def select(condition: Array, a: Any, b: Any) -> Any:
+    return jax.tree.map(functools.partial(jnp.where, condition), a, b)
+
+
 def is_penalty(lam: Array) -> Array:
     return (lam >= 0) & (lam < jnp.inf)
 
@@ -205,9 +217,8 @@ def _regress(
         return one(y)
     result = jax.vmap(one)(y.T) if kernel in _DIRECT else lax.map(one, y.T)
     result = jax.tree.map(lambda a: jnp.moveaxis(a, 0, -1), result)
-    shared: dict[str, Any] = {
-        name: getattr(result, name).max(-1) for name in ("status", "rank") if hasattr(result, name)
-    }
+    names = {"status", "rank"} & vars(result).keys()
+    shared: dict[str, Any] = {name: getattr(result, name).max(-1) for name in names}
     return dataclasses.replace(result, several_outputs=True, **shared)
 
 

@@ -7,10 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxfit.linalg import matmul, norm, rank_tolerance
-from jaxfit.linear.data import succeeded
 from jaxfit.linear.lapack import in_turn, pivoted_qr, qr, solve_lower, solve_upper
 from jaxfit.losses import lp_norm
-from jaxfit.status import Status
 
 # Below this many multiplications, Householder's method costs less than compiling another.
 _LEAST_GRAM_WORK = 1_000_000
@@ -140,8 +138,7 @@ def whiten(design: Array) -> tuple[Array, Array, Array]:
     """
     fixed = lax.stop_gradient(design)
     factors = factorise(compress(fixed, jnp.zeros_like(fixed[:, 0]))[0][:-1])
-    whitener = factors.whitener
-    return matmul(design, whitener), whitener, factors.kept
+    return matmul(design, whitener := factors.whitener), whitener, factors.kept
 
 
 class Squares(NamedTuple):
@@ -150,11 +147,6 @@ class Squares(NamedTuple):
     whitener: Array  # WWᵀ is the covariance of whatever the data determine, at unit noise
     rank: Array
     dependent: Array  # columns that take part in a linear dependence
-
-    @property
-    def status(self) -> Array:
-        """For callers to whom only the shortest solution will do."""
-        return succeeded(~self.spoilt, Status.ILL_CONDITIONED)
 
 
 def least_squares(
@@ -183,10 +175,8 @@ def least_squares(
         sound = norm(matmul(matrix, coef - basic)) <= allowed
         return jnp.where(sound, coef, basic), dependent, sound
 
-    def full() -> tuple[Array, Array, Array]:
-        return basic, jnp.zeros(len(norms), bool), jnp.array(True)
-
-    coef, dependent, sound = lax.cond(rank < len(norms), deficient, full)
+    full = basic, jnp.zeros(len(norms), bool), jnp.array(True)
+    coef, dependent, sound = lax.cond(rank < len(norms), deficient, lambda: full)
     return Squares(coef, ~sound, whitener, rank, dependent)
 
 

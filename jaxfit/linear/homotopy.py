@@ -96,9 +96,8 @@ def follow(columns: Array, y: Array, penalty: Array, levels: Array, root: bool =
             at = levels[jnp.minimum(record.filled, len(levels) - 1)]
             if root:
                 rest = 1 - jnp.sum((at * segment.shrinkage) ** 2)
-                at = jnp.where(
-                    rest > 0, at * unfitted * (unfitted > noise) * lax.rsqrt(rest), level
-                )
+                balance = at * unfitted * (unfitted > noise) * lax.rsqrt(rest)
+                at = jnp.where(rest > 0, balance, level)
             return jnp.minimum(at, level)
 
         def due(record: _Record) -> Array:
@@ -108,9 +107,7 @@ def follow(columns: Array, y: Array, penalty: Array, levels: Array, root: bool =
 
         def write(record: _Record) -> _Record:
             coef = segment.coef + (level - goal(record)) * segment.velocity
-            coef = jnp.where(
-                sign * coef > 16 * noise * jnp.abs(segment.coef).max(initial=1), coef, 0
-            )
+            coef = jnp.where(sign * coef > 16 * noise * abs(segment.coef).max(initial=1), coef, 0)
             return _Record(
                 lax.dynamic_update_index_in_dim(record.coef, coef, record.filled, 0),
                 lax.dynamic_update_index_in_dim(record.members, active.members, record.filled, 0),

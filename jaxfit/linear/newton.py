@@ -31,7 +31,7 @@ class Local(NamedTuple):
 
     slopes: Callable[[Array], Array]
     root: Array  # rootᵀroot is the Hessian in x
-    blur: Array  # how far the slopes move, in units of eps, when the margins are rounded
+    blur: Array | float  # how far the slopes move, in units of eps, when the margins are rounded
 
 
 def minimise(design: Array, start: Point, near: Callable[[Array], Local]) -> Point:
@@ -53,11 +53,9 @@ def minimise(design: Array, start: Point, near: Callable[[Array], Local]) -> Poi
         change = matmul(design, direction)
         length = _line_search(lambda t: matmul(local.slopes(margins + t * change), change), done)
         status = jnp.where(steps < _MOST_STEPS, Status.RUNNING, Status.MAX_STEPS)
-        status = succeeded(
-            done, jnp.where(length > 0, status, succeeded(near_enough, Status.STALLED))
-        )
-        moved = Point(x + length * direction, margins + length * change, status.astype(jnp.int32))
-        return moved, steps + 1
+        status = jnp.where(length > 0, status, succeeded(near_enough, Status.STALLED))
+        status = succeeded(done, status).astype(jnp.int32)
+        return Point(x + length * direction, margins + length * change, status), steps + 1
 
     first = start._replace(status=jnp.int32(Status.RUNNING)), jnp.array(0)
     return lax.while_loop(lambda carry: carry[0].status == Status.RUNNING, step, first)[0]

@@ -59,7 +59,7 @@ def _lp(data: Data, p: float) -> NormFit:
     rows, whitener, kept = whiten(data.with_constant() * data.root[:, None])
     target = data.y * data.root
     if p in (1, jnp.inf):
-        x, _, status, _ = least_norm(rows, target, p)
+        x, _, status = least_norm(rows, target, p)
     else:
         x, status = _smooth(rows, target, kept, p)
     value = losses.lp_norm(target - matmul(rows, x), p)

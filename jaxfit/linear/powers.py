@@ -1,13 +1,13 @@
 """The penalty Σ|w|^q for any q > 0: reweighted lassos up to one, and Newton's method beyond."""
 
-from typing import Any
+from typing import Unpack
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxfit.linalg import rank_tolerance
 from jaxfit.linear import newton
-from jaxfit.linear.data import Data, Regression, Values, as_array, is_penalty, regress
+from jaxfit.linear.data import Data, Options, Regression, Values, as_array, is_penalty, regress
 from jaxfit.linear.factor import least_squares
 from jaxfit.linear.homotopy import follow
 from jaxfit.linear.sparse import Unit, certify, lasso
@@ -16,16 +16,7 @@ from jaxfit.status import Status
 _MOST_REWEIGHTINGS = 2000
 
 
-def bridge(
-    A: Values,
-    y: Values,
-    lam: Values,
-    q: float,
-    *,
-    weights: Values | None = None,
-    intercept: bool = False,
-    standardise: bool = False,
-) -> Regression:
+def bridge(A: Values, y: Values, lam: Values, q: float, **options: Unpack[Options]) -> Regression:
     """Minimise ‖y − Aw‖²/2n + λΣ|w|^q. The other arguments are those of `lasso`.
 
     Below q = 1 the objective is not convex, and the answer is the local minimum that
@@ -37,11 +28,6 @@ def bridge(
     """
     if not 0 < q < float("inf"):
         raise ValueError(f"q must be positive and finite, not {q}: for q = 0 use best_subset")
-    options: dict[str, Any] = {
-        "weights": weights,
-        "intercept": intercept,
-        "standardise": standardise,
-    }
     if q == 1:
         return lasso(A, y, lam, **options)
     return regress(_bridge, A, y, as_array(lam, "lam", 0), q=float(q), **options)

@@ -1,11 +1,14 @@
 """Quadratic penalties: ridge regression, its path, and the trade-off between two objectives."""
 
+from typing import Unpack
+
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxfit.linalg import matmul, norm, rank_tolerance
 from jaxfit.linear.data import (
     Data,
+    Options,
     Regression,
     Values,
     as_array,
@@ -22,26 +25,17 @@ from jaxfit.status import Status
 _MOST_STACKED = 100  # columns of a wide design
 
 
-def ridge(
-    A: Values,
-    y: Values,
-    lam: Values,
-    *,
-    weights: Values | None = None,
-    intercept: bool = False,
-    standardise: bool = False,
-) -> Regression:
-    """Minimise ‖y − Aw‖² + λ‖w‖² by QR. Shapes and weights are those of `lstsq`.
+def ridge(A: Values, y: Values, lam: Values, **options: Unpack[Options]) -> Regression:
+    """Minimise ‖y − Aw‖² + λ‖w‖² by QR. Shapes, `weights` and `intercept` are those of `lstsq`.
 
-    With `standardise`, the penalty acts as if each column had unit root mean square, after
+    With `standardise=True`, the penalty acts as if each column had unit root mean square, after
     any centring. The coefficients are still returned in the units of A.
 
     Example:
         >>> np.round(jf.linear.ridge([[1], [1]], [3, 3], 1.0).coef, 9).tolist()
         [2.0]
     """
-    lam = as_array(lam, "lam", 0)
-    return regress(_ridge, A, y, lam, weights=weights, intercept=intercept, standardise=standardise)
+    return regress(_ridge, A, y, as_array(lam, "lam", 0), **options)
 
 
 @direct
@@ -56,7 +50,8 @@ def _ridge(data: Data, lam: Array) -> Regression:
     shift = matmul(target * empty, matrix) / jnp.where(lam > 0, lam, jnp.inf)
     widened = jnp.hstack([matrix, jnp.sqrt(lam) * jnp.eye(len(matrix), dtype=lam.dtype)])
     solved = least_squares(widened, target * ~empty - matmul(matrix, shift))
-    return data.finish(Regression, solved.coef[:size] + shift, solved.status, is_penalty(lam))
+    status = succeeded(~solved.spoilt, Status.ILL_CONDITIONED)
+    return data.finish(Regression, solved.coef[:size] + shift, status, is_penalty(lam))
 
 
 def _cleaned(matrix: Array, target: Array) -> tuple[Array, Array, Array]:
@@ -95,15 +90,7 @@ class RidgePath(Regression):
     loo: Array
 
 
-def ridge_path(
-    A: Values,
-    y: Values,
-    lams: Values,
-    *,
-    weights: Values | None = None,
-    intercept: bool = False,
-    standardise: bool = False,
-) -> RidgePath:
+def ridge_path(A: Values, y: Values, lams: Values, **options: Unpack[Options]) -> RidgePath:
     """`ridge` at each of `lams`, with its leave-one-out errors, from one factorisation.
 
     Example:
@@ -111,10 +98,7 @@ def ridge_path(
         >>> np.round(path.coef[:, 0], 9).tolist(), np.round(path.loo, 9).tolist()
         ([3.0, 2.0], [0.0, 2.25])
     """
-    lams = as_array(lams, "lams", 1)
-    return regress(
-        _ridge_path, A, y, lams, weights=weights, intercept=intercept, standardise=standardise
-    )
+    return regress(_ridge_path, A, y, as_array(lams, "lams", 1), **options)
 
 
 @direct
@@ -127,9 +111,7 @@ def _ridge_path(data: Data, lams: Array) -> RidgePath:
     u, values = u * kept, jnp.where(kept, values, 1)
     # Each column must be reproduced to within its own size, or that of the penalty.
     error = norm(matmul(u * values, vt) - design)
-    sound = jnp.all(
-        (error <= tolerance**0.7 * (norms + jnp.sqrt(lams)[:, None])) | (norms == 0), axis=1
-    )
+    sound = (error <= tolerance**0.7 * (norms + jnp.sqrt(lams)[:, None])) | (norms == 0)
 
     damped = lams[:, None] / values
     gain, shrinkage = 1 / (values + damped), damped / (values + damped)
@@ -146,7 +128,7 @@ def _ridge_path(data: Data, lams: Array) -> RidgePath:
     return data.finish(
         RidgePath,
         coef,
-        succeeded(sound, Status.ILL_CONDITIONED),
+        succeeded(sound.all(1), Status.ILL_CONDITIONED),
         is_penalty(lams),
         rss=jnp.sum(residuals**2, 1),
         dof=jnp.sum(kept * gain * values, 1) + data.intercept,

@@ -49,7 +49,6 @@ class Vertex(NamedTuple):
     x: Array  # differentiable, with the basis held fixed
     slopes: Array  # z, one for each row: the solution of the dual problem
     status: Array
-    pivots: Array
 
 
 class _Walk(NamedTuple):
@@ -71,7 +70,7 @@ def minimise(kinks: Kinks, cost: Array) -> Vertex:
     slopes = _sides(kinks, walk.residual).at[walk.basis].set(walk.slopes)
     status = jnp.where(jnp.any(walk.excess != 0), Status.MAX_STEPS, Status.CONVERGED)
     status = jnp.where(jnp.isfinite(x.sum() + walk.slopes.sum()), status, Status.NOT_FINITE)
-    return Vertex(x, slopes[:count], status, walk.pivots)
+    return Vertex(x, slopes[:count], status)
 
 
 def least_norm(rows: Array, target: Array, p: float, walls: Kinks | None = None) -> Vertex:

@@ -1,7 +1,7 @@
 """Penalties that give zeros: the lasso and its relatives, each with a certificate."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from jax import Array, lax
 from jaxfit.linalg import matmul, norm
 from jaxfit.linear.data import (
     Data,
+    Options,
     Regression,
     Values,
     as_array,
@@ -75,15 +76,7 @@ class Unit(NamedTuple):
         return implicit(balance, coef)
 
 
-def lasso(
-    A: Values,
-    y: Values,
-    lam: Values,
-    *,
-    weights: Values | None = None,
-    intercept: bool = False,
-    standardise: bool = False,
-) -> Sparse:
+def lasso(A: Values, y: Values, lam: Values, **options: Unpack[Options]) -> Sparse:
     """Minimise ‖y − Aw‖²/2n + λ‖w‖₁ exactly. With weights, n is their sum.
 
     The other arguments are those of `ridge`.
@@ -92,29 +85,17 @@ def lasso(
         >>> np.round(jf.linear.lasso(np.eye(2), [3.0, 0.5], 0.5).coef, 9).tolist()
         [2.0, 0.0]
     """
-    lam = as_array(lam, "lam", 0)
-    return regress(_lasso, A, y, lam, weights=weights, intercept=intercept, standardise=standardise)
+    return regress(_lasso, A, y, as_array(lam, "lam", 0), **options)
 
 
-def lasso_path(
-    A: Values,
-    y: Values,
-    lams: Values,
-    *,
-    weights: Values | None = None,
-    intercept: bool = False,
-    standardise: bool = False,
-) -> Sparse:
+def lasso_path(A: Values, y: Values, lams: Values, **options: Unpack[Options]) -> Sparse:
     """`lasso` at each of `lams`, in the order given, for about the cost of the smallest.
 
     Example:
         >>> np.round(jf.linear.lasso_path(np.eye(2), [3.0, 0.5], [1.0, 0.125]).coef, 9).tolist()
         [[1.0, 0.0], [2.75, 0.25]]
     """
-    lams = as_array(lams, "lams", 1)
-    return regress(
-        _lasso, A, y, lams, weights=weights, intercept=intercept, standardise=standardise
-    )
+    return regress(_lasso, A, y, as_array(lams, "lams", 1), **options)
 
 
 def _lasso(data: Data, lam: Array) -> Sparse:
@@ -131,15 +112,12 @@ def _solve(unit: Unit, lam: Array, count: Array) -> tuple[Array, Array, Array]:
     limits = levels[:, None] / unit.norms
     optimal, gap = certify(*lax.stop_gradient((unit, path.coef[back], limits)))
     coef = jax.vmap(lambda w, limit: unit.tracked(w, lambda _: limit))(path.coef[back], limits)
-    status = jnp.where(
-        path.reached[back], succeeded(optimal, Status.ILL_CONDITIONED), Status.MAX_STEPS
-    )
-    gap *= unit.size**2 / count
-    return (
-        unit.restore(coef).reshape(*lam.shape, -1),
-        status.reshape(lam.shape),
-        gap.reshape(lam.shape),
-    )
+    status, gap = _verdict(path.reached[back], optimal), gap * unit.size**2 / count
+    return jax.tree.map(lambda a: a if lam.ndim else a[0], (unit.restore(coef), status, gap))
+
+
+def _verdict(reached: Array | bool, optimal: Array) -> Array:
+    return jnp.where(reached, succeeded(optimal, Status.ILL_CONDITIONED), Status.MAX_STEPS)
 
 
 def _rounding(coef: Array) -> Array:
@@ -151,9 +129,7 @@ def certify(unit: Unit, coef: Array, limits: Array) -> tuple[Array, Array]:
     """Check the optimality conditions against the data, trusting nothing from the path."""
     residual, rounding = unit.residual(coef), _rounding(coef)
     pull = unit.correlations(residual)
-    violation = jnp.where(
-        coef == 0, jnp.abs(pull) - limits, jnp.abs(pull - jnp.sign(coef) * limits)
-    )
+    violation = jnp.abs(pull - jnp.sign(coef) * limits) - jnp.where(coef == 0, limits, 0)
     optimal = jnp.all(violation <= rounding + jnp.finfo(coef.dtype).eps ** 0.5 * limits, -1)
     shrink = _feasible_share(pull, limits + rounding)
     gap = jnp.sum(limits * jnp.abs(coef) - shrink[:, None] * coef * pull, -1)
@@ -166,14 +142,7 @@ def _feasible_share(pull: Array, limits: Array) -> Array:
 
 
 def elastic_net(
-    A: Values,
-    y: Values,
-    lam: Values,
-    l1_ratio: Values = 0.5,
-    *,
-    weights: Values | None = None,
-    intercept: bool = False,
-    standardise: bool = False,
+    A: Values, y: Values, lam: Values, l1_ratio: Values = 0.5, **options: Unpack[Options]
 ) -> Sparse:
     """Minimise ‖y − Aw‖²/2n + λρ‖w‖₁ + λ(1 − ρ)‖w‖²/2 exactly, with ρ = `l1_ratio`.
 
@@ -182,20 +151,11 @@ def elastic_net(
         [1.0, 0.0]
     """
     numbers = as_array(lam, "lam", 0), as_array(l1_ratio, "l1_ratio", 0)
-    return regress(
-        _elastic_net, A, y, *numbers, weights=weights, intercept=intercept, standardise=standardise
-    )
+    return regress(_elastic_net, A, y, *numbers, **options)
 
 
 def elastic_net_path(
-    A: Values,
-    y: Values,
-    lams: Values,
-    l1_ratio: Values = 0.5,
-    *,
-    weights: Values | None = None,
-    intercept: bool = False,
-    standardise: bool = False,
+    A: Values, y: Values, lams: Values, l1_ratio: Values = 0.5, **options: Unpack[Options]
 ) -> Sparse:
     """`elastic_net` at each of `lams`. Each costs one lasso, since its ridge part differs.
 
@@ -204,9 +164,7 @@ def elastic_net_path(
         (3, 2)
     """
     numbers = as_array(lams, "lams", 1), as_array(l1_ratio, "l1_ratio", 0)
-    return regress(
-        _elastic_net, A, y, *numbers, weights=weights, intercept=intercept, standardise=standardise
-    )
+    return regress(_elastic_net, A, y, *numbers, **options)
 
 
 def _elastic_net(data: Data, lam: Array, ratio: Array) -> Sparse:
@@ -222,25 +180,14 @@ def _elastic_net(data: Data, lam: Array, ratio: Array) -> Sparse:
     return data.finish(Sparse, coef, status, is_penalty(lam) & (ratio >= 0) & (ratio <= 1), gap=gap)
 
 
-def sqrt_lasso(
-    A: Values,
-    y: Values,
-    lam: Values,
-    *,
-    weights: Values | None = None,
-    intercept: bool = False,
-    standardise: bool = False,
-) -> Sparse:
+def sqrt_lasso(A: Values, y: Values, lam: Values, **options: Unpack[Options]) -> Sparse:
     """Minimise ‖y − Aw‖₂ + λ‖w‖₁ exactly. The norm is not squared, so λ ignores the noise level.
 
     Example:
         >>> np.round(jf.linear.sqrt_lasso([[1.0], [0.0]], [5.0, 4.0], 0.6).coef, 9).tolist()
         [2.0]
     """
-    lam = as_array(lam, "lam", 0)
-    return regress(
-        _sqrt_lasso, A, y, lam, weights=weights, intercept=intercept, standardise=standardise
-    )
+    return regress(_sqrt_lasso, A, y, as_array(lam, "lam", 0), **options)
 
 
 def _sqrt_lasso(data: Data, lam: Array) -> Sparse:
@@ -261,13 +208,8 @@ def _bounded(unit: Unit, path: Path, value: Array, dual: Array, limits: Array) -
     eps, length = jnp.finfo(value.dtype).eps, norm(dual)
     share = _feasible_share(unit.correlations(dual), limits + 64 * eps * lengths(dual))
     gap = jnp.maximum(value - share * matmul(unit.y, dual), 0)
-    optimal = gap <= eps**0.55 * value + _rounding(path.coef[0])[0] * jnp.where(
-        length > 0, length, 1
-    )
-    status = jnp.where(
-        path.reached[0], succeeded(optimal, Status.ILL_CONDITIONED), Status.MAX_STEPS
-    )
-    return status, gap
+    rounding = _rounding(path.coef[0])[0] * jnp.where(length > 0, length, 1)
+    return _verdict(path.reached[0], gap <= eps**0.55 * value + rounding), gap
 
 
 def min_norm(A: Values, y: Values, p: float = 2, *, intercept: bool = False) -> Regression:
@@ -300,8 +242,8 @@ def _min_norm(data: Data, p: float) -> Regression:
         return jnp.where(misses & (status != Status.MAX_STEPS), Status.INFEASIBLE, status)
 
     if p == 2:
-        solved = least_squares(design, target)
-        return data.finish(Regression, solved.coef, judged(solved.coef, solved.status))
+        coef, spoilt, *_ = least_squares(design, target)
+        return data.finish(Regression, coef, judged(coef, _verdict(True, ~spoilt)))
     unit = Unit.of(design, target)
     path, limits = unit.follow(jnp.zeros(1, target.dtype)), 1 / unit.norms
     coef = unit.restore(unit.tracked(path.coef[0], jnp.zeros_like))

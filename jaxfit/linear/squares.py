@@ -140,8 +140,7 @@ def lstsq(
     if solution not in ("min_norm", "basic"):
         raise ValueError(f"solution must be 'min_norm' or 'basic', not {solution!r}")
     if rcond is None:
-        least_norm = solution == "min_norm"
-        return regress(_lstsq, A, y, weights=weights, intercept=intercept, least_norm=least_norm)
+        return regress(_lstsq, A, y, weights=weights, intercept=intercept, solution=solution)
     if solution == "basic":
         raise ValueError("rcond gives the pseudo-inverse, so it excludes solution='basic'")
     rcond = as_array(rcond, "rcond", 0)
@@ -149,9 +148,9 @@ def lstsq(
 
 
 @direct
-def _lstsq(data: Data, least_norm: bool) -> LeastSquares:
+def _lstsq(data: Data, solution: str) -> LeastSquares:
     compressed = compress(*data.squares())
-    return summarise(data, *compressed, least_squares(*compressed, least_norm))
+    return summarise(data, *compressed, least_squares(*compressed, solution == "min_norm"))
 
 
 @direct

@@ -5,6 +5,7 @@ shrinks that triangle, where the textbook's inverse covariance would grow and ov
 """
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -22,6 +23,7 @@ from jaxfit.linear.data import (
     is_penalty,
     regress,
     result_class,
+    select,
     succeeded,
 )
 from jaxfit.linear.factor import Factors, factorise, least_squares, lengths
@@ -95,9 +97,8 @@ def recursive_update(
     shapes = (size,), (width - size,) if state.several_outputs else ()
     if (a.shape, y.shape) != shapes:
         raise ValueError(f"a and y must have shapes {shapes}, not {(a.shape, y.shape)}")
-    return _update(
-        state, a, y, as_array(forgetting, "forgetting", 0), as_array(weight, "weight", 0)
-    )
+    numbers = as_array(forgetting, "forgetting", 0), as_array(weight, "weight", 0)
+    return _update(state, a, y, *numbers)
 
 
 @jax.jit
@@ -106,12 +107,10 @@ def _update(state: Stream, a: Array, y: Array, forgetting: Array, weight: Array)
     a, y, forgetting, weight = (value.astype(dtype) for value in (a, y, forgetting, weight))
     sample = jnp.where(weight == 0, 0, jnp.append(a, y)) * jnp.sqrt(weight)
     lull = jnp.where(jnp.any(sample[: len(a)] != 0), 1, state.lull * forgetting)
-
-    def absorb(sample: Entries, row: Entries) -> tuple[Entries, Entries]:
-        return _rotate(row, sample, _fade(forgetting, lull))[::-1]
-
+    fade = _fade(forgetting, lull)
     valid = state.valid & jnp.isfinite(sample).all() & (forgetting > 0) & (forgetting <= 1)
-    rows, terms = lax.scan(absorb, (sample, jnp.abs(sample)), (state.rows, state.terms))[1]
+    first, triangle = (sample, jnp.abs(sample)), (state.rows, state.terms)
+    rows, terms = lax.scan(lambda new, old: _rotate(old, new, fade)[::-1], first, triangle)[1]
     return dataclasses.replace(state, rows=rows, terms=terms, lull=lull, valid=valid)
 
 
@@ -134,8 +133,7 @@ def _rotate(old: Entries, new: Entries, fade: Array) -> tuple[Entries, Entries]:
     entry -= lax.stop_gradient(jnp.where(jnp.abs(entry) < noise, entry, 0))
     unit = lax.stop_gradient(jnp.maximum(pivot, jnp.abs(entry)))
     empty = unit == 0
-    pivot, entry = jnp.where(empty, 1, pivot), entry / jnp.where(empty, 1, unit)
-    pivot /= jnp.where(empty, 1, unit)
+    pivot, entry = select(empty, (1, entry), (pivot / (unit + empty), entry / (unit + empty)))
     scale = lax.rsqrt(pivot**2 + entry**2)
     cosine, sine = pivot * scale, entry * scale
     row, left = cosine * fade * row + sine * sample, cosine * sample - sine * fade * row
@@ -177,14 +175,11 @@ def _estimates(rows: Array, terms: Array) -> Array:
         r = jnp.where(kept & kept[:, None], triangle / norms, identity)
         own = Factors(norms, jnp.arange(size), kept, identity * kept, r)
         sure = jnp.all(kept | (jnp.diag(triangle) == 0))
-        factors = jax.tree.map(lambda a, b: jnp.where(sure, a, b), own, factorise(triangle))
+        factors = select(sure, own, factorise(triangle))
         return jax.vmap(lambda y: least_squares(triangle, y, factors=factors).coef, 1, 1)(targets)
 
-    return lax.cond(
-        clear.all(),
-        lambda: jsl.solve_triangular(triangles, targets),
-        lambda: lax.map(reveal, (triangles, targets, clear)),
-    )
+    direct = functools.partial(jsl.solve_triangular, triangles, targets)
+    return lax.cond(clear.all(), direct, lambda: lax.map(reveal, (triangles, targets, clear)))
 
 
 @result_class
@@ -285,9 +280,8 @@ def lms(
     if epochs < 1:
         raise ValueError(f"epochs must be at least 1, not {epochs}")
     rate = None if rate is None else as_array(rate, "rate", 0)
-    return regress(
-        _lms, A, y, rate, weights=weights, epochs=epochs, optimiser=optimiser, history=history
-    )
+    settings = {"epochs": epochs, "optimiser": optimiser, "history": history}
+    return regress(_lms, A, y, rate, weights=weights, **settings)
 
 
 def _lms(data: Data, rate: Array | None, epochs: int, optimiser: Any, history: bool) -> Sequential:
@@ -301,9 +295,8 @@ def _lms(data: Data, rate: Array | None, epochs: int, optimiser: Any, history: b
 
     def learn(carry: tuple[Array, Any], i: Array) -> tuple[tuple[Array, Any], Array | None]:
         coef, state = carry
-        change, state = optimiser.update(
-            (matmul(design[i], coef) - target[i]) * design[i], state, coef
-        )
+        gradient = (matmul(design[i], coef) - target[i]) * design[i]
+        change, state = optimiser.update(gradient, state, coef)
         return (coef + change, state), coef + change if history else None
 
     zero = jnp.zeros_like(design[0])

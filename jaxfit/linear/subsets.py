@@ -88,9 +88,8 @@ def _best_subset(data: Data, size: int) -> LeastSquares:
     triangle = jnp.column_stack(compressed)
     rows = lax.stop_gradient(triangle / lengths(triangle)).T
     columns = len(rows) - 1
-    counts = [
-        [min(math.comb(n, k), MOST_SUBSETS) for n in range(columns)] for k in range(size, 0, -1)
-    ]
+    counts = [[math.comb(n, k) for n in range(columns)] for k in range(size, 0, -1)]
+    table = np.minimum(np.array(counts, object), MOST_SUBSETS).astype(int)
 
     def subset(index: Array) -> Array:
         """The combinatorial number system: index = Σ C(memberₖ, k)."""
@@ -99,7 +98,7 @@ def _best_subset(data: Data, size: int) -> LeastSquares:
             found = jnp.sum(counts <= index) - 1
             return index - counts[found], found
 
-        return lax.scan(member, index, jnp.array(counts))[1]
+        return lax.scan(member, index, jnp.asarray(table))[1]
 
     def misfit(index: Array) -> Array:
         left = _eliminate(rows[jnp.append(subset(index), columns)])[0]

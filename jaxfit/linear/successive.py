@@ -14,6 +14,7 @@ from jax import Array
 from jax.scipy.linalg import solve_triangular
 
 from jaxfit.linalg import matmul, norm, rank_tolerance
+from jaxfit.linear.data import select
 from jaxfit.linear.simplex import Kinks, least_norm
 from jaxfit.solvers.protocol import solver_class, static
 from jaxfit.solvers.residuals import Residuals
@@ -104,9 +105,7 @@ class SuccessiveLinear:
         again, error = state.corrections > 0, 2 * norm(candidate[-1] - state.expected)
         fresh = state.x, state.columns, state.radius, jnp.zeros_like(error)
         correcting = state.trial, candidate, error, 4 * error / norm(state.move * state.scale)
-        x, columns, radius, damping = (
-            jnp.where(again, a, b) for a, b in zip(correcting, fresh, strict=True)
-        )
+        x, columns, radius, damping = select(again, correcting, fresh)
         whitener = _whitener(x, columns, state.scale, damping)
         proposal = self._propose(problem, x, columns, whitener, radius)
         move = proposal.trial - x
@@ -143,16 +142,13 @@ class SuccessiveLinear:
         gain = jnp.where(finite, gain, -1)
         correct = ~first & finite & (state.corrections < _MOST_CORRECTIONS) & (gain < 0.7)
         accepted = first | ~correct & (gain > 0.01)
-        radius = jnp.where(
-            measurable & (gain > 0.7), jnp.maximum(state.radius, 2 * state.length), state.radius
-        )
+        wider = jnp.maximum(state.radius, 2 * state.length)
+        radius = jnp.where(measurable & (gain > 0.7), wider, state.radius)
         radius = jnp.where(correct | (gain > 0.25), radius, state.length / 4)
         radius = jnp.where(first, norm(candidate[-1]), radius)
         moved = state.trial, value, candidate, jnp.maximum(norm(candidate[:-1], 1), state.scale / 2)
         stayed = state.x, state.value, state.columns, state.scale
-        x, value, columns, scale = (
-            jnp.where(accepted, a, b) for a, b in zip(moved, stayed, strict=True)
-        )
+        x, value, columns, scale = select(accepted, moved, stayed)
         return state._replace(
             x=x,
             value=value,
@@ -176,10 +172,8 @@ class SuccessiveLinear:
             room = jnp.stack([lower - x, x - upper]) / reach
             # A bound that the region cannot reach would only blur the scale of the problem.
             room = jnp.where(room < -len(x) * radius, -jnp.inf, room)
-            walls, limits = (
-                jnp.vstack([walls, whitener / reach[:, None]]),
-                jnp.hstack([limits, room]),
-            )
+            walls = jnp.vstack([walls, whitener / reach[:, None]])
+            limits = jnp.hstack([limits, room])
         price = (count / jnp.finfo(x.dtype).eps) ** 0.5
         kinks = Kinks.walls(jnp.vstack([walls, -walls]), limits.ravel(), price)
         vertex = least_norm(matmul(columns[:-1].T, whitener), -columns[-1], self.p, kinks)

@@ -8,6 +8,8 @@ from scipy.optimize import linprog
 
 from jaxfit import Status, linear
 
+THOROUGH = pytest.mark.thorough
+
 
 def awkward(count, size, seeds=30):
     """Plain, tied, repeated, dependent and exactly fitted problems in turn."""
@@ -31,7 +33,9 @@ def least_residual(A, y, p):
     ).fun
 
 
-@pytest.mark.parametrize(("p", "shape"), [(1, (150, 8)), (np.inf, (150, 8)), (1, (6, 9))])
+@pytest.mark.parametrize(
+    ("p", "shape"), [(1, (150, 8)), (np.inf, (150, 8)), pytest.param(1, (6, 9), marks=THOROUGH)]
+)
 def test_both_ends_match_linprog_in_any_units(p, shape):
     units = 10.0 ** np.linspace(-40, 40, shape[1])
     for A, y in awkward(*shape):
@@ -41,6 +45,7 @@ def test_both_ends_match_linprog_in_any_units(p, shape):
         assert_allclose([*found, fit.value], least, rtol=1e-10, atol=1e-11)
 
 
+@THOROUGH
 def test_an_outlier_and_an_offset_cost_no_digits():
     x, y = np.arange(1.0, 11), np.array([0.2, 0.5, 0.3, 1e15, 1.0, 1.5, 1.8, 2.0, 2.3, 2.2])
     fit = linear.lp(x[:, None] + 1.7e9, y, 1, intercept=True)
@@ -50,7 +55,7 @@ def test_an_outlier_and_an_offset_cost_no_digits():
     assert_allclose([fit.coef[0], fit.intercept], [19 / 70, 0.95])
 
 
-@pytest.mark.parametrize("p", [1.001, 1.5, 3, 1e4])
+@pytest.mark.parametrize("p", [1.5, 3, *(pytest.param(p, marks=THOROUGH) for p in (1.001, 1e4))])
 def test_other_norms_meet_a_dual_bound(p):
     for A, y in awkward(40, 4, 12):
         fit = linear.lp(A, y, p)
@@ -91,7 +96,7 @@ def test_least_norms():
         scaled = linear.min_norm(A * rows[:, None], y * rows, p).coef
         assert_allclose(*np.linalg.norm([plain, scaled], p, axis=1))
     A[0], y[0] = A[1], y[1] + 1e-6
-    assert linear.min_norm(A, y, 1).status == linear.min_norm(A, y, 2).status == Status.BAD_DATA
+    assert linear.min_norm(A, y, 1).status == linear.min_norm(A, y, 2).status == Status.INFEASIBLE
 
 
 @pytest.mark.parametrize(

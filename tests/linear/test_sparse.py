@@ -3,6 +3,7 @@
 import mpmath
 import numpy as np
 import pytest
+from linear_cases import thorough
 from numpy.testing import assert_allclose
 from sklearn.linear_model import ElasticNet, lars_path
 
@@ -36,7 +37,7 @@ def assert_stationary(A, y, coef, slopes, tolerance=1e-9):
     assert np.all(excess <= tolerance)
 
 
-@pytest.mark.parametrize("shape", [(1200, 30), (40, 100)])
+@pytest.mark.parametrize("shape", [thorough((1200, 30)), (40, 100)])
 def test_the_path_is_that_of_lars(shape):
     A, y = problem(*shape)
     knots, _, coefs = lars_path(A, y, method="lasso")
@@ -54,7 +55,7 @@ def test_noiseless_systems_have_the_exact_support():
         assert_allclose(coef, exact_on_support(A, y, 1e-4, coef), rtol=1e-7)
 
 
-@pytest.mark.parametrize("standardise", [False, True])
+@pytest.mark.parametrize("standardise", [False, thorough(True)])
 @pytest.mark.parametrize("lam", [0.1, 1e-2, 1e-4])
 def test_monomials_have_the_exact_support(lam, standardise):
     x = np.linspace(0, 4, 100)
@@ -72,7 +73,18 @@ def test_monomials_have_the_exact_support(lam, standardise):
         assert error <= 100 * blur + 1e-12 * np.linalg.norm(exact * weights)
 
 
-@pytest.mark.parametrize("shape", [(6, 30), (25, 12)])
+def test_monomials_with_a_light_penalty_are_certified():
+    for seed in range(12):
+        rng = np.random.default_rng(seed)
+        x = rng.uniform(0, 4, 50)
+        A, y = np.vander(x, 20, True), x**2 + 0.2 * rng.normal(size=50)
+        # Rows of zeros give the shape of the test above, and halve the penalty that is needed.
+        A, y = np.pad(A, ((0, 50), (0, 0))), np.pad(y, (0, 50))
+        coef = linear.lasso(A, y, 5e-7).coef
+        assert_allclose(coef, exact_on_support(A, y, 5e-7, coef), rtol=1e-2)
+
+
+@pytest.mark.parametrize("shape", [(6, 30), thorough((25, 12))])
 def test_ties_and_dependent_columns(shape):
     lams = np.array([10, 1, 1 / 3, 1 / 6, 0.1, 1e-3, 1e-9, 0])
     for seed in range(100):
@@ -112,19 +124,22 @@ def test_square_root_lasso():
     assert_allclose(linear.sqrt_lasso(A, y, 0.1).coef, [3, -2, 1.5, 1] + [0] * 6)
 
 
-@pytest.mark.parametrize(("q", "shape"), [(0.5, (8, 12)), (1.1, (8, 12)), (4, (30, 8))])
+@pytest.mark.parametrize(("q", "shape"), [(0.5, (8, 12)), (1.1, (8, 12)), thorough(4, (30, 8))])
 def test_powers_are_stationary(q, shape):
     for seed, lam in enumerate([1e-3, 0.1, 0.3, 1.0]):
         A, y = problem(*shape, seed)
         coef = np.array(linear.bridge(A, y, lam, q).coef)
         slopes = np.where(coef == 0, np.inf, lam * q * np.abs(coef + (coef == 0)) ** (q - 1))
-        visible = np.abs(coef) > 1e-12
-        assert_stationary(A[:, visible], y, coef[visible], slopes[visible], 1e-6)
-        assert np.isfinite(coef).all() and visible.any()
+        assert_stationary(A, y, coef, slopes, 1e-6)
+        assert coef.any()
     assert np.any(coef == 0) == (q < 1)
+    if 1 < q < 2:  # so heavy a penalty leaves the residual at y
+        pull = y @ A / len(y)
+        tiny = np.sign(pull) * np.abs(pull / (1e6 * q)) ** (1 / (q - 1))
+        assert_allclose(linear.bridge(A, y, 1e6, q).coef, tiny)
 
 
-@pytest.mark.parametrize(("p", "coef"), [(1, [0, 2.5]), (2, [1, 2])])
+@pytest.mark.parametrize(("p", "coef"), [thorough(1, [0, 2.5]), (2, [1, 2])])
 def test_min_norm_with_an_intercept(p, coef):
     x = np.array([0.1, 0.2, 0.3])  # the middle row is the mean, up to rounding
     fit = linear.min_norm(np.c_[x, 2 * x], 7 + 5 * x, p, intercept=True)

@@ -92,6 +92,7 @@ def test_a_huge_outlier_does_not_move_the_l1_fit():
     np.testing.assert_allclose(state.x, [3, 1.3, 0.5], rtol=1e-9)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("p", "function", "answer"),
     [
