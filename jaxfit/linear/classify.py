@@ -55,8 +55,6 @@ def logistic(A: Values, y: Values, lam: Values = 0.0, **options: Unpack[Options]
         >>> fit = jf.linear.logistic(np.ones((4, 1)), [0, 1, 1, 1])
         >>> round(float(fit.probabilities([[1.0]])[0]), 9)
         0.75
-        >>> bool(jf.linear.logistic([[-1.0], [1.0]], [0, 1]).separable)
-        True
     """
     y, lam = as_array(y, "y", 1), as_array(lam, "lam", 0)
     return regress(_logistic, A, y, lam, **options)

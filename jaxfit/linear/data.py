@@ -239,8 +239,7 @@ def prepare(A: Array, y: Array, weights: Array | None, intercept: bool, standard
         rest = matmul(share, a - rough)
         return a - rough - rest, rough + rest
 
-    size = A.shape[1]
-    zeros, ones = jnp.zeros(size, A.dtype), jnp.ones(size, A.dtype)
+    zeros, ones = jnp.zeros_like(A[0]), jnp.ones_like(A[0])
     data = Data(A, y, weights, zeros, ones, zeros[0], valid, intercept)
     if intercept:
         columns, centre = centred(A)

@@ -4,8 +4,8 @@ On a CPU, jaxlib spreads a batched LAPACK call over its thread pool and waits fo
 same pool, so as many independent calls as there are cores deadlock. These take a batch in turn.
 """
 
-import functools
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -18,7 +18,7 @@ from jaxfit.linalg import matmul
 
 def in_turn(function: Callable[..., Any], *arrays: Array, **options: Any) -> Any:
     """function(*arrays, **options), which has no reverse derivative."""
-    call = functools.partial(function, **options)
+    call = partial(function, **options)
     return lax.platform_dependent(*arrays, cpu=custom_batching.sequential_vmap(call), default=call)
 
 
@@ -29,8 +29,7 @@ def solve_upper(r: Array, b: Array) -> Array:
     def solve(_: Any, b: Array, trans: int = 0) -> Array:
         return in_turn(jsl.solve_triangular, lax.stop_gradient(r), b, trans=trans)
 
-    transposed = functools.partial(solve, trans=1)
-    return lax.custom_linear_solve(lambda x: matmul(r, x), b, solve, transposed)
+    return lax.custom_linear_solve(partial(matmul, r), b, solve, partial(solve, trans=1))
 
 
 def solve_lower(r: Array, b: Array) -> Array:

@@ -72,8 +72,7 @@ def _nearest(
     def one(query: Array) -> tuple[Array, Array]:
         offsets = lax.stop_gradient((A - query) / data.scale)
         # Scaling by a power of two avoids overflow, and leaves equal distances equal.
-        largest = jnp.abs(offsets).max(1)
-        unit = jnp.where(largest > 0, largest / jnp.frexp(largest)[0], 1)
+        unit = jnp.ldexp(jnp.ones((), dtype), jnp.frexp(jnp.abs(offsets).max(1))[1] - 1)
         distances = unit * jnp.linalg.norm(offsets / unit[:, None], axis=1)
         indices = lax.top_k(jnp.where(data.weights > 0, -distances, -jnp.inf), k)[1]
         return matmul(data.weights[indices] / data.weights[indices].sum(), y[indices]), indices

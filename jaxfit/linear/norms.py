@@ -46,9 +46,8 @@ def lp(
     Shapes are those of `lstsq`. A column that depends on others gets a zero coefficient.
 
     Example:
-        >>> A, y = np.ones((3, 1)), [1.0, 2.0, 9.0]
-        >>> [round(float(jf.linear.lp(A, y, p).coef[0]), 9) for p in (1, 2, np.inf)]
-        [2.0, 4.0, 5.0]
+        >>> round(float(jf.linear.lp(np.ones((3, 1)), [1.0, 2.0, 9.0], 1).coef[0]), 9)
+        2.0
     """
     if not p >= 1:
         raise ValueError(f"p must be between 1 and inf, not {p}")

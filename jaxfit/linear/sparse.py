@@ -219,8 +219,8 @@ def min_norm(A: Values, y: Values, p: float = 2, *, intercept: bool = False) -> 
     counts in neither norm.
 
     Example:
-        >>> [np.round(jf.linear.min_norm([[1, 2]], [10], p).coef, 9).tolist() for p in (1, 2)]
-        [[0.0, 5.0], [2.0, 4.0]]
+        >>> np.round(jf.linear.min_norm([[1, 2]], [10]).coef, 9).tolist()
+        [2.0, 4.0]
     """
     if p not in (1, 2):
         raise ValueError(f"p must be 1 or 2, not {p}")

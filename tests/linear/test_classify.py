@@ -19,7 +19,7 @@ LABELS = np.argmax(A + RNG.gumbel(size=A.shape), 1)
 def test_maximum_likelihood_in_any_units():
     units = np.array([1e-20, 1, 1e20])
     peer = sm.Logit(LABELS == 0, sm.add_constant(A)).fit(disp=0, tol=1e-13)
-    fit = linear.logistic(A * units, LABELS == 0, weights=ONES, intercept=True)
+    fit = linear.logistic(A * units, 1 * (LABELS == 0), weights=ONES, intercept=True)
     assert_allclose(np.r_[fit.intercept, fit.coef * units], peer.params)
     assert_allclose(fit.log_likelihood, peer.llf)
     peer = sm.MNLogit(LABELS, sm.add_constant(A)).fit(disp=0, tol=1e-13)
@@ -29,7 +29,7 @@ def test_maximum_likelihood_in_any_units():
 
 
 @pytest.mark.parametrize(
-    ("method", "labels"), [(linear.logistic, A[:, 0] > 0), (linear.softmax, LABELS)]
+    ("method", "labels"), [(linear.logistic, 1 * (A[:, 0] > 0)), (linear.softmax, LABELS)]
 )
 def test_penalties_and_weights(method, labels):
     peer = LogisticRegression(solver="newton-cg", tol=1e-12).fit(A, labels, 2 * WEIGHTS)
@@ -47,7 +47,7 @@ def test_separation_agrees_with_a_linear_program():
         leads = np.c_[X, np.ones(14)] * (2 * y - 1)[:, None]
         verdicts.append(linprog(-leads.sum(0), -leads, np.zeros(14), bounds=(-1, 1)).fun < -1e-9)
         rows = np.arange(90) % 14
-        fit = linear.logistic(X[rows], y[rows], weights=ONES, intercept=True)
+        fit = linear.logistic(X[rows], 1 * y[rows], weights=ONES, intercept=True)
         assert fit.separable == verdicts[-1] == np.isnan(fit.coef).all() != fit.success
     assert 10 < sum(verdicts) < 50
 
@@ -62,7 +62,7 @@ def test_one_class_apart_or_absent_or_invalid():
 
 
 def test_classes_that_barely_overlap_on_duplicate_columns():
-    x, y = np.resize([-1, 1e-6, -1e-6, 1], 90), np.resize([False, False, True, True], 90)
+    x, y = np.resize([-1, 1e-6, -1e-6, 1], 90), np.resize([0, 0, 1, 1], 90)
     fit = linear.logistic(np.c_[x, x, x], y, weights=ONES * (np.arange(90) < 4), intercept=True)
     assert_allclose(fit.coef.sum(), np.log(2e6), rtol=1e-5)
 

@@ -32,7 +32,7 @@ def each(*sampled):
     return pytest.mark.parametrize("name", [n if n in sampled else thorough(n) for n in METHODS])
 
 
-@each("lstsq", "l1")
+@each("lstsq")
 def test_float32_batches_in_which_bad_rows_fail_alone(name):
     method, y = METHODS[name], Y[:, 0]
     designs, weights = np.stack([A] * 4), np.stack([WEIGHTS * (np.arange(16) > 0)] * 4)
@@ -44,7 +44,7 @@ def test_float32_batches_in_which_bad_rows_fail_alone(name):
     assert_allclose(fits.coef[0], method(A[1:], y[1:], 0.3, weights=WEIGHTS[1:]).coef, atol=1e-4)
 
 
-@each("ridge", "lasso")
+@each("ridge")
 def test_gradients_match_differences_and_new_numbers_compile_nothing(name, compilations):
     def size(t):
         fit = METHODS[name](A[1:] + t * A[:-1], Y[1:, 0] + t, 0.3 + t, weights=WEIGHTS[1:] + t)
@@ -58,7 +58,7 @@ def test_gradients_match_differences_and_new_numbers_compile_nothing(name, compi
     assert_allclose(slope, np.sum(ahead - behind) / 2e-5, rtol=1e-5)
 
 
-@each("ridge", "lasso")
+@each("ridge_path")
 def test_several_outputs(name):
     if name == "logistic":
         with pytest.raises(ValueError, match="y must"):
@@ -72,7 +72,7 @@ def test_several_outputs(name):
 
 def batched_lapack_calls(function, *arguments):
     """The routines that are given a stack of matrices on a CPU."""
-    text = jax.jit(function).trace(*arguments).lower(lowering_platforms=["cpu"]).as_text()
+    text = jax.jit(function).trace(*arguments).lower(lowering_platforms=("cpu",)).as_text()
     return re.findall(r"@lapack_d(\w+?)_ffi.*: \(tensor<(?:\d+x){3,}f64>", text)
 
 

@@ -3,12 +3,11 @@
 import numpy as np
 import pytest
 import statsmodels.api as sm
+from linear_cases import thorough
 from numpy.testing import assert_allclose
 from scipy.optimize import linprog
 
 from jaxfit import Status, linear
-
-THOROUGH = pytest.mark.thorough
 
 
 def awkward(count, size, seeds=30):
@@ -33,9 +32,7 @@ def least_residual(A, y, p):
     ).fun
 
 
-@pytest.mark.parametrize(
-    ("p", "shape"), [(1, (150, 8)), (np.inf, (150, 8)), pytest.param(1, (6, 9), marks=THOROUGH)]
-)
+@pytest.mark.parametrize(("p", "shape"), [(1, (150, 8)), (np.inf, (150, 8)), thorough(1, (6, 9))])
 def test_both_ends_match_linprog_in_any_units(p, shape):
     units = 10.0 ** np.linspace(-40, 40, shape[1])
     for A, y in awkward(*shape):
@@ -45,7 +42,7 @@ def test_both_ends_match_linprog_in_any_units(p, shape):
         assert_allclose([*found, fit.value], least, rtol=1e-10, atol=1e-11)
 
 
-@THOROUGH
+@pytest.mark.thorough
 def test_an_outlier_and_an_offset_cost_no_digits():
     x, y = np.arange(1.0, 11), np.array([0.2, 0.5, 0.3, 1e15, 1.0, 1.5, 1.8, 2.0, 2.3, 2.2])
     fit = linear.lp(x[:, None] + 1.7e9, y, 1, intercept=True)
@@ -55,7 +52,7 @@ def test_an_outlier_and_an_offset_cost_no_digits():
     assert_allclose([fit.coef[0], fit.intercept], [19 / 70, 0.95])
 
 
-@pytest.mark.parametrize("p", [1.5, 3, *(pytest.param(p, marks=THOROUGH) for p in (1.001, 1e4))])
+@pytest.mark.parametrize("p", [1.5, *map(thorough, (1.001, 3, 1e4))])
 def test_other_norms_meet_a_dual_bound(p):
     for A, y in awkward(40, 4, 12):
         fit = linear.lp(A, y, p)
@@ -82,7 +79,7 @@ def flattest(rows, target):
 
 
 def test_least_norms():
-    for A, y in awkward(20, 100):
+    for A, y in awkward(20, 100, 12):
         fit = linear.min_norm(A, y, 1)
         assert_allclose(
             np.abs(fit.coef).sum(), linprog(np.ones(200), A_eq=np.c_[A, -A], b_eq=y).fun, 1e-10

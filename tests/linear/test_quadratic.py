@@ -25,6 +25,7 @@ def test_ridge_and_its_leave_one_out_errors(shape):
         assert_allclose(path.loo[k], np.average(left**2, weights=weights), rtol=1e-6)
 
 
+@pytest.mark.thorough
 def test_tradeoff():
     (A, y, _), F, g = problem(), np.diff(np.eye(5), axis=0), np.arange(4.0)
     curve = linear.tradeoff(A, y, [0.0, 2.0, 1e20], F, g)
@@ -36,7 +37,7 @@ def test_tradeoff():
     assert_allclose(mass.penalty, 1 / 332.5)
 
 
-@pytest.mark.parametrize("top", [4, 100])
+@pytest.mark.parametrize("top", [thorough(4), 100])
 def test_ridge_on_raw_monomials(top):
     x = np.linspace(0, top, 100)
     A, y = np.vander(x, 20, True), np.sin(3 * x / top) + 0.1 * problem(100)[2]
@@ -55,7 +56,8 @@ def test_ridge_on_raw_monomials(top):
     assert_allclose(linear.ridge_path(A, y, [0.0] * 4).coef[0], shortest)
 
 
-@pytest.mark.parametrize("shape", [thorough((60, 30)), (12, 20)])
+@pytest.mark.parametrize("shape", [(60, 30), (12, 20)])
+@pytest.mark.thorough
 def test_the_path_keeps_columns_in_tiny_units(shape):
     A, y, _ = problem(*shape)
     A *= 10.0 ** np.random.default_rng(0).uniform(-15, 15, shape[1])
@@ -64,7 +66,7 @@ def test_the_path_keeps_columns_in_tiny_units(shape):
     assert np.linalg.norm(found - exact) < 1e-10 * np.linalg.norm(exact)
 
 
-@pytest.mark.parametrize("shape", [(100, 20), (8, 12), (8, 120)])
+@pytest.mark.parametrize("shape", [(100, 20), (8, 12), thorough((8, 120))])
 def test_a_light_ridge_on_dependent_columns_is_the_shortest_solution(shape):
     for seed in range(10):
         rng = np.random.default_rng(seed)

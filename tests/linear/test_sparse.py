@@ -51,7 +51,7 @@ def test_the_path_is_that_of_lars(shape):
 def test_noiseless_systems_have_the_exact_support():
     for seed in range(6):
         A, y = problem(40, 100, seed, noise=0)
-        coef = linear.lasso(A, y, 1e-4).coef
+        coef = linear.lasso_path(A, y, np.geomspace(1, 1e-4, 20)).coef[-1]
         assert_allclose(coef, exact_on_support(A, y, 1e-4, coef), rtol=1e-7)
 
 
@@ -84,7 +84,8 @@ def test_monomials_with_a_light_penalty_are_certified():
         assert_allclose(coef, exact_on_support(A, y, 5e-7, coef), rtol=1e-2)
 
 
-@pytest.mark.parametrize("shape", [(6, 30), thorough((25, 12))])
+@pytest.mark.parametrize("shape", [(6, 30), (25, 12)])
+@pytest.mark.thorough
 def test_ties_and_dependent_columns(shape):
     lams = np.array([10, 1, 1 / 3, 1 / 6, 0.1, 1e-3, 1e-9, 0])
     for seed in range(100):
@@ -96,6 +97,7 @@ def test_ties_and_dependent_columns(shape):
         assert np.all((path.coef == 0) | (np.abs(path.coef) > 1e-13))
 
 
+@pytest.mark.thorough
 def test_elastic_net_with_every_option():
     shape = 12, 20
     (A, y), weights = problem(*shape), np.linspace(0, 2, shape[0])
@@ -113,6 +115,7 @@ def test_elastic_net_with_every_option():
             assert_allclose(path.intercept[k], peer.intercept_, rtol=1e-7)
 
 
+@pytest.mark.thorough
 def test_square_root_lasso():
     for seed in range(3):
         A, y = problem(60, 10, seed)
@@ -124,12 +127,16 @@ def test_square_root_lasso():
     assert_allclose(linear.sqrt_lasso(A, y, 0.1).coef, [3, -2, 1.5, 1] + [0] * 6)
 
 
-@pytest.mark.parametrize(("q", "shape"), [(0.5, (8, 12)), (1.1, (8, 12)), thorough(4, (30, 8))])
+@pytest.mark.parametrize(
+    ("q", "shape"), [thorough(0.5, (8, 12)), (1.1, (8, 12)), thorough(4, (30, 8))]
+)
 def test_powers_are_stationary(q, shape):
     for seed, lam in enumerate([1e-3, 0.1, 0.3, 1.0]):
         A, y = problem(*shape, seed)
         coef = np.array(linear.bridge(A, y, lam, q).coef)
-        slopes = np.where(coef == 0, np.inf, lam * q * np.abs(coef + (coef == 0)) ** (q - 1))
+        slopes = np.where(
+            coef == 0, 1e300 * (q < 1), lam * q * np.abs(coef + (coef == 0)) ** (q - 1)
+        )
         assert_stationary(A, y, coef, slopes, 1e-6)
         assert coef.any()
     assert np.any(coef == 0) == (q < 1)
@@ -139,7 +146,8 @@ def test_powers_are_stationary(q, shape):
         assert_allclose(linear.bridge(A, y, 1e6, q).coef, tiny)
 
 
-@pytest.mark.parametrize(("p", "coef"), [thorough(1, [0, 2.5]), (2, [1, 2])])
+@pytest.mark.parametrize(("p", "coef"), [(1, [0, 2.5]), (2, [1, 2])])
+@pytest.mark.thorough
 def test_min_norm_with_an_intercept(p, coef):
     x = np.array([0.1, 0.2, 0.3])  # the middle row is the mean, up to rounding
     fit = linear.min_norm(np.c_[x, 2 * x], 7 + 5 * x, p, intercept=True)

@@ -19,7 +19,7 @@ def batch(count, forgetting, A=A):
     return np.linalg.lstsq(A[:count] * root, Y[:count] * root)[0]
 
 
-@pytest.mark.parametrize("forgetting", [1, 0.9])
+@pytest.mark.parametrize("forgetting", [1.0, 0.9])
 @pytest.mark.parametrize("design", [A, A[:, [0, 1, 1, 2]]])
 def test_every_step_equals_the_batch(forgetting, design):
     fit = linear.recursive(design, Y, forgetting, weights=WEIGHTS, history=True)
@@ -68,6 +68,7 @@ def test_zero_rows_with_dependent_columns(design):
     assert_allclose([state.coef, linear.recursive(rows, y, 0.5).coef], [before] * 2)
 
 
+@pytest.mark.thorough
 def test_units_conditioning_and_a_prior():
     design, units = np.vander(np.linspace(1, 1.01, 70), 4), 10.0 ** np.linspace(-150, 150, 4)
     found = linear.recursive(design * units, Y[:, 0]).coef * units
@@ -77,6 +78,7 @@ def test_units_conditioning_and_a_prior():
 
 
 @pytest.mark.parametrize("lam", [0.0, 3.0])
+@pytest.mark.thorough
 def test_an_intercept_is_not_penalised(lam):
     y, faded = Y[:, 0] + 5, WEIGHTS * 0.99 ** np.arange(70)[::-1]
     fit = linear.recursive(A, y, 0.99, weights=WEIGHTS, intercept=True, lam=lam, history=True)
@@ -85,6 +87,7 @@ def test_an_intercept_is_not_penalised(lam):
     assert_allclose(fit.history[-1], peer.coef_)
 
 
+@pytest.mark.thorough
 def test_states_in_a_batch_fail_alone():
     update = jax.vmap(linear.recursive_update, (None, None, 0))
     states = update(linear.recursive_init(1), np.array([2.0]), np.array([4.0, np.nan]))

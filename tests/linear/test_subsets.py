@@ -22,6 +22,7 @@ def test_nested_fits():
         assert_allclose([fits.rss[k], fits.aic[k]], [peer.ssr, peer.aic + 2])
 
 
+@pytest.mark.thorough
 def test_best_subset():
     for seed in range(4):
         A, y, _ = problem(12, 11, seed)

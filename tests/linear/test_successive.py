@@ -110,6 +110,7 @@ def test_an_optimum_that_is_not_a_vertex(p, function, answer):
     np.testing.assert_allclose(states.x, np.tile(answer, (20, 1)), atol=1e-6)
 
 
+@pytest.mark.thorough
 def test_failures_are_reported():
     assert fit(1, noisy(0) * np.nan).status == Status.NOT_FINITE
 
