@@ -53,7 +53,8 @@ def curve_fit(
 
     Example:
         >>> x = np.linspace(0, 4, 20)
-        >>> popt, pcov = jf.curve_fit(lambda x, a, k: a * np.exp(-k * x), x, 3 * np.exp(-0.5 * x))
+        >>> decay = lambda x, a, k: a * np.exp(-k * x)
+        >>> popt, pcov = jf.curve_fit(decay, x, decay(x, 3, 0.5), p0=[1, 1])
         >>> popt.round(6).tolist(), pcov.shape
         ([3.0, 0.5], (2, 2))
     """

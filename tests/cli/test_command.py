@@ -61,12 +61,11 @@ def command(tmp_path, monkeypatch, capsys):
 
 
 def test_the_report_says_which_names_are_columns(command):
-    renamed = DATA.rename(columns={"t": "T", "error": "cc", "well": "Well"})
-    out, _ = command('--model "a*exp(-k*t) + ccc" --y SIGNAL --start a=2,k=1,ccc=1', renamed)
-    assert "Variables: t = column 'T'\nParameters: a, k, ccc\n" in out
-    assert "Columns not used: 'Well', 'cc'" in out and f"{expected()[0, 1]:.6g}" in out
-    _, err = command('--model "a*exp(-k*t) + ccc" --y signal', renamed)
-    assert "ccc is a parameter. Did you mean the column 'cc'?" in err
+    renamed = DATA.rename(columns={"t": "T", "error": "offsets", "signal": "Signal"})
+    out, err = command('--model "a*exp(-k*t) + offset" --y signal', renamed)
+    assert "Variables: t = column 'T'\nParameters: a, k, offset\n" in out
+    assert "Columns not used: 'well', 'offsets'" in out and f"{expected()[0, 1]:.6g}" in out
+    assert "offset is a parameter. Did you mean the column 'offsets'?" in err
 
 
 def test_sigma_intervals_and_an_awkward_column(command):
