@@ -37,14 +37,18 @@ def fused(function: Callable[..., Any], *args: Any) -> Any:
     """`function(*args)` as one kernel: launching each step of a filter costs more than the step."""
     if not on_cpu():
         return function(*args)
+    # One array in and one out: XLA aborts if an operand of such a kernel is a constant.
+    packed, unpack = ravel_pytree(args)
     unravels = []
 
-    def flat(*args: Any) -> Array:
-        answer, unravel = ravel_pytree(function(*args))
+    def flat(packed: Array) -> Array:
+        answer, unravel = ravel_pytree(function(*unpack(packed)))
         unravels.append(unravel)
         return answer
 
-    answer = _one_kernel(flat)(*args)
+    kernel = jax.custom_jvp(_one_kernel(flat))
+    kernel.defjvp(functools.partial(jax.jvp, flat))
+    answer = kernel(packed)
     return unravels[0](answer)
 
 
@@ -63,7 +67,7 @@ def starts(p: int, q: int) -> np.ndarray:
     return np.arctanh(rows)
 
 
-def _products(p: int, x: Array, series: Series) -> tuple[Array, Array]:
+def _products(p: int, x: Array, series: Series) -> tuple[Array, ...]:
     """Sums over time: of products among the slopes of e and e itself, and likewise of log F."""
     (size, lanes), (length, columns) = x.shape, series.columns.shape[:2]
 
@@ -107,11 +111,11 @@ class _Likelihood(Residuals):
     last: DescentState | None = None
 
     def linearise(self, x: Array, careful: bool) -> Gram:
-        square = self._square(x - _ORIGIN, self.series, self.count)
+        square = self._square(x - _ORIGIN)
         return Gram.scale(square if self.last is None else self._secant(square, self.last))
 
-    def _square(self, x: Array, series: Series, count: Array) -> Array:
-        products, logs = _products(self.p, x, series)
+    def _square(self, x: Array) -> Array:
+        products, logs = _products(self.p, x, self.series)
         if products.shape[1] == 2:  # take out the best constant, and its column from the slopes
             weight = products[-1, 1, -1, 1]
             mean = products[-1, 0, -1, 1] / weight
@@ -121,10 +125,10 @@ class _Likelihood(Residuals):
             square -= overlap[:, None] * overlap / weight
         else:
             square = products[:, 0, :, 0]
-        rates = jnp.concatenate([logs[:-1], jnp.zeros_like(logs[:1])]) / (2 * count)
+        rates = jnp.concatenate([logs[:-1], jnp.zeros_like(logs[:1])]) / (2 * self.count)
         square += rates[:, None] * square[-1]
         square += rates * square[:, -1:]
-        return square * jnp.exp(logs[-1] / count)
+        return square * jnp.exp(logs[-1] / self.count)
 
     def _secant(self, square: Array, last: DescentState) -> Array:
         """Once progress is slow, replace JᵀJ by a BFGS update (Fletcher and Xu's hybrid).
@@ -151,7 +155,7 @@ class _Hybrid(LevenbergMarquardt):
         return super().step(dataclasses.replace(problem, last=state), state)
 
 
-def search(series: Series, points: Array, free: Array, count: Array, p: int) -> tuple[Array, Array]:
+def search(series: Series, points: Array, free: Array, count: Any, p: int) -> tuple[Array, Array]:
     """The best angles and their status, for each of the first `count` rows of the arguments."""
     dtype, (capacity, size) = series.columns.dtype, free.shape
     tries = starts(p, size - p)

@@ -127,7 +127,7 @@ def test_estimates_errors_residuals_and_forecasts_agree_with_statsmodels():
     np.testing.assert_allclose(fit.residuals, peer.resid, atol=1e-7)
     np.testing.assert_allclose(fit.forecast(8), ahead.predicted_mean)
     np.testing.assert_allclose(fit.forecast_stderr(8), ahead.se_mean)
-    np.testing.assert_allclose(fit.forecast_interval(8, 0.8), ahead.conf_int(0.2).T)
+    np.testing.assert_allclose(fit.forecast_interval(8, 0.8), ahead.conf_int(alpha=0.2).T)
     with pytest.raises(ValueError, match="level must lie between 0 and 1"):
         fit.forecast_interval(8, 95)
     with pytest.raises(ValueError, match="h must be an integer of at least 1"):
@@ -161,8 +161,9 @@ def dense(y, fit, d, h):
     past, future = seen[d:], times[-h:]
     known, cross = covariance[np.ix_(past, past)], covariance[np.ix_(past, future)]
     weights = np.linalg.solve(known, cross).T
+    factor = stats.Covariance.from_cholesky(np.linalg.cholesky(known))
     return (
-        stats.multivariate_normal(mean[past], known).logpdf(y[past]),
+        stats.multivariate_normal(mean[past], factor).logpdf(y[past]),
         mean[future] + weights @ (y - mean[:-h])[past],
         np.sqrt(np.diag(covariance[np.ix_(future, future)] - weights @ cross)),
     )
@@ -213,8 +214,8 @@ def test_derivatives_follow_the_maximum():
 
     y, direction = draw(3, 60, [0.5], [0.4], 1).cumsum(), np.random.default_rng(0).normal(size=60)
     y[9] = np.nan
-    change = (summary(y + 1e-2 * direction) - summary(y - 1e-2 * direction)) / 2e-2
-    assert jax.grad(summary)(y) @ direction == pytest.approx(change, rel=1e-2)
+    change = float(summary(y + 1e-3 * direction) - summary(y - 1e-3 * direction)) / 2e-3
+    assert jax.grad(summary)(y) @ direction == pytest.approx(change, rel=2e-3)
 
 
 @pytest.mark.parametrize(
