@@ -34,9 +34,11 @@ def bootstrap(
         result._parameters.free,
         result._parameters.bounds,
     )
-    fitted = np.broadcast_to(result.predict(result.data.x), result.data.y.shape)
-    fitted = np.where(sample.used, fitted.reshape(sample.y.shape), 0)
-    ends, failures, undetermined = limits(result), np.zeros(len(fitted)), table(result.undetermined)
+    ends, failures, undetermined = (
+        limits(result),
+        np.zeros(len(sample.y)),
+        table(result.undetermined),
+    )
     # With no point to spare, the data show nothing of their noise.
     known = scheme == "parametric" and (result._sigma_given or result.loss == "poisson")
     rows = np.flatnonzero(np.ravel(result.success) & (known | (np.ravel(result.dof) > 0)))
@@ -44,7 +46,7 @@ def bootstrap(
     for group in pieces(rows, count * len(free) * (len(free) + 4)):
         summaries = []
         for owners in pieces(group.repeat(count), sample.y.shape[1]):
-            y, picks = _draw(sample, owners, take(fitted, owners), scheme, known, rng)
+            y, picks = _draw(sample, owners, scheme, known, rng)
             start, ranges = (
                 take(estimates, owners),
                 None if bounds is None else take(bounds, owners),
@@ -64,14 +66,15 @@ def bootstrap(
 
 
 def _draw(
-    sample: Sample, owners: np.ndarray, fitted: np.ndarray, scheme: str, known: bool, rng: Any
+    sample: Sample, owners: np.ndarray, scheme: str, known: bool, rng: Any
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """New measurements for each of `owners`, and for pairs the point that each belongs to."""
-    y, sd, used = (take(a, owners) for a in (sample.y, sample.sd, sample.used))
+    arrays = sample.y, sample.fitted, sample.sd, sample.used
+    y, fitted, sd, used = (take(a, owners) for a in arrays)
     shape, counts = (len(owners), y.shape[1]), sample.result.loss == "poisson"
     if known:
         return (rng.poisson(fitted, shape) if counts else rng.normal(fitted, sd, shape)), None
-    residuals, points = np.where(used, y - fitted, 0) / sd, used.sum(1, keepdims=True)
+    residuals, points = (y - fitted) / sd, used.sum(1, keepdims=True)
     # Residuals are smaller than the noise, and only estimate it. Scaling each data set by
     # √(n/χ²) mends both: for a linear model the estimates then follow Student's t.
     dof = np.ravel(sample.result.dof)[owners, None]

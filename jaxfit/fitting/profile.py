@@ -22,7 +22,7 @@ def profile(sample: Sample, critical: np.ndarray) -> tuple[np.ndarray, np.ndarra
     """The ends and which were not found, both (fits, 2, parameters), and any better estimates."""
     result = sample.result
     ranges, estimates, stderr = limits(result), table(result.params), table(result.stderr)
-    summary, noise = result._summary.reshape(len(ranges), -1), noise_level(result)
+    summary, noise = result._summary.reshape(-1, result._summary.shape[-1]), noise_level(result)
     free = result._parameters.free
     with np.errstate(all="ignore"):  # on a bound, start from the error with all others held
         alone = noise[:, None] / Vectors.of(summary, len(free)).norms

@@ -13,7 +13,7 @@ from jax import Array
 from jaxfit.fitting.batch import Batch, as_rows
 from jaxfit.fitting.data import Column, Observations, filled, variables
 from jaxfit.fitting.estimate import estimate
-from jaxfit.fitting.kernel import Pass
+from jaxfit.fitting.kernel import NORM, ROUNDING, Pass
 from jaxfit.fitting.model import Curve, Shape
 from jaxfit.fitting.parameters import Parameters, take
 from jaxfit.solvers import LevenbergMarquardt
@@ -67,7 +67,7 @@ def pieces(items: np.ndarray, values_each: int) -> Iterator[np.ndarray]:
 
 
 class Sample:
-    """What a result fitted: `y`, `used` and the relative noise `sd`, each (fits, points)."""
+    """A result's `y`, `fitted` curve, relative noise `sd` and `used`, each (fits, points)."""
 
     def __init__(self, result: "FitResult") -> None:
         self.result, data = result, result.data
@@ -75,11 +75,25 @@ class Sample:
         self.curve = curve._replace(shape=data.y.shape[len(result._batch) :])
         self.y = np.asarray(data.y, float).reshape(-1, math.prod(self.curve.shape))
         self.used = data.used.reshape(self.y.shape)
+        # Variables may be the rows of one array.
         for stack in (a[0] for a in self.x if a.shape[2:] == self.curve.shape):
             self.used = self.used & ~np.isnan(stack).any(0).ravel()
         self.weighted = data.sigma is not None or data.weights is not None
         sd = np.broadcast_to(relative_noise(data.sigma, data.weights), data.y.shape)
         self.sd = np.where(self.used, sd.reshape(self.y.shape), 1)
+        fitted = np.broadcast_to(result.predict(data.x), data.y.shape).reshape(self.y.shape)
+        self.y, self.fitted = np.where(self.used, [self.y, fitted], 0)
+        self._require_same_misfit()
+
+    def _require_same_misfit(self) -> None:
+        from scipy.special import kl_div  # slow to import
+
+        norm, rounding = self.result._summary[..., [NORM, ROUNDING]].reshape(-1, 2).T
+        now = np.hypot.reduce((self.y - self.fitted) / self.sd, 1)
+        if self.result.loss == "poisson":
+            now, rounding = abs(2 * kl_div(self.y, self.fitted).sum(1)) ** 0.5, 1e-3
+        if (abs(now - norm) > 0.01 * norm + 100 * rounding).any():
+            raise ValueError("something that the model reads has changed since the fit: fit again")
 
     def refit(
         self,

@@ -134,10 +134,19 @@ def test_bounds_cut_intervals(puromycin):
 
 
 def test_a_lower_minimum_is_reported(puromycin):
-    summary = puromycin._summary.copy()
-    summary[NORM] *= 1.05  # as if the fit had stopped in a slightly worse minimum
-    with pytest.raises(ValueError, match=r"lower minimum.*p0=\{'vmax': 21"):
+    summary = puromycin._summary.copy()  # as if the fit had stopped short
+    Vectors.of(summary, 2).x[:] = 220, 0.064
+    summary[NORM] = np.linalg.norm(220 * X / (0.064 + X) - RATE)
+    with pytest.raises(ValueError, match=r"lower minimum.*p0=\{'vmax': 21[0-5]"):
         ends(dataclasses.replace(puromycin, _summary=summary), method="profile")
+
+
+def test_a_model_that_has_changed_is_refused():
+    slope = np.ones(12)
+    result = jf.fit(lambda x, a: a * slope, T, 5 + noise(), [1])
+    slope *= 2
+    with pytest.raises(ValueError, match="has changed since the fit"):
+        ends(result, method="profile")
 
 
 @thorough
