@@ -29,16 +29,9 @@ def bootstrap(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The ends (fits, 2, parameters), and the share of each fit's refits that failed."""
     result, rng = sample.result, np.random.default_rng(seed)
-    estimates, free, bounds = (
-        table(result.params),
-        result._parameters.free,
-        result._parameters.bounds,
-    )
-    ends, failures, undetermined = (
-        limits(result),
-        np.zeros(len(sample.y)),
-        table(result.undetermined),
-    )
+    estimates, undetermined = table(result.params), table(result.undetermined)
+    free, bounds = result._parameters.free, result._parameters.bounds
+    ends, failures = limits(result), np.zeros(len(estimates))
     # With no point to spare, the data show nothing of their noise.
     known = scheme == "parametric" and (result._sigma_given or result.loss == "poisson")
     rows = np.flatnonzero(np.ravel(result.success) & (known | (np.ravel(result.dof) > 0)))
@@ -47,11 +40,8 @@ def bootstrap(
         summaries = []
         for owners in pieces(group.repeat(count), sample.y.shape[1]):
             y, picks = _draw(sample, owners, scheme, known, rng)
-            start, ranges = (
-                take(estimates, owners),
-                None if bounds is None else take(bounds, owners),
-            )
-            summaries.append(sample.refit(owners, start, ranges, _TOLERANCE, y=y, picks=picks))
+            start, box = take(estimates, owners), None if bounds is None else take(bounds, owners)
+            summaries.append(sample.refit(owners, start, box, _TOLERANCE, y=y, picks=picks))
         summary = np.concatenate(summaries).reshape(len(group), count, -1)
         found, failed = Vectors.of(summary, len(free)), summary[..., STATUS] != Status.CONVERGED
         # A value that a refit did not find counts as lying beyond both ends.

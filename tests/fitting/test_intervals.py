@@ -16,6 +16,8 @@ RATE = np.array([76.0, 47, 97, 107, 123, 139, 159, 152, 191, 201, 207, 200])
 ENZYME, NEAR = "vmax*x/(km + x)", {"vmax": 212.0, "km": 0.064}
 LINE, DECAY = "a*x + b", "a*exp(-k*x)"
 T = np.linspace(0, 5.5, 12)
+# A fit with bounds needs only one compiled program for its profile and its bootstrap.
+POSITIVE, WIDE = {"km": (0, None)}, {"a": (-1e6, 1e6)}
 METHODS = ["wald", "profile", "bootstrap"]
 thorough = pytest.mark.thorough
 
@@ -40,7 +42,7 @@ def design(x):
 
 @pytest.fixture(scope="module")
 def puromycin():
-    return jf.fit(ENZYME, X, RATE, NEAR)
+    return jf.fit(ENZYME, X, RATE, NEAR, bounds=POSITIVE)
 
 
 @pytest.mark.parametrize("level", [0.5, 0.99])
@@ -82,8 +84,8 @@ def test_bands_survive_cancellation_and_redundancy():
     assert np.array_equal(np.isfinite(high - low), (T < 1) | (T == 2))
 
 
-def test_puromycin_profile(puromycin):
-    found = puromycin.confidence_intervals(method="profile")
+def test_puromycin_profile():
+    found = jf.fit(ENZYME, X, RATE, NEAR).confidence_intervals(method="profile")
     np.testing.assert_allclose(found["vmax"], (197.302, 229.289), atol=5e-4)
     np.testing.assert_allclose(found["km"], (0.046920, 0.086157), atol=5e-7)
 
@@ -141,6 +143,7 @@ def test_a_lower_minimum_is_reported(puromycin):
         ends(dataclasses.replace(puromycin, _summary=summary), method="profile")
 
 
+@thorough
 def test_a_model_that_has_changed_is_refused():
     slope = np.ones(12)
     result = jf.fit(lambda x, a: a * slope, T, 5 + noise(), [1])
@@ -182,7 +185,7 @@ def test_the_bootstrap_of_a_line_is_students_interval(resample):
     y = np.ma.array(2 * T + noise() / np.sqrt(1 + T), mask=T == 1)
     y.data[2], y[5] = 1e9, np.nan
     x = np.where(T == 4, np.nan, T)
-    result = jf.fit(LINE, x, y, [1, 1], weights=(1 + T) * (T > 0), nan_policy="omit")
+    result = jf.fit(LINE, x, y, [1, 1], weights=(1 + T) * (T > 0), bounds=WIDE, nan_policy="omit")
     assert result.dof == 6
     assert_near(ends(result, method="bootstrap", resample=resample, count=8000), ends(result), 0.03)
     assert_near(ends(result, method="profile"), ends(result), 1e-5)
@@ -205,13 +208,14 @@ def test_seeds_repeat_and_nothing_compiles_again(puromycin, compilations):
     first, before = everything(puromycin, 1), len(compilations)
     assert np.array_equal(first, everything(puromycin, 1))
     assert not np.array_equal(first, everything(puromycin, 2))
-    everything(jf.fit(ENZYME, X, RATE + noise(), NEAR), 1)
+    everything(jf.fit(ENZYME, X, RATE + noise(), NEAR, bounds=POSITIVE), 1)
     assert len(compilations) == before
 
 
 def test_exact_fits():
     for method in METHODS:
-        np.testing.assert_allclose(ends(jf.fit(ENZYME, X, X / (1 + X), [2, 2]), method=method), 1)
+        noiseless = jf.fit(ENZYME, X, X / (1 + X), [2, 2], bounds=POSITIVE)
+        np.testing.assert_allclose(ends(noiseless, method=method), 1)
         two = jf.fit(LINE, T, T**2, [1, 1], weights=T < 1)
         assert ends(two, method=method).tolist() == [[-np.inf, np.inf]] * 2
     assert np.isinf(two.band(T)).all()
@@ -222,8 +226,8 @@ def test_a_batch_matches_its_rows():
     y, sigma = 212 * x / (0.064 + x) + 5 * noise(2, 3), np.linspace(4, 6, 6).reshape(2, 3, 1)
     y[0, 1, 4] = np.nan
     with pytest.warns(jf.FitWarning):
-        maps = jf.fit_batch(ENZYME, x, y, NEAR, sigma=sigma, bounds={"km": (0, None)})
-    one = jf.fit(ENZYME, x[1, 2], y[1, 2], NEAR, sigma=6, bounds={"km": (0, None)})
+        maps = jf.fit_batch(ENZYME, x, y, NEAR, sigma=sigma, bounds=POSITIVE)
+    one = jf.fit(ENZYME, x[1, 2], y[1, 2], NEAR, sigma=6, bounds=POSITIVE)
     for method in METHODS:
         found = ends(maps, method=method)
         assert np.array_equal(np.isnan(found), np.broadcast_to(~maps.success, (2, 2, 2, 3)))
@@ -238,6 +242,24 @@ def test_a_batch_matches_its_rows():
         assert np.isnan(found[:, 0, 1]).all()
 
 
+@thorough
+def test_a_global_fit_agrees_with_one_regression():
+    y = 2 * T + np.array([[0], [5]]) + noise(2)
+    result = jf.fit_batch(LINE, T, y, [1, 1], shared=("a",))
+    for method in METHODS[1:]:
+        with pytest.raises(ValueError, match="shared parameters"):
+            ends(result, method=method)
+    theirs = sm.OLS(y.ravel(), np.c_[np.tile(T, 2), np.eye(2).repeat(12, 0)]).fit()
+    wanted = theirs.conf_int()[np.array([[0, 0], [1, 2]])].mT
+    np.testing.assert_allclose(ends(result), wanted, rtol=1e-5)
+    for kind in "confidence", "prediction":
+        wanted = theirs.get_prediction().conf_int(kind == "prediction").T.reshape(2, 2, 12)
+        np.testing.assert_allclose(result.band(T, kind=kind), wanted, rtol=1e-5)
+    np.testing.assert_allclose(
+        result.derived("a + b").stderr[1], theirs.t_test([1, 0, 1]).sd.item()
+    )
+
+
 def two_outputs(x, a, b, c):
     return jnp.stack([a * jnp.cumsum(x["u"]) + c, b * x["v"] + a])
 
@@ -247,7 +269,7 @@ def test_whole_array_models_with_fixed_parameters(resample):
     rng = np.random.default_rng(0)
     x = {"u": rng.normal(size=60), "v": rng.normal(size=60)}
     y = np.array(two_outputs(x, 1, 2, 3)) + rng.normal(size=(2, 60))
-    result = jf.fit(two_outputs, x, y, {"a": 1, "b": 1}, fixed={"c": 3})
+    result = jf.fit(two_outputs, x, y, {"a": 1, "b": 1}, fixed={"c": 3}, bounds=WIDE)
     matrix = np.c_[np.r_[np.cumsum(x["u"]), np.ones(60)], np.r_[np.zeros(60), x["v"]]]
     theirs = sm.OLS((y - [[3], [0]]).ravel(), matrix).fit()
     wanted = np.vstack([theirs.conf_int(), [3, 3]])
@@ -307,7 +329,8 @@ def simulate(name):
     rng, shape = np.random.default_rng(1), (2, 2000, 12)
     y, new = rng.poisson(curve, shape) if name == "counts" else rng.normal(curve, 10, shape)
     options = {"enzyme": {}, "decay": {"sigma": 10}, "counts": {"loss": "poisson"}}[name]
-    return jf.fit_batch(model, x, y, truth, **options), x, list(truth.values()), curve, new
+    result = jf.fit_batch(model, x, y, truth, bounds=dict.fromkeys(truth, (0, None)), **options)
+    return result, x, list(truth.values()), curve, new
 
 
 def assert_covers(low, high, truth, most=0.97):
@@ -358,7 +381,6 @@ def test_coverage_of_refitted_intervals(name, method):
         ({"loss": "linf"}, lambda r: ends(r, method="bootstrap"), "give sigma"),
         ({"loss": "huber"}, lambda r: ends(r, method="profile"), "no likelihood"),
         ({"loss": "poisson"}, lambda r: ends(r, 0.9, "bootstrap", resample="residuals"), "suit"),
-        ({"shared": ("km",)}, lambda r: ends(r, method="profile"), "shared"),
     ],
 )
 def test_refusals_name_the_cause(puromycin, changes, ask, message):
