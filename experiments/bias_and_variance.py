@@ -53,9 +53,9 @@ def run(figure, rng, datasets=100):
 
     best = np.argmin(bias2 + variance)
     finding = (
-        f"Bias² + variance is least at ln λ = {LOG_LAMS[best]:.2f}, where it is {bias2[best]:.3f} + "
+        f"Bias² + variance is least at ln λ = {LOG_LAMS[best]:.2f}, and is {bias2[best]:.3f} + "
         f"{variance[best]:.3f}. The test error there is {measured[best]:.3f}, which exceeds that "
-        f"sum by {(measured - bias2 - variance)[best]:.3f}; the noise variance is {split.noise:.2f}."
+        f"sum by {(measured - bias2 - variance)[best]:.3f}; noise variance is {split.noise:.2f}."
     )
     numbers = {"log_lams": LOG_LAMS, "bias2": bias2, "variance": variance, "test_error": measured}
     return finding, {"best_log_lam": LOG_LAMS[best], **numbers}

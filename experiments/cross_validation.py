@@ -55,12 +55,15 @@ def run(figure, rng):
     errors.legend(loc="upper right")
 
     misfits = {name: A @ model["coef"] - y for name, model in models.items()}
-    name = min(models, key=lambda name: np.linalg.norm(misfits[name][validation]))
+    scores = {name: np.linalg.norm(misfit[validation]) for name, misfit in misfits.items()}
+    good = [name for name in models if scores[name] < 1.1 * min(scores.values())]
+    name = min(good, key=lambda name: len(models[name]["powers"]))
     best, score = models[name], np.sqrt(np.mean(misfits[name][test] ** 2))
     finding = (
-        f"Validation picks {name}, which keeps the powers {best['powers'].tolist()} and has an RMS "
-        f"test error of {score:.2f}. Thresholding and refitting takes its extrapolation error from "
-        f"{best['before']:.1g} to {best['after']:.1g}."
+        f"Of the models that validate within 10% of the best, the simplest is {name}: it keeps the "
+        f"powers {best['powers'].tolist()} with an RMS test error of {score:.2f}. Refitting "
+        f"takes its extrapolation error from {best['before']:.1g} to {best['after']:.1g}. The "
+        f"worst method is left at {max(model['after'] for model in models.values()):.0e}."
     )
     return finding, {"chosen": name, "test_error": score, "models": models}
 

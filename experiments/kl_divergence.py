@@ -31,8 +31,9 @@ def run(figure, rng):
         }
         for label, curve, samples in ("truth", truth, observed), ("model", density, drawn):
             (line,) = ax.plot(GRID, curve, "-" if label == "truth" else "--", label=label)
+            histogram = np.histogram(samples, EDGES, density=True)
             ax.stairs(
-                *np.histogram(samples, EDGES, density=True),
+                *histogram,
                 fill=True,
                 alpha=0.25,
                 color=line.get_color(),
@@ -42,7 +43,7 @@ def run(figure, rng):
 
     empty = sum(np.isinf(values[0]) for values in binned.values())
     finding = (
-        f"The densities give {', '.join(f'{value:.4f}' for value in exact.values())}. From samples, "
+        f"The densities give {', '.join(f'{value:.4f}' for value in exact.values())}. In samples, "
         f"empty bins make {empty} of the three infinite; a floor only hides that, giving the third "
         f"{binned['uniform'][1]:.2f} at one count and {binned['uniform'][0.01]:.2f} at 0.01."
     )

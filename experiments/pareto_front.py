@@ -1,6 +1,7 @@
 """Error against complexity, inside the training range and beyond it (Brunton and Kutz 4.5).
 
 Each data set is x² at 200 points of [0, 8], with noise of 0.1. Half of them are fitted.
+Chebyshev polynomials span the same curves as monomials, and do not cancel at high degree.
 """
 
 import jax
@@ -9,11 +10,13 @@ import numpy as np
 import jaxfit as jf
 
 X, TERMS = np.linspace(0, 8, 200), np.arange(1, 31)
-A = np.vander(X, 30, increasing=True)
 
 
-def fit(x, y, train):
-    return jf.linear.nested(A, y, weights=train).coef
+def curves(parabolas, train):
+    """Shape (datasets, terms, points)."""
+    A = np.asarray(jf.basis.chebyshev(X, 29, (X[train].min(), X[train].max())))
+    fits = parabolas.fit(lambda x, y: jf.linear.nested(A, y, weights=train).coef)
+    return np.asarray(fits.values) @ A.T
 
 
 def run(figure, rng, datasets=100):
@@ -21,8 +24,7 @@ def run(figure, rng, datasets=100):
     chosen = rng.permutation(first)
     key = jax.random.key(rng.integers(2**31))
     parabolas = jf.ensemble.Ensemble(key, lambda x: x**2, X, 0.1, datasets)
-    coef = np.asarray(parabolas.fit(fit, grid=np.array([first, chosen], float)).values)
-    ordered, mixed = coef[:, 0] @ A.T, coef[:, 1] @ A[~chosen].T  # (datasets, terms, points)
+    ordered, mixed = curves(parabolas, first), curves(parabolas, chosen)[..., ~chosen]
     inside, beyond = jf.selection.region_errors(ordered, X**2, X, X[first])
     between, _ = jf.selection.region_errors(mixed, X[~chosen] ** 2, X[~chosen], X[chosen])
     errors = {
@@ -41,7 +43,7 @@ def run(figure, rng, datasets=100):
     inside, beyond, between = medians.values()
     front = TERMS[np.asarray(jf.selection.pareto_front(beyond, TERMS))]
     finding = (
-        f"From 3 terms to 30, the median error goes from {inside[2]:.1g} to {inside[-1]:.1g} inside "
+        f"From 3 terms to 30, median error goes from {inside[2]:.1g} to {inside[-1]:.1g} inside "
         f"the training range and from {beyond[2]:.1g} to {beyond[-1]:.1g} beyond it; with a random "
         f"split it ends at {between[-1]:.1g}. The Pareto front stops at {front[-1]} terms."
     )

@@ -17,7 +17,7 @@ PENALISED = {"intercept": True, "standardise": True}  # so the column of ones ge
 METHODS = {
     "pseudo-inverse": lambda x, y: linear.lstsq(A, y, rcond=MATLAB_CUTOFF),
     "pivoted QR": lambda x, y: linear.lstsq(A, y, solution="basic"),
-    "lasso": lambda x, y: linear.lasso(A, y, 0.1, **PENALISED),
+    "lasso": lambda x, y: linear.elastic_net(A, y, 0.1, 1.0, **PENALISED),  # all ℓ1
     "elastic net": lambda x, y: linear.elastic_net(A, y, 0.1, 0.8, **PENALISED),
     "bisquare": lambda x, y: linear.robust(A, y, "bisquare"),
     "ridge": lambda x, y: linear.ridge(A, y, 0.5, **PENALISED),
@@ -32,7 +32,7 @@ def error(coef):
 def run(figure, rng, datasets=100):
     key = jax.random.key(rng.integers(2**31))
     parabolas = jf.ensemble.Ensemble(key, lambda x: x**2, X, 0.2, datasets)
-    figure.set_size_inches(9, 7)
+    figure.set_size_inches(10, 7)
     top, bottom = figure.subfigures(2, height_ratios=(5, 3))
     errors, sizes, failed = {}, {}, {}
     for ax, (name, method) in zip(top.subplots(2, 3).flat, METHODS.items(), strict=True):
@@ -44,7 +44,7 @@ def run(figure, rng, datasets=100):
 
     quieter = jf.ensemble.Ensemble(key, lambda x: x**2, X, 0.1, datasets)
     by_terms = error(np.asarray(quieter.fit(lambda x, y: linear.nested(A[:, :10], y).coef).values))
-    methods, terms = bottom.subplots(1, 2, width_ratios=(3, 2))
+    methods, terms = bottom.subplots(1, 2, width_ratios=(2, 1))
     jf.plots.boxes(errors, methods, xlabel="method", ylabel="relative error").set_yscale("log")
     jf.plots.boxes(dict(enumerate(by_terms.T, 1)), terms, xlabel="terms", ylabel="relative error")
 

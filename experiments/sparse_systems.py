@@ -1,6 +1,7 @@
 """The ℓ1 norm makes under- and overdetermined systems sparse (Brunton and Kutz 4.3).
 
-Entries are uniform on (0, 1). The small system is 8×16, and has a solution with two non-zeros.
+Entries are uniform on (0, 1). For ℓ0, the wide system gets a solution with two non-zeros, which
+4,950 trials find.
 """
 
 import numpy as np
@@ -9,8 +10,8 @@ import jaxfit as jf
 
 
 def run(figure, rng):
-    A, b = rng.random((20, 100)), rng.random(20)
-    found = {f"20×100, least ℓ{p}": jf.linear.min_norm(A, b, p).coef for p in (2, 1)}
+    wide, b = rng.random((20, 100)), rng.random(20)
+    found = {f"20×100, least ℓ{p}": jf.linear.min_norm(wide, b, p).coef for p in (2, 1)}
     systems = {
         "500×100": (rng.random((500, 100)), rng.random(500)),
         "300×60, 20 sides": (rng.random((300, 60)), rng.random((300, 20))),
@@ -20,10 +21,10 @@ def run(figure, rng):
             found[f"{name}, λ = {lam:g}"] = jf.linear.sqrt_lasso(A, b, lam).coef
     counts = {name: np.count_nonzero(np.asarray(x)) for name, x in found.items()}
 
-    A, planted = rng.random((8, 16)), rng.permutation(np.r_[1.0, -0.7, np.zeros(14)])
+    planted = rng.permutation(np.r_[1.0, -0.7, np.zeros(98)])
     small = {
-        "ℓ0": np.asarray(jf.linear.best_subset(A, A @ planted, 2).coef),
-        "ℓ1": np.asarray(jf.linear.min_norm(A, A @ planted, 1).coef),
+        "ℓ0": np.asarray(jf.linear.best_subset(wide, wide @ planted, 2).coef),
+        "ℓ1": np.asarray(jf.linear.min_norm(wide, wide @ planted, 1).coef),
     }
 
     figure.set_size_inches(9, 6.8)
@@ -33,18 +34,18 @@ def run(figure, rng):
         ax.hist(np.ravel(x), 41, range=np.array([-1, 1]) * np.abs(np.asarray(x)).max(), log=True)
         ax.set(xlabel="coefficient", ylabel="count", ylim=(0.7, 1.2 * x.size))
         ax.set_title(f"{name}\n{counts[name]} non-zeros")
-    stems.plot(small["ℓ0"], "o", fillstyle="none", markersize=8, label="ℓ0, by trying all")
-    stems.plot(small["ℓ1"], "x", label="least ℓ1")
-    stems.set(xlabel="index", ylabel="coefficient", title="8×16", ylim=(-1, 1.9))
+    stems.plot(small["ℓ0"], "o", fillstyle="none", markersize=6, label="ℓ0, by trying all")
+    stems.plot(small["ℓ1"], ".", label="least ℓ1")
+    stems.set(xlabel="index", ylabel="coefficient", title="20×100, planted answer", ylim=(-1, 1.9))
     stems.legend(loc="upper center", ncols=2, columnspacing=0.5, handletextpad=0.1)
 
     wide2, wide1, *tall = counts.values()
     finding = (
         f"Of 100 coefficients, the least ℓ2 norm uses {wide2} and the least ℓ1 norm {wide1}; the "
-        f"tall system uses {tall[0]}, {tall[1]} and {tall[2]} as λ grows. On the small system ℓ1 "
+        f"tall system uses {tall[0]}, {tall[1]} and {tall[2]} as λ grows. On a planted answer, ℓ1 "
         f"differs from the exhaustive ℓ0 answer by {abs(small['ℓ0'] - small['ℓ1']).max():.1g}."
     )
-    return finding, {"non_zeros": counts, "small": {**small, "planted": planted}}
+    return finding, {"non_zeros": counts, "planted": planted, **small}
 
 
 if __name__ == "__main__":

@@ -24,14 +24,14 @@ def run(figure, rng):
     orders.semilogy(validation, "s-", markersize=3, label="validation")
     orders.axvline(len(RESPONSE) - 1, color="k", linestyle=":", label="true order")
     orders.set(xlabel="delays in the model", ylabel="RMS error")
-    orders.legend(loc="lower left")
+    orders.legend(loc="upper right")
     response.plot(RESPONSE, "k.", label="truth")
     response.plot(np.asarray(found.coef)[: best + 1], label=f"fitted with {best} delays")
     response.set(xlabel="delay", ylabel="impulse response")
     response.legend(loc="upper right")
 
     finding = (
-        f"Training error falls from {training[1]:.2f} with one delay to {training[50]:.2f} with 50. "
+        f"Training error falls from {training[1]:.2f} with 1 delay to {training[50]:.2f} with 50. "
         f"Validation error is least with {best}, at {validation[best]:.2f}, and ends at "
         f"{validation[50]:.2f}."
     )

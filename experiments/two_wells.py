@@ -8,15 +8,15 @@ import jaxfit as jf
 from jaxfit import solvers
 
 STARTS, BOX = [(4, 0), (0, -5), (-5, 2)], (-6.0, 6.0)
+ALONE = {"polish": None, "fallback": None}  # no second method finishes the search
 LOCAL = {
     "steepest descent": solvers.SteepestDescent(max_steps=500, polish=None),
     "alternating descent": solvers.CoordinateDescent(max_steps=500),
 }
-# The surface has no kinks, so these need no fallback.
 GLOBAL = {
-    "differential evolution": solvers.DifferentialEvolution(fallback=None),
-    "particle swarm": solvers.ParticleSwarm(fallback=None),
-    "simulated annealing": solvers.SimulatedAnnealing(fallback=None),
+    "differential evolution": solvers.DifferentialEvolution(**ALONE),
+    "particle swarm": solvers.ParticleSwarm(**ALONE),
+    "simulated annealing": solvers.SimulatedAnnealing(**ALONE),
 }
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from jaxfit.plots.axes import PLAIN, entry, finish, ink, or_new, scale, shaped
+from jaxfit.selection import pareto_front
 
 
 def boxes(samples: Any, ax: Axes | None = None, *, xlabel: str = "", ylabel: str = "value") -> Axes:
@@ -93,8 +94,8 @@ def pareto(
     """Error against complexity, joining the models that no other beats on both."""
     complexity = shaped("complexity", complexity, "k")
     error = shaped("error", error, len(complexity))
-    order = np.lexsort((error, complexity))
-    front = order[error[order] < np.fmin.accumulate(np.r_[np.inf, error[order]])[:-1]]
+    order = np.argsort(complexity)
+    front = order[np.asarray(pareto_front(error, complexity))[order]]
     ax = or_new(ax)
     ax.plot(complexity, error, ".", color=ink(), alpha=0.5, label="models")
     ax.plot(complexity[front], error[front], "o-", fillstyle="none", label="Pareto front")
