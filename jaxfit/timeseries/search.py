@@ -58,11 +58,10 @@ def moving_average(angles: Array) -> Array:
 
 def starts(p: int, q: int) -> np.ndarray:
     """Rows of angles. Rival maxima differ in where an AR root nearly cancels an MA root."""
-    pairs: list[Any] = [([0.3], []), ([-0.3], [])]
+    pairs: list[Any] = [([], [])] if q else [([0.3], []), ([-0.3], [])]
     if q:
-        pairs = [([], []), ([0.8], [0.97]), ([-0.8], [-0.97])]
-    if q > 1:  # more real roots, and complex ones around the circle
-        pairs += [([0.9], [0.8]), ([-0.9], [-0.8])]
+        pairs += [([s * ar], [s * ma]) for ar, ma in [(0.9, 0.8), (0.8, 0.97)] for s in (1, -1)]
+    if q > 1:  # complex roots, around the circle
         pairs += [([c, -0.8], [c, -0.9]) for c in np.cos(np.pi * (np.arange(8) + 0.5) / 8)]
     rows = [[*(ar + [0] * p)[:p], *(ma + [0] * q)[:q]] for ar, ma in pairs]
     return np.arctanh(rows)
