@@ -11,14 +11,26 @@ CURVES = 40
 
 
 def main():
-    table("One curve of 200 points with no start, in random units", "Model", "Found", "First call", "Later calls")
+    table(
+        "One curve of 200 points with no start, in random units",
+        "Model",
+        "Found",
+        "First call",
+        "Later calls",
+    )
     for family, model in families.FAMILIES.items():
         x, y, _ = families.curve(family, 1000)
         timing = timed(lambda model=model, x=x, y=y: jf.fit(model, x, y))
         found = sum(families.is_found(family, 1000 + seed) for seed in range(CURVES))
         row(family, f"{found} of {CURVES}", duration(timing.cold), duration(timing.warm))
 
-    table("20,000 peaks anywhere in 64 points, per fit", "x", "No start", "From the truth", "SciPy from the truth")
+    table(
+        "20,000 peaks anywhere in 64 points, per fit",
+        "x",
+        "No start",
+        "From the truth",
+        "SciPy from the truth",
+    )
     rng, model = np.random.default_rng(0), families.FAMILIES["peak"]
     truth = rng.uniform([0.5, 5, 1.5, -1], [2, 95, 10, 1], (20_000, 4))
 

@@ -25,7 +25,9 @@ def _truth(family, rng):
     amplitude = rng.choice([-1, 1])
     if "peak" in family:
         count = FAMILIES[family].count("exp")
-        centres = rng.permutation(np.arange(0.1, 0.91, 0.1))[:count] + rng.uniform(-0.02, 0.02, count)
+        centres = rng.permutation(np.arange(0.1, 0.91, 0.1))[:count] + rng.uniform(
+            -0.02, 0.02, count
+        )
         peaks = [(amplitude * rng.uniform(0.3, 1), m, between(0.01, 0.15 / count)) for m in centres]
         return [*np.ravel(peaks), 0]
     rate = between(2, 6)

@@ -83,3 +83,8 @@ def digits(found, certified):
     """−log₁₀ of the worst relative error, capped at 11."""
     worst = np.max([abs(found[name] / value - 1) for name, value in certified.items()])
     return float(-np.log10(np.maximum(worst, 1e-11)))
+
+
+def sampled(cases, by_default):
+    """Parameters for a test, of which only `make test-all` runs those not `by_default`."""
+    return [pytest.param(c, marks=() if c in by_default else pytest.mark.thorough) for c in cases]

@@ -55,13 +55,13 @@ class Rows(ABC):
     def run(self, how: Pass, rows: np.ndarray, starts: np.ndarray) -> np.ndarray:
         summary = np.full((len(rows), summary_width(len(self.parameters.free))), np.nan)
         summary[:, STATUS] = Status.BAD_DATA
-        return self._map(_solver, lambda answer: answer, summary, how, rows, starts)
+        return self.map(_solver, lambda answer: answer, summary, how, rows, starts)
 
     def measure(self, how: Pass, rows: np.ndarray, starts: np.ndarray) -> np.ndarray:
         spread = np.full((len(rows), len(Spread._fields)), np.nan)
-        return self._map(_measurer, spread_of, spread, how, rows, starts)
+        return self.map(_measurer, spread_of, spread, how, rows, starts)
 
-    def _map(
+    def map(
         self,
         make: Callable[..., Any],
         finish: Callable[..., np.ndarray],
@@ -180,7 +180,7 @@ def padded(array: np.ndarray, rows: int) -> np.ndarray:
     return padded
 
 
-def _row(settings: Array, controls: Array, arrays: Any, row: Array) -> Any:
+def row_arguments(settings: Array, controls: Array, arrays: Any, row: Array) -> Any:
     """The arguments of a kernel's methods for one fit."""
     data, captured = arrays
     inputs, y, roots = jax.tree.map(lambda a: a[0] if len(a) == 1 else a[row], data)
@@ -191,7 +191,7 @@ def _row(settings: Array, controls: Array, arrays: Any, row: Array) -> Any:
 def _solver(kernel: Kernel, lanes: int) -> Callable[..., Array]:
     def solve(settings: Array, count: Array, controls: Array, *data: Any) -> Array:
         def problem_at(row: Array) -> Residuals:
-            return kernel.residuals(*_row(settings, controls, data, row))
+            return kernel.residuals(*row_arguments(settings, controls, data, row))
 
         solver, starts = kernel.solver(settings), jax.vmap(kernel.start)(controls)
         width, tile_of = summary_width(len(kernel.free)), None if kernel.careful else Tile.of
@@ -204,7 +204,7 @@ def _solver(kernel: Kernel, lanes: int) -> Callable[..., Array]:
 def _measurer(kernel: Kernel, lanes: int) -> Callable[..., tuple[Array, Array]]:
     def measure(settings: Array, count: Array, controls: Array, *data: Any) -> tuple[Array, Array]:
         def one(row: Array) -> tuple[Array, Array]:
-            return kernel.measure(*_row(settings, controls, data, row))
+            return kernel.measure(*row_arguments(settings, controls, data, row))
 
         return map_tiled(one, len(controls), count, lanes)
 

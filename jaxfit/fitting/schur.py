@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jaxfit.drivers.compile import compiled
 from jaxfit.drivers.tiles import map_tiled
-from jaxfit.fitting.batch import Batch, _row
+from jaxfit.fitting.batch import Batch, row_arguments
 from jaxfit.fitting.kernel import Kernel, Pass, Vectors
 from jaxfit.linalg import Triangle, norm, rank_tolerance
 
@@ -34,7 +34,7 @@ class Linearised(NamedTuple):
             return _lineariser(kernel._replace(free=tuple(sorted(free))), lanes)
 
         out = np.full((len(rows), 3 + width**2), np.nan)
-        fits._map(make, np.asarray, out, Pass(loss, False, True, 0), rows, values)
+        fits.map(make, np.asarray, out, Pass(loss, False, True, 0), rows, values)
         order = [*map(sorted(free).index, free), -1]
         return cls(*out.T[:3], out[:, 3:].reshape(-1, width, width)[..., order])  # type: ignore[call-arg]
 
@@ -120,7 +120,7 @@ def _triangle(columns: Array) -> Array:
 def _lineariser(kernel: Kernel, lanes: int) -> Callable[..., Any]:
     def linearise(settings: Array, count: Array, controls: Array, *data: Any) -> Any:
         def one(row: Array) -> Array:
-            problem = kernel.residuals(*_row(settings, controls, data, row))
+            problem = kernel.residuals(*row_arguments(settings, controls, data, row))
             columns, cost = problem.weighted(kernel.start(controls[row]))
             square = _triangle(jnp.asarray(columns))
             size = norm(square[:, -1]) if cost is None else jnp.sqrt(cost)

@@ -29,7 +29,7 @@ from jaxfit.fitting.parameters import Parameters, take
 from jaxfit.fitting.passes import settle
 from jaxfit.fitting.schur import Complement, Linearised
 from jaxfit.fitting.starts import solve_batch
-from jaxfit.fitting.stream import _Evaluated
+from jaxfit.fitting.stream import Evaluated
 from jaxfit.solvers import LevenbergMarquardt
 from jaxfit.solvers.residuals import Residuals
 from jaxfit.status import Status
@@ -260,6 +260,6 @@ def _begin(solver: LevenbergMarquardt, start: Any) -> Any:
 
 @jax.jit
 def _advance(solver: LevenbergMarquardt, state: Any, triangle: Any, *fields: Any) -> Any:
-    problem = _Evaluated(jnp.asarray, *fields, linearisation=triangle)
+    problem = Evaluated(jnp.asarray, *fields, linearisation=triangle)
     state = solver.step(problem, state)
     return state, summarise(problem, state)

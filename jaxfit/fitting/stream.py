@@ -57,7 +57,7 @@ class Stream:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Evaluated(Residuals):
+class Evaluated(Residuals):
     """A problem whose one evaluation in this step has been made already."""
 
     linearisation: Linearisation
@@ -101,7 +101,7 @@ def _programs(kernel: Kernel) -> tuple[Callable[..., Any], ...]:
 
     def advance(vector: Array, state: Any, squares: Array, totals: Array) -> Any:
         (settings, controls), (count, magnitude, cost) = kernel.split(vector), totals
-        problem = _Evaluated(
+        problem = Evaluated(
             *(jnp.asarray, count, kernel.bounds(controls), magnitude / count**0.5),
             linear=kernel.linear(),
             noise=kernel.noise(controls),

@@ -66,22 +66,22 @@ def test_everything_per_fit():
 def test_weights_of_each_shape(weights):
     y = decays((5,))
     single = jf.fit(DECAY, X, y[3], weights=np.broadcast_to(weights, y.shape)[3])
-    assert_row(jf.fit_batch(DECAY, X, y, weights=weights), 3, single)
+    assert_row(jf.fit_batch(DECAY, X, y, {"k": 1}, weights=weights), 3, single)
 
 
 def test_bad_rows_fail_alone_with_one_warning():
     y, sigma, start = decays((8,)), np.full((8, 30), 0.02), np.ones(8)
     clean = jf.fit_batch(DECAY, X, y, {"k": start}, sigma=sigma)
     y[1, 4], y[2, 0], sigma[3, 7], start[4], start[5] = np.nan, np.inf, 0, np.nan, -1000
-    with pytest.warns(jf.FitWarning, match="5 of 8") as caught:
+    with pytest.warns(jf.FitWarning, match="4 of 8") as caught:
         batch = jf.fit_batch(DECAY, X, y, {"k": start}, sigma=sigma)
     assert len(caught) == 1
-    assert batch.status.tolist() == [0, *[jf.Status.BAD_DATA] * 4, jf.Status.NOT_FINITE, 0, 0]
+    assert batch.status.tolist() == [0, *[jf.Status.BAD_DATA] * 4, 0, 0, 0]
+    assert "rescued 1 " in str(batch)
     for values in batch.params["k"], batch.stderr["k"], batch.rss, batch.aic:
         np.testing.assert_array_equal(np.isnan(values), ~batch.success)
-    np.testing.assert_array_equal(
-        batch.params["k"][batch.success], clean.params["k"][batch.success]
-    )
+    np.testing.assert_array_equal(batch.params["k"][[0, 6, 7]], clean.params["k"][[0, 6, 7]])
+    assert batch.params["k"][5] == pytest.approx(clean.params["k"][5])
 
 
 def test_omitting_nans_per_row():
@@ -99,10 +99,11 @@ def test_rows_that_need_the_careful_setting():
     np.testing.assert_allclose(batch.params["b"], np.polyfit(np.arange(30), y.T, 1)[0], rtol=1e-5)
 
 
-def test_every_success_on_pure_noise_is_stationary():
+@pytest.mark.parametrize("start", [[1, 1, 1], None])
+def test_every_success_on_pure_noise_is_stationary(start):
     y = np.random.default_rng(0).normal(size=(60, 30))
     with pytest.warns(jf.FitWarning):
-        batch = jf.fit_batch(DECAY, X, y)
+        batch = jf.fit_batch(DECAY, X, y, start)
     assert batch.success.sum() > 20
     for i in np.flatnonzero(batch.success):
         a, k, c = (values[i] for values in batch.params.values())
@@ -117,11 +118,11 @@ def test_a_model_that_is_not_pointwise():
         return a * jnp.cumsum(jnp.exp(-k * (x - x.mean())))
 
     y = np.array([model(X, 2.0, k) for k in (0.5, 0.8)])
-    np.testing.assert_allclose(jf.fit_batch(model, X, y).params["k"], [0.5, 0.8])
+    np.testing.assert_allclose(jf.fit_batch(model, X, y, [1, 1]).params["k"], [0.5, 0.8])
 
 
 def test_a_new_batch_size_compiles_nothing(compilations):
-    jf.fit_batch(DECAY, X, decays((100,)))
+    jf.fit_batch(DECAY, X, decays((100,)), [1, 1, 1])
     before = len(compilations)
     for size in 3, 101, 250:
         jf.fit_batch(DECAY, X, decays((size,)), [1, 1.1, 1])

@@ -90,7 +90,7 @@ def test_every_form_of_model_and_x_agrees():
         (lambda x, a, k, c: decay(x["t"], a, k, c), {"t": X}),
         ("a*exp(-k*t) + c", {"t": X, "unused": ["text"] * 40}),
     ]:
-        result = jf.fit(model, x, Y)
+        result = jf.fit(model, x, Y, {"k": 1})
         assert_same(result, expected)
         np.testing.assert_allclose(result.predict(x), numpy_decay(X, **expected.params))
     assert jf.fit(lambda x, *p: decay(x, *p), X, Y, [1, 1, 1]).names == ("p0", "p1", "p2")
@@ -113,8 +113,8 @@ def test_a_constant_model():
 
 def test_a_parameter_on_a_bound_is_held_there():
     bounded, held = (
-        jf.fit(DECAY, X, Y, bounds={"c": (0.6, None)}),
-        jf.fit(DECAY, X, Y, fixed={"c": 0.6}),
+        jf.fit(DECAY, X, Y, {"k": 1}, bounds={"c": (0.6, None)}),
+        jf.fit(DECAY, X, Y, {"k": 1}, fixed={"c": 0.6}),
     )
     assert bounded.params == pytest.approx(held.params)
     assert bounded.at_bound == {"a": False, "k": False, "c": True}
@@ -195,10 +195,10 @@ def test_many_parameters(count):
 
 
 def test_results_and_errors_can_be_pickled():
-    result = pickle.loads(pickle.dumps(jf.fit(decay, X, Y)))
+    result = pickle.loads(pickle.dumps(jf.fit(decay, X, Y, {"k": 1})))
     np.testing.assert_allclose(result.predict(X), numpy_decay(X, **result.params))
     with pytest.raises(jf.FitError) as caught:
-        jf.fit(DECAY, X, Y, max_steps=1)
+        jf.fit(DECAY, X, Y, [1, 1, 1], max_steps=1)
     assert pickle.loads(pickle.dumps(caught.value)).result.params == caught.value.result.params
 
 

@@ -7,7 +7,7 @@ from scipy.optimize import curve_fit
 
 import jaxfit as jf
 
-DECAY = "a*exp(-k*x) + c"
+DECAY, START = "a*exp(-k*x) + c", {"k": 1.0}
 
 
 def data(points):
@@ -31,14 +31,14 @@ def numpy_decay(x, a, k, c):
 @pytest.mark.parametrize("points", [64, 65, 1000, 5000, 65_537, 300_001])
 def test_each_range_of_sizes(points):
     x, y = data(points)
-    assert_matches_scipy(jf.fit(DECAY, x, y), numpy_decay, x, y)
+    assert_matches_scipy(jf.fit(DECAY, x, y, START), numpy_decay, x, y)
 
 
 def test_a_stream_with_sigma_gaps_and_bounds():
     x, y = data(100_000)
     sigma, y = 0.03 + x / 100, y.astype(np.float32)
     y[::9] = np.nan
-    result = jf.fit(DECAY, x, y, sigma=sigma, nan_policy="omit", bounds={"k": (0, 5)})
+    result = jf.fit(DECAY, x, y, START, sigma=sigma, nan_policy="omit", bounds={"k": (0, 5)})
     kept = ~np.isnan(y)
     assert_matches_scipy(
         result, numpy_decay, x[kept], y[kept], sigma=sigma[kept], absolute_sigma=True
@@ -48,7 +48,7 @@ def test_a_stream_with_sigma_gaps_and_bounds():
 def test_a_feature_that_the_sample_misses():
     x, y = data(100_000)
     rare = np.arange(x.size) == 77_777
-    result = jf.fit(DECAY + " + d*rare", {"x": x, "rare": rare}, y + 5 * rare)
+    result = jf.fit(DECAY + " + d*rare", {"x": x, "rare": rare}, y + 5 * rare, START)
     assert_matches_scipy(
         result, lambda x, a, k, c, d: numpy_decay(x, a, k, c) + d * rare, x, y + 5 * rare
     )

@@ -61,7 +61,7 @@ def test_units_and_the_size_of_outliers_do_not_matter(loss):
 def test_a_robust_batch_with_gaps_and_bounds_matches_single_fits():
     y = spoiled(np.tile(2.5 * np.exp(-0.9 * X) + 0.5, (300, 1)), 2)
     y[::2, ::7], y[5] = np.nan, np.nan
-    options = {"loss": "huber", "nan_policy": "omit", "bounds": {"c": (None, 0.51)}}
+    options = {"p0": {"k": 1}, "loss": "huber", "nan_policy": "omit", "bounds": {"c": (None, 0.51)}}
     with pytest.warns(jf.FitWarning, match="1 of 300"):
         batch = jf.fit_batch(DECAY, X, y, **options)
     assert 0 < batch.at_bound["c"].sum() < 299
@@ -76,7 +76,7 @@ def test_poisson_matches_a_generalised_linear_model(points):
     x = np.linspace(0, 6, points)
     y = np.random.default_rng(0).poisson(np.exp(3 - 0.8 * x))
     peer = sm.GLM(y, sm.add_constant(x), sm.families.Poisson()).fit(tol=1e-13)
-    result = jf.fit("exp(a + b*x)", x, y, loss="poisson")
+    result = jf.fit("exp(a + b*x)", x, y, [1, 1], loss="poisson")
     np.testing.assert_allclose(values(result.params), peer.params, rtol=1e-7)
     np.testing.assert_allclose(values(result.stderr), peer.bse, rtol=1e-5)
     found = result.log_likelihood, result.aic, result.rss
@@ -133,7 +133,9 @@ def test_lines_of_least_mean_and_greatest_error(loss, line):
 def test_a_bounded_minimax_batch_with_gaps_against_scipy():
     y = 2.5 * np.exp(-0.9 * X) + np.random.default_rng(0).uniform(0.4, 0.6, (6, 60))
     y[:, 7] = np.nan
-    batch = jf.fit_batch(DECAY, X, y, loss="linf", nan_policy="omit", bounds={"k": (0, 0.9)})
+    batch = jf.fit_batch(
+        DECAY, X, y, {"k": 0.5}, loss="linf", nan_policy="omit", bounds={"k": (0, 0.9)}
+    )
     assert 0 < batch.at_bound["k"].sum() < 6
     for row, found in zip(y, np.nanmax(abs(batch.predict(X) - y), 1), strict=True):
 

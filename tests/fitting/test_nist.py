@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from reference import NIST_MODELS, digits, nist
+from reference import NIST_MODELS, digits, nist, sampled
 
 import jaxfit as jf
 
@@ -18,6 +18,7 @@ def fit_in_units(problem, start, y_unit=1.0, units=None):
     expression = "gain*(" + re.sub(r"b\d", r"(\g<0>/unit_\g<0>)", problem.model) + ")"
     x = {**problem.x, "gain": y_unit, **{f"unit_{name}": unit for name, unit in units.items()}}
     result = jf.fit(expression, x, problem.y * y_unit, {n: start[n] * units[n] for n in start})
+    assert "rescued" not in str(result)
     return ({n: found[n] / units[n] for n in units} for found in (result.params, result.stderr))
 
 
@@ -35,7 +36,7 @@ def test_both_starts_reach_the_certified_answer_in_any_units(name):
                 assert digits(stderr, problem.stderr) >= 4, case
 
 
-@pytest.mark.parametrize("name", ["BoxBOD", "MGH10", "MGH17"])
+@pytest.mark.parametrize("name", sampled(["BoxBOD", "MGH10", "MGH17"], ["MGH10"]))
 def test_hard_starts_in_a_batch(name):
     problem = nist(name)
     starts = {b: [start[b] for start in problem.starts] for b in problem.params}

@@ -17,7 +17,7 @@ X = np.linspace(0, 6, 40)
 NOISE = np.random.default_rng(0).standard_normal(40)
 
 
-@pytest.mark.parametrize("case", [c for c in CASES if c["p0"]], ids=lambda case: case["name"])
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
 def test_reference_case(case):
     x, y = (np.array(case[name], case[f"{name}_dtype"]) for name in "xy")
     expect = case["expect"]
@@ -69,7 +69,7 @@ def test_data_whose_squares_leave_the_range_of_floats(unit):
 
 
 def test_an_answer_of_exactly_zero():
-    result = jf.fit(DECAY, X, 2 * np.exp(-0.5 * X))
+    result = jf.fit(DECAY, X, 2 * np.exp(-0.5 * X), [1, 1, 1])
     assert result.params == pytest.approx({"a": 2, "k": 0.5, "c": 0}, abs=1e-13)
     assert jf.fit("a + b*x", X, np.zeros(40)).params == pytest.approx({"a": 0, "b": 0}, abs=1e-100)
 
@@ -122,17 +122,14 @@ def test_small_integers_do_not_wrap():
 
 def test_a_symmetric_start_does_not_end_on_the_saddle():
     y = 2 * np.exp(-0.3 * X) + 3 * np.exp(-2 * X)
-    params = jf.fit("a*exp(-k*x) + b*exp(-q*x)", X, y).params
+    params = jf.fit("a*exp(-k*x) + b*exp(-q*x)", X, y, [1, 1, 1, 1]).params
     assert sorted([params["k"], params["q"]]) == pytest.approx([0.3, 2])
 
 
 @pytest.mark.parametrize("centre", [20, 30, 500])
-def test_a_peak_started_outside_the_data_is_found_or_fails(centre):
+def test_a_peak_started_outside_the_data_is_found(centre):
     y = 2 * np.exp(-((X - 3) ** 2) / 0.5) + 1 + 0.02 * NOISE
-    try:
-        assert jf.fit(PEAK, X, y, [2, centre, 0.5, 1]).params["m"] == pytest.approx(3, abs=0.05)
-    except jf.FitError as error:
-        assert not error.result.success
+    assert jf.fit(PEAK, X, y, [2, centre, 0.5, 1]).params["m"] == pytest.approx(3, abs=0.05)
 
 
 def test_the_position_of_a_step_is_not_passed_off_as_fitted():
@@ -143,7 +140,7 @@ def test_the_position_of_a_step_is_not_passed_off_as_fitted():
 def test_a_stall_or_a_step_limit_is_an_error():
     y = 2.5 * np.exp(-0.3 * X) + 1 + 0.02 * NOISE
     with pytest.raises(jf.FitError, match="MAX_STEPS") as caught:
-        jf.fit(DECAY, X, y, max_steps=2)
+        jf.fit(DECAY, X, y, [1, 1, 1], max_steps=2)
     assert not caught.value.result.success
     assert "NOT CONVERGED" in str(caught.value.result)
     with pytest.raises(jf.FitError, match="STALLED"):  # the way down is blocked by NaN

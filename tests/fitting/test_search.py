@@ -4,7 +4,7 @@ import families
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from reference import NIST_MODELS, nist
+from reference import NIST_MODELS, nist, sampled
 
 import jaxfit as jf
 
@@ -15,11 +15,9 @@ TRUTH = {"a": 2.0, "m": 71.0, "s": 3.0, "c": 0.5}
 
 
 def evaluate(model, x, values):
-    return np.asarray(jf.Model(model)(x, **{n: np.asarray(v)[..., None] for n, v in values.items()}))
-
-
-def sampled(names, by_default):
-    return [pytest.param(n, marks=() if n in by_default else pytest.mark.thorough) for n in names]
+    return np.asarray(
+        jf.Model(model)(x, **{n: np.asarray(v)[..., None] for n, v in values.items()})
+    )
 
 
 def assert_same(found, expected):

@@ -43,4 +43,4 @@ def test_two_derivatives_agree_with_those_of_jax():
     ],
 )
 def test_which_parameters_are_linear(function, expected):
-    assert affine_inputs(trace(function, 1.0, 1.0, 1.0, np.ones(3)).program, range(3)) == expected
+    assert affine_inputs(trace(function, 1.0, 1.0, 1.0, np.ones(3)).program, (0, 1, 2)) == expected

@@ -21,7 +21,7 @@ def helper(x):
 
 
 def slope(model):
-    return jf.fit(model, X, 6 * X).params["a"]
+    return jf.fit(model, X, 6 * X, [1]).params["a"]
 
 
 def test_a_changed_global(monkeypatch):
@@ -78,7 +78,7 @@ def test_fresh_lambdas_new_constants_and_new_lengths_compile_nothing(compilation
         x, table = np.linspace(1, 2, points), {"gain": gain}
         jf.fit(lambda x, a: a * table["gain"] * x, x, x)
         jf.fit(f"a*x + {gain}", x, x, sigma=gain)
-        jf.fit(lambda x, a: jnp.logaddexp(a, gain) * jnp.cumsum(x), X, 9 * X.cumsum())
+        jf.fit(lambda x, a: jnp.logaddexp(a, gain) * jnp.cumsum(x), X, 9 * X.cumsum(), [1])
         jf.least_squares(lambda a: lax.map(lambda x: a * x, X) - gain, 1.0)
 
     fit_all(1.5, 20)
