@@ -9,7 +9,7 @@ import jax
 import scipy
 
 SUITES = """batch large small cold core losses minimise linear selection timeseries search shared
-intervals command experiments accuracy""".split()
+intervals command experiments scale gpu accuracy""".split()
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(SUITES)}")

@@ -14,12 +14,13 @@ SCIPY_FITS = 1000  # a loop's time is linear in its length
 
 
 def optimistix_solve(residual, start, y):
-    solver = optx.LevenbergMarquardt(rtol=1e-8, atol=1e-8)
-    return optx.least_squares(residual, solver, jnp.array(start), y, throw=False).value
+    tolerance = 1e-8 if y.dtype == np.float64 else 1e-4
+    solver = optx.LevenbergMarquardt(rtol=tolerance, atol=tolerance)
+    return optx.least_squares(residual, solver, jnp.array(start, y.dtype), y, throw=False).value
 
 
-def with_optimistix(problem, x):
-    function = problem.function(jnp)
+def with_optimistix(problem, x, dtype=np.float64):
+    function, x = problem.function(jnp), np.asarray(x, dtype)
 
     def residual(p, y):
         return function(x, *p) - y
@@ -27,7 +28,7 @@ def with_optimistix(problem, x):
     def one(y):
         p = optimistix_solve(residual, problem.start, y)
         jacobian = jax.jacfwd(residual)(p, y)
-        variance = jnp.sum(residual(p, y) ** 2) / (x.size - p.size)
+        variance = jnp.sum(residual(p, y) ** 2) / (y.size - p.size)
         return p, jnp.sqrt(variance * jnp.diag(jnp.linalg.inv(jacobian.T @ jacobian)))
 
     batched = jax.jit(jax.vmap(one))

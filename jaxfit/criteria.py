@@ -22,25 +22,29 @@ class Criteria:
     @property
     def aicc(self: Any) -> Any:
         """AIC + 2k(k + 1)/(n − k − 1), which is infinite unless n > k + 1."""
-        xp, k = _namespace(self.log_likelihood), self.estimated
+        xp, k = namespace(self.log_likelihood), self.estimated
         spare = self.points - k - 1
         return self.aic + xp.where(spare > 0, 2 * k * (k + 1) / xp.maximum(spare, 1), xp.inf)
 
     @property
     def bic(self: Any) -> Any:
         """k·ln n − 2ℓ."""
-        xp = _namespace(self.log_likelihood)
+        xp = namespace(self.log_likelihood)
         return self.estimated * xp.log(xp.maximum(self.points, 1)) - 2 * self.log_likelihood
 
 
 def fingerprint(y: Any, used: Any = True) -> Any:
     """A 32-bit hash of the used values along the last axis of `y`, whatever their order."""
-    xp = _namespace(y)
+    xp = namespace(y)
     values = xp.where(used & (y != 0), y, 0).astype(float)
     words = values[..., None].view(np.uint32) * np.uint32(0x9E3779B1)
     words = (words ^ (words >> 15)) * np.uint32(0x85EBCA6B)
     return (words ^ (words >> 13)).sum((-2, -1), dtype=np.uint32)
 
 
-def _namespace(value: Any) -> Any:
-    return jnp if isinstance(value, jax.Array) else np
+def namespace(*values: Any) -> Any:
+    """NumPy, unless one of the values is JAX's."""
+    for value in values:
+        if type(value) is not np.ndarray and isinstance(value, jax.Array):
+            return jnp
+    return np

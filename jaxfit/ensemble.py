@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxfit.drivers.devices import using
 from jaxfit.drivers.members import members, predicted, shares, sound, stacked
 from jaxfit.linear.data import Outcome, Values, as_array, blank, floating, result_class
 from jaxfit.tracing.program import without_jit
@@ -150,6 +151,7 @@ class Ensemble:
         x: The points, or a function that draws them from a key for each data set.
         noise: The standard deviation, or a function of x that gives it.
         tile: The most data sets in one `vmap`. By default, what fits in the cache.
+        devices: Where to work, as in `fit_batch`. The result does not depend on it.
 
     Example:
         >>> sets = jf.ensemble.Ensemble(jax.random.key(0), jnp.sin, np.arange(5.0), 0.1, count=8)
@@ -163,6 +165,7 @@ class Ensemble:
     noise: Any
     count: int = 100
     tile: int | None = None
+    devices: Any = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.count, int | np.integer) or not 0 < self.count <= 1 << 30:
@@ -172,7 +175,8 @@ class Ensemble:
 
     def data(self) -> tuple[Array, Array]:
         """The x and y of every data set, along a leading axis."""
-        return stacked(members(self._draw), self.count, self.tile)
+        with using(self.devices):
+            return stacked(members(self._draw), self.count, self.tile)
 
     def observe(self, x: Values) -> Array:
         """Noisy measurements at `x`, independent of every data set: a test set."""
@@ -184,8 +188,9 @@ class Ensemble:
         It returns any pytree of arrays and results. It has failed if a result's `success` is
         false, or an array is not finite.
         """
-        each = members(functools.partial(self._fitted, estimator), grid)
-        success, values = stacked(each, self.count, self.tile)
+        with using(self.devices):
+            each = members(functools.partial(self._fitted, estimator), grid)
+            success, values = stacked(each, self.count, self.tile)
         return Fits(self.count - success.sum(0), success, values)
 
     def bias_variance(
@@ -206,8 +211,9 @@ class Ensemble:
             fit = self._fitted(estimator, index, *value)[1]
             return _screened(predicted(fit, x_test, predict), truth, fit)
 
-        parts = shares(members(member, grid), self.count, self.tile, _Moments)
-        return _decomposed(parts, truth, noise, self.count)
+        with using(self.devices):
+            parts = shares(members(member, grid), self.count, self.tile, _Moments)
+            return _decomposed(parts, truth, noise, self.count)
 
     def _fitted(self, estimator: Any, index: Array, *value: Any) -> tuple[Array, Any]:
         fit = without_jit(estimator)(*self._draw(index), *value)

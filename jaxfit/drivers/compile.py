@@ -9,6 +9,8 @@ from typing import Any, Literal
 import jax
 from jax.experimental.xla_metadata import set_xla_metadata
 
+from jaxfit.drivers.devices import on_cpu
+
 # An option that XLA has dropped is an error, so a later JAX gets only the harmless ones.
 _FIRST_UNTESTED = (0, 13)
 
@@ -52,7 +54,3 @@ def _one_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
         return set_xla_metadata(answer, xla_cpu_small_call="true", inlineable="false")
 
     return tagged
-
-
-def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxfit.drivers.compile import on_cpu
-from jaxfit.drivers.tiles import core_count, on_all_cores
+from jaxfit.drivers.devices import on_all_hosts, on_cpu, process_count, worker_count
 from jaxfit.solvers.protocol import solver_class, static
 from jaxfit.tracing.program import Instruction, Program, Slot
 
@@ -131,14 +130,16 @@ def shares(each: Members, count: int, tile: int | None, total: Any = None) -> li
     if tile is not None and (not isinstance(tile, int | np.integer) or tile < 1):
         raise ValueError(f"tile must be a positive integer, not {tile!r}")
     traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(each))
-    size = -(-count // (core_count() if on_cpu() and not traced else 1))
+    if traced:
+        return [_share(each, 0, count, count, tile, total)]
+    size = -(-count // (worker_count() * process_count()))
 
     def work(first: int) -> Any:
         return jax.block_until_ready(
             _share(each, first, min(first + size, count), size, tile, total)
         )
 
-    return on_all_cores(work, range(0, count, size))
+    return list(on_all_hosts(work, range(0, count, size)))
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4, 5))

@@ -1,21 +1,18 @@
 """Many solves at once: a tile of lanes under `vmap`, refilled as its solves finish."""
 
 import functools
-import os
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxfit.drivers.compile import on_cpu
+from jaxfit.drivers.devices import on_cpu
 from jaxfit.drivers.loop import is_running
 from jaxfit.solvers.protocol import Solver
 
 T = TypeVar("T")
-U = TypeVar("U")
 
 _LANES = 128
 
@@ -101,19 +98,3 @@ def tiled_under_vmap(function: Callable[..., T]) -> Callable[..., T]:
         return result, jax.tree.map(lambda _: True, result)
 
     return wrapped
-
-
-def core_count() -> int:
-    """The cores that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-@functools.cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(core_count(), thread_name_prefix="jaxfit")
-
-
-def on_all_cores(work: Callable[[T], U], items: Iterable[T]) -> list[U]:
-    """`map` with one host thread per core: XLA runs a loop of small kernels on just one."""
-    items = list(items)
-    return list(map(work, items) if len(items) == 1 else _pool().map(work, items))

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
@@ -10,36 +11,36 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxfit.drivers.compile import compiled, on_cpu
-from jaxfit.drivers.tiles import core_count, map_tiled, on_all_cores, run_tiled
-from jaxfit.fitting.data import Column, Observations, filled, raise_fault
-from jaxfit.fitting.kernel import STATUS, Kernel, Pass, Spread, spread_of, summarise, summary_width
-from jaxfit.fitting.model import Curve, Shape, broadcasts
+from jaxfit.criteria import namespace
+from jaxfit.drivers.compile import compiled
+from jaxfit.drivers.devices import core_count, free_memory, on_all_cores, on_cpu, worker_count
+from jaxfit.drivers.tiles import map_tiled, run_tiled
+from jaxfit.fitting.data import (
+    Column,
+    Observations,
+    filled,
+    raise_fault,
+    resolves,
+)
+from jaxfit.fitting.kernel import (
+    STATUS,
+    Kernel,
+    Pass,
+    Spread,
+    Vectors,
+    spread_of,
+    summarise,
+    summary_width,
+)
+from jaxfit.fitting.model import Curve
 from jaxfit.fitting.parameters import Parameters, take
 from jaxfit.solvers.residuals import Residuals, Tile
 from jaxfit.status import Status
 
 _TILE_POINTS = 1 << 13  # a tile's columns stay in the second-level cache
 _CHUNK_POINTS = 1 << 18
-
-
-def as_rows(source: Column, batch: Shape) -> Column:
-    """Reshape to (fits, points), or to (1, points) if all fits share it."""
-    shape = source.values.shape
-    if math.prod(shape[:-1]) != 1 and not broadcasts(shape[:-1], batch):
-        raise ValueError(
-            f"{source.name} has shape {shape}, but its leading axes must be absent or match the "
-            f"batch's {batch}. Pass several variables as a tuple or a mapping"
-        )
-
-    def reshape(array: np.ndarray) -> np.ndarray:
-        if math.prod(shape[:-1]) == 1:
-            return array.reshape(1, *shape[-1:])
-        return np.broadcast_to(array, batch + shape[-1:]).reshape(-1, shape[-1])
-
-    return Column(
-        source.name, reshape(source.values), None if source.mask is None else reshape(source.mask)
-    )
+_GPU_ROWS, _GPU_REFILLS = 1 << 17, 1
+_FLOAT32_TOLERANCE = 1e-3
 
 
 class Rows(ABC):
@@ -47,37 +48,39 @@ class Rows(ABC):
 
     def __init__(self, curve: Curve, parameters: Parameters, length: int) -> None:
         self.curve, self.parameters, self.length = curve, parameters, length
+        self.dtype: Any = np.float64
 
     @abstractmethod
     def read(self, rows: np.ndarray, capacity: int) -> tuple[Any, np.ndarray]:
         """`(x, y, roots)`, each with `capacity` rows or one for all, and which rows are valid."""
 
     def run(self, how: Pass, rows: np.ndarray, starts: np.ndarray) -> np.ndarray:
-        summary = np.full((len(rows), summary_width(len(self.parameters.free))), np.nan)
-        summary[:, STATUS] = Status.BAD_DATA
-        return self.map(_solver, lambda answer: answer, summary, how, rows, starts)
+        blank = np.full(summary_width(len(self.parameters.free)), np.nan)
+        blank[STATUS] = Status.BAD_DATA
+        return self.map(_solver, np.asarray, blank, how, rows, starts)
 
     def measure(self, how: Pass, rows: np.ndarray, starts: np.ndarray) -> np.ndarray:
-        spread = np.full((len(rows), len(Spread._fields)), np.nan)
-        return self.map(_measurer, spread_of, spread, how, rows, starts)
+        blank = np.full(len(Spread._fields), np.nan)
+        return self.map(_measurer, spread_of, blank, how, rows, starts)
 
     def map(
         self,
         make: Callable[..., Any],
         finish: Callable[..., np.ndarray],
-        out: np.ndarray,
+        blank: np.ndarray,
         how: Pass,
         rows: np.ndarray,
         starts: np.ndarray,
     ) -> np.ndarray:
-        """Fill `out` for the valid rows, by running a program on each chunk."""
+        """Run a program on each chunk, and `finish` its arrays. A bad row's answer is `blank`."""
+        out = np.empty((len(rows), len(blank)), order="F")  # results are read a column at a time
         if not len(rows):
             return out
         kernel, bounds = Kernel.of(self.curve, self.parameters, how), self.parameters.bounds
         slow = how.careful and make is _solver
         lanes, capacity = _sizes(self.length, len(kernel.free), len(rows), slow)
-        program = make(kernel, lanes)
-        settings = np.concatenate([how.settings, self.curve.scalars])
+        program = make(kernel, lanes, self.length)
+        settings = np.concatenate([how.settings, self.curve.scalars]).astype(self.dtype)
         captured = jax.device_put(self.curve.captured)
 
         def run_chunk(places: slice) -> None:
@@ -87,13 +90,18 @@ class Rows(ABC):
             if bounds is not None:
                 parts.append(take(bounds, chosen).reshape(-1, 2 * kernel.size))
             controls = np.hstack([np.broadcast_to(a, (len(chosen), a.shape[1])) for a in parts])
-            answer = program(settings, len(chosen), padded(controls, capacity), data, captured)
-            arrays = [np.asarray(array)[: len(chosen)] for array in jax.tree.leaves(answer)]
-            np.copyto(out[places], finish(*arrays), where=good[:, None])
+            controls = padded(controls, capacity, self.dtype)
+            answer = program(settings, len(chosen), controls, data, captured)
+            arrays = [np.asarray(array) for array in jax.tree.leaves(answer)]
+            if make is _solver and not kernel.cpu:
+                arrays = [arrays[0].T]
+            out[places] = finish(*(array[: len(chosen)] for array in arrays))
+            out[places][~good] = blank
 
-        # Equal chunks, in a whole number of rounds over the cores.
-        workers = min(core_count(), math.ceil(len(rows) / min(4 * lanes, capacity)))
+        # Equal chunks, in a whole number of rounds over the cores. A full one needs no padding.
+        workers = min(worker_count(), math.ceil(len(rows) / min(4 * lanes, capacity)))
         size = math.ceil(len(rows) / (workers * math.ceil(len(rows) / (workers * capacity))))
+        size = size if kernel.cpu else capacity
         on_all_cores(run_chunk, (slice(i, i + size) for i in range(0, len(rows), size)))
         return out
 
@@ -118,49 +126,89 @@ class Batch(Rows):
 
     def read(self, rows: np.ndarray, capacity: int) -> tuple[Any, np.ndarray]:
         """A fault in shared data raises."""
+        (y, x, spread, _, _), count = self.observed, len(rows)
+        xp = namespace(*(source.values for source in (y, *x, spread) if source))
+        if xp is not np:  # checked on the device, where each new shape would be compiled
+            rows = np.pad(rows, (0, capacity - count), "edge")
         good = np.ones(len(rows), bool)
         if self.parameters.invalid is not None:
             good &= ~self.parameters.invalid[rows]
-        index = slice(rows[0], rows[-1] + 1) if (np.diff(rows) == 1).all() else rows
-        y, x, spread, _, _ = self.observed
+        index: Any = slice(rows[0], rows[-1] + 1) if (np.diff(rows) == 1).all() else rows
         shared = {c.name for c in (*x, spread) if c and len(c.values) == 1}
 
         def part(source: Column) -> Column:
             mask = None if source.mask is None else take(source.mask, index)
+            if isinstance(source.values, Array):
+                return Column(source.name, _gathered(source.values, rows))
             return Column(source.name, take(source.values, index), mask)
 
         def on_fault(source: Column, bad: np.ndarray, what: str, remedy: str) -> None:
             if source.name in shared:
                 raise_fault(source, np.asarray(bad.any(0)), what, remedy)
-            good[:] &= ~bad.any(1)
+            good[:] &= ~np.asarray(bad.any(1))
 
         y, x, length = part(y), [part(source) for source in x], y.values.shape[1]
         per_point = [source for source in x if source.values.shape[1:] in ((), (1,), (length,))]
         chunk = self.observed._replace(y=y, x=per_point, spread=spread and part(spread))
         roots = chunk.root_weights(on_fault)
+        for source in x if self.dtype == np.float32 else ():
+            good &= np.asarray(resolves(filled(source).reshape(len(source.values), -1), self.dtype))
         if np.isnan(self.points[index]).any():
             self.points[index], self.constants[index] = chunk.likelihood_terms(y.values, roots)
         good &= self.points[index] >= len(self.parameters.free)
 
         if not self._shares_weights:  # one program for every chunk, with or without gaps
-            roots = padded(
-                np.broadcast_to(1.0 if roots is None else roots, y.values.shape), capacity
-            )
+            roots = xp.broadcast_to(1.0 if roots is None else roots, y.values.shape)
+            roots = padded(roots, capacity, self.dtype)
         elif roots is not None:
-            roots = np.atleast_2d(roots)
+            roots = np.atleast_2d(roots).astype(self.dtype)
         inputs = [
-            filled(c).astype(float) if c.name in shared else padded(filled(c), capacity) for c in x
+            filled(c).astype(self.dtype)
+            if c.name in shared
+            else padded(filled(c), capacity, self.dtype)
+            for c in x
         ]
-        return (inputs, padded(y.values, capacity), roots), good
+        return (inputs, padded(y.values, capacity, self.dtype), roots), good[:count]
+
+
+class Float32Batch(Batch):
+    """Runs the fast setting in float32, and again in float64 wherever that does not succeed."""
+
+    def __init__(
+        self, curve: Curve, parameters: Parameters, observed: Observations, short: Curve
+    ) -> None:
+        super().__init__(curve, parameters, observed)
+        self.short = Batch(short, parameters, observed)
+        self.short.dtype, self.short.points, self.short.constants = (
+            np.float32,
+            self.points,
+            self.constants,
+        )
+
+    def run(self, how: Pass, rows: np.ndarray, starts: np.ndarray) -> np.ndarray:
+        if how.careful or not how.max_steps:
+            return super().run(how, rows, starts)
+        summary = self.short.run(
+            how._replace(tolerance=max(how.tolerance, _FLOAT32_TOLERANCE)), rows, starts
+        )
+        if (bounds := self.parameters.bounds) is not None:  # which float32 has rounded
+            x = Vectors.of(summary, len(self.parameters.free)).x
+            for bound in take(bounds, rows)[..., self.parameters.free].swapaxes(0, 1):
+                with np.errstate(over="ignore"):
+                    np.copyto(x, bound, where=x == bound.astype(np.float32))
+        again = np.flatnonzero(summary[:, STATUS])
+        summary[again] = super().run(how, rows[again], take(starts, again))
+        return summary
 
 
 def _sizes(points: int, free: int, fits: int, careful: bool) -> tuple[int, int]:
     """The lanes of a tile and the rows of a chunk. Few values, since each pair is compiled."""
     if not on_cpu():
-        # Moderate chunks, so that the threads' checks and copies overlap the device's work.
-        most = min(1 << 15, power_of_two((1 << 24) / (points * (free + 2) + 4 * free**2)))
-        capacity = min(most, 1 << max(8, -(-(fits - 1).bit_length() // 4) * 4))
-        return capacity, capacity
+        # Every thread may have a chunk on the device.
+        each = 16 * (points * (free + 3) + 8 * free**2) * core_count() * (1 + 3 * careful)
+        most = min(_GPU_ROWS, power_of_two(free_memory() / each))
+        capacity = min(most, 1 << max(8, -(-(fits // worker_count()).bit_length() // 3) * 3))
+        return max(1, capacity // _GPU_REFILLS), capacity
     lanes = min(128, power_of_two(_TILE_POINTS / points))
     lanes = min(lanes, 4) if careful else lanes
     return lanes, max(lanes, min(4096, power_of_two(_CHUNK_POINTS / points)))
@@ -170,14 +218,26 @@ def power_of_two(value: float) -> int:
     return 1 << max(0, round(math.log2(value)))
 
 
-def padded(array: np.ndarray, rows: int) -> np.ndarray:
-    """`array` in float64 and followed by junk, aligned so that JAX need not copy it again."""
+def padded(array: np.ndarray, rows: int, dtype: Any = np.float64) -> np.ndarray:
+    """`array` followed by junk, aligned so that JAX on a CPU need not copy it again."""
+    if len(array) == rows and (isinstance(array, Array) or not on_cpu()):
+        return array.astype(dtype, copy=False)
     size = rows * math.prod(array.shape[1:])
-    raw = np.empty(size + 8)
-    first = -raw.ctypes.data % 64 // 8
+    raw = np.empty(size + 16, dtype)
+    first = -raw.ctypes.data % 64 // raw.itemsize
     padded = raw[first : first + size].reshape(rows, *array.shape[1:])
-    padded[: len(array)] = array
+    with np.errstate(over="ignore"):
+        padded[: len(array)] = array
     return padded
+
+
+def _gathered(array: Array, rows: np.ndarray) -> Array:
+    """Rows of an array on a device, moved to another only if one has been chosen."""
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return jax.device_put(_take(array, rows), chosen if isinstance(chosen, jax.Device) else None)
+
+
+_take = jax.jit(operator.getitem)
 
 
 def row_arguments(settings: Array, controls: Array, arrays: Any, row: Array) -> Any:
@@ -187,21 +247,23 @@ def row_arguments(settings: Array, controls: Array, arrays: Any, row: Array) -> 
     return settings, controls[row], [*inputs, *captured], y, roots
 
 
+# `length` is in the keys so that the caches also bound the shapes for which code is kept.
 @functools.lru_cache(maxsize=64)
-def _solver(kernel: Kernel, lanes: int) -> Callable[..., Array]:
+def _solver(kernel: Kernel, lanes: int, length: int) -> Callable[..., Array]:
     def solve(settings: Array, count: Array, controls: Array, *data: Any) -> Array:
         def problem_at(row: Array) -> Residuals:
             return kernel.residuals(*row_arguments(settings, controls, data, row))
 
         solver, starts = kernel.solver(settings), jax.vmap(kernel.start)(controls)
         width, tile_of = summary_width(len(kernel.free)), None if kernel.careful else Tile.of
-        return run_tiled(solver, problem_at, starts, count, lanes, summarise, width, tile_of)
+        found = run_tiled(solver, problem_at, starts, count, lanes, summarise, width, tile_of)
+        return found if kernel.cpu else found.T  # an accelerator transposes faster than its host
 
     return compiled(solve, "bulk")
 
 
 @functools.lru_cache(maxsize=64)
-def _measurer(kernel: Kernel, lanes: int) -> Callable[..., tuple[Array, Array]]:
+def _measurer(kernel: Kernel, lanes: int, length: int) -> Callable[..., tuple[Array, Array]]:
     def measure(settings: Array, count: Array, controls: Array, *data: Any) -> tuple[Array, Array]:
         def one(row: Array) -> tuple[Array, Array]:
             return kernel.measure(*row_arguments(settings, controls, data, row))

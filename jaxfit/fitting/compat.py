@@ -1,6 +1,5 @@
-"""Other programs' conventions: SciPy's `curve_fit`, and pickle."""
+"""SciPy's `curve_fit`, as an adapter over `fit`."""
 
-import copyreg
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -8,14 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxfit.fitting import data, export
+from jaxfit.fitting import data
 from jaxfit.fitting.front import fit
 from jaxfit.fitting.model import Model, as_model
-from jaxfit.fitting.result import FitResult
 from jaxfit.tracing.program import without_jit
 from jaxfit.uncertainty import covariance
-
-copyreg.pickle(FitResult, export.reduced)
 
 # Every fit ends at a stationary point, found with exact derivatives on scaled columns.
 _ALREADY_MET = "ftol", "xtol", "gtol", "col_deriv"

@@ -5,10 +5,14 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
+from jaxfit.criteria import namespace
 from jaxfit.fitting.model import Layout, Model, broadcasts
 from jaxfit.fitting.reweighting import saturated_poisson
+
+MOST_COPIED = 1 << 18  # values in one array
 
 
 class Column(NamedTuple):
@@ -19,9 +23,12 @@ class Column(NamedTuple):
     mask: np.ndarray | None = None
 
 
-def column(name: str, value: Any) -> Column:
-    """`value` as real numbers, in their own dtype and not copied."""
-    if type(value) is np.ndarray and value.dtype.kind == "f":
+def column(name: str, value: Any, lazy: bool = False) -> Column:
+    """`value` as real numbers, in their own dtype and not copied.
+
+    If `lazy`, a large array in a file or on an accelerator is left there, to be sliced.
+    """
+    if (type(value) is np.ndarray and value.dtype.kind == "f") or (lazy and is_elsewhere(value)):
         return Column(name, value)
     try:
         masked_rows = isinstance(value, list | tuple) and value and np.ndim(value[0])
@@ -41,6 +48,19 @@ def column(name: str, value: Any) -> Column:
         raise TypeError(f"{name} must hold real numbers, not {array.dtype}: {remedy}")
     mask = np.ma.getmaskarray(array) if np.ma.is_masked(array) else None
     return Column(name, np.asarray(array), mask)
+
+
+def is_elsewhere(value: Any) -> bool:
+    dtype, shape = getattr(value, "dtype", None), getattr(value, "shape", ())
+    if isinstance(value, jax.Array):
+        return len(shape) > 1 and dtype.kind in "iuf" and _on_accelerator(value)
+    stored = isinstance(value, np.memmap) or not isinstance(value, np.ndarray)
+    numeric = isinstance(dtype, np.dtype) and dtype.kind in "iuf" and hasattr(value, "__getitem__")
+    return stored and numeric and len(shape) > 1 and math.prod(shape) > MOST_COPIED
+
+
+def _on_accelerator(array: jax.Array) -> bool:
+    return next(iter(array.devices())).platform != "cpu"
 
 
 def _from_objects(array: np.ndarray, source: Any) -> np.ndarray:
@@ -70,36 +90,44 @@ def _columns_read(model: Model, frame: Any) -> tuple[str, ...]:
     return tuple(label for i, label in enumerate(labels) if i in used) or labels
 
 
-def variables(model: Model, x: Any) -> tuple[Layout, list[Column]]:
+def variables(model: Model, x: Any, lazy: bool = False) -> tuple[Layout, list[Column]]:
     """The arrays in `x` that the model can read, and how they were arranged."""
     layout: Layout
     if hasattr(x, "columns") and (labels := _columns_read(model, x)):
         x = {label: x[label] for label in labels}
     if type(x) is not np.ndarray and isinstance(x, Mapping):
         layout = tuple(filter(model.reads, x))
-        columns = [column(f"x[{key!r}]", x[key]) for key in layout]
+        columns = [column(f"x[{key!r}]", x[key], lazy) for key in layout]
     elif isinstance(x, tuple) and any(map(np.ndim, x)):
-        layout, columns = len(x), [column(f"x[{i}]", part) for i, part in enumerate(x)]
+        layout, columns = len(x), [column(f"x[{i}]", part, lazy) for i, part in enumerate(x)]
     else:
-        layout, columns = None, [column("x", x)]
+        layout, columns = None, [column("x", x, lazy)]
     for name, values, _ in columns:
-        if values.dtype.kind in "iu" and values.size and not resolves(values, np.dtype(float)):
+        if values.dtype.kind not in "iu" or is_elsewhere(values) or not values.size:
+            continue
+        if abs(values).max() > 1 << 53 and not resolves(values.ravel(), np.dtype(float)):
             raise ValueError(
                 f"{name} varies too little for float64 to hold: subtract its first value"
             )
     return layout, columns
 
 
-def resolves(values: np.ndarray, dtype: np.dtype) -> bool:
-    """Whether `dtype` holds the variation in `values` to about five digits, or exactly."""
-    low, high = np.fmin.reduce(values, None).item(), np.fmax.reduce(values, None).item()
-    largest, limits = max(-low, high), np.finfo(dtype)
-    exact = values.dtype.kind != "f" and largest <= 2 / float(limits.eps)
-    return exact or not largest * float(limits.eps) > 1e-5 * (high - low) > 0
+def resolves(values: np.ndarray, dtype: np.dtype) -> Any:
+    """Whether `dtype` holds the variation along the last axis to about five digits."""
+    xp, known = namespace(values), values == values
+    low, high = xp.where(known, values, np.inf).min(-1), xp.where(known, values, -np.inf).max(-1)
+    constant = xp.all((values == values[..., :1]) | ~known, -1)
+    return constant | ~(xp.maximum(-low, high) * float(np.finfo(dtype).eps) > 1e-5 * (high - low))
 
 
 def observations(
-    y: Column, x: Sequence[Column], sigma: Any, weights: Any, loss: str, nan_policy: str
+    y: Column,
+    x: Sequence[Column],
+    sigma: Any,
+    weights: Any,
+    loss: str,
+    nan_policy: str,
+    lazy: bool = False,
 ) -> "Observations":
     if nan_policy not in ("raise", "omit"):
         raise ValueError(f'nan_policy must be "raise" or "omit", not {nan_policy!r}')
@@ -107,7 +135,7 @@ def observations(
     if sigma is not None and weights is not None:
         raise ValueError("give sigma (true standard deviations) or weights (relative), not both")
     if sigma is not None or weights is not None:
-        spread = column("weights", weights) if sigma is None else column("sigma", sigma)
+        spread = column("weights", weights, lazy) if sigma is None else column("sigma", sigma, lazy)
         if loss == "poisson":
             raise ValueError(f"Poisson counts fix their own variance: leave out {spread.name}")
         if not broadcasts(spread.values.shape, y.values.shape):
@@ -151,7 +179,8 @@ class Observations(NamedTuple):
         """
         y, x, spread, omit, counts = self
         columns = [y, *x] if spread is None else [y, *x, spread]
-        unclean = [c for c in columns if c.mask is not None or not np.isfinite(c.values).all()]
+        xp = namespace(*[c.values for c in columns])
+        unclean = [c for c in columns if c.mask is not None or not xp.isfinite(c.values).all()]
         if spread is None and not unclean and not (counts and y.values.min(initial=0) < 0):
             return None
         dropped: Any = np.False_
@@ -161,7 +190,7 @@ class Observations(NamedTuple):
             if source.mask is not None:
                 dropped = dropped | source.mask
             if omit:
-                dropped = dropped | np.isnan(source.values)
+                dropped = dropped | xp.isnan(source.values)
 
         def forbid(source: Column, bad: np.ndarray, what: str, remedy: str) -> None:
             if bad.any() and (bad := bad & ~dropped).any():
@@ -169,11 +198,11 @@ class Observations(NamedTuple):
 
         for source in unclean:
             forbid(
-                source, np.isnan(source.values), "NaN entries", 'drop them with nan_policy="omit"'
+                source, xp.isnan(source.values), "NaN entries", 'drop them with nan_policy="omit"'
             )
             forbid(
                 source,
-                np.isinf(source.values),
+                xp.isinf(source.values),
                 "infinite entries",
                 "values must be finite; mask them",
             )
@@ -192,25 +221,25 @@ class Observations(NamedTuple):
                         "zero entries",
                         "it must be positive; correct or mask them",
                     )
-                    roots = np.divide(1.0, spread.values, dtype=float)
+                    roots = 1 / spread.values.astype(float)
                 else:
-                    roots = np.sqrt(spread.values, dtype=float)
-        return np.where(dropped, 0.0, roots) if dropped.any() else np.asarray(roots)
+                    roots = xp.sqrt(spread.values.astype(float))
+        return xp.where(dropped, 0.0, roots) if dropped.any() else xp.asarray(roots)
 
     def likelihood_terms(self, y: np.ndarray, roots: np.ndarray | None) -> tuple[Any, Any]:
         """The points used, and the part of the log-likelihood that no parameter changes.
 
         Both are sums along the last axis of `y`, to which `roots` broadcasts.
         """
-        points, constant = y.shape[-1], 0.0
+        points, constant, xp = y.shape[-1], 0.0, namespace(y, roots)
         if roots is not None:
-            roots = np.atleast_1d(roots)
+            roots = xp.atleast_1d(roots)
             repeats, used = points // roots.shape[-1], roots > 0
             points = used.sum(-1) * repeats
-            constant = np.log(np.where(used, roots, 1)).sum(-1) * repeats
+            constant = xp.log(xp.where(used, roots, 1)).sum(-1) * repeats
         if not self.counts:
             return points, constant - points * math.log(2 * math.pi) / 2
-        counts = y if roots is None else np.where(used & (y > 0) & (y < np.inf), y, 0)
+        counts = y if roots is None else xp.where(used & (y > 0) & (y < np.inf), y, 0)
         return points, saturated_poisson(counts).sum(-1)
 
 

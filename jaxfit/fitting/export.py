@@ -88,7 +88,7 @@ def frame(found: Mapping[str, Any]) -> Any:
     def add(label: str, values: Any) -> None:
         while label in table or label in names:  # a parameter may be called rss
             label += "_"
-        table[label] = np.ravel(values)
+        table[label] = np.broadcast_to(values, shape).ravel()
 
     for name in names:
         table[name] = np.ravel(found["params"][name])

@@ -1,5 +1,6 @@
 """`fit` and `fit_batch`."""
 
+import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
@@ -7,8 +8,9 @@ from typing import Any, NoReturn
 import jax
 import numpy as np
 
+from jaxfit.drivers.devices import using
 from jaxfit.fitting import data
-from jaxfit.fitting.batch import Batch, as_rows
+from jaxfit.fitting.batch import Batch, Float32Batch
 from jaxfit.fitting.data import Column
 from jaxfit.fitting.estimate import LOSSES
 from jaxfit.fitting.kernel import STATUS, STEPS, Pass, Vectors
@@ -19,6 +21,7 @@ from jaxfit.fitting.report import failure_counts
 from jaxfit.fitting.result import FitError, FitResult, FitWarning
 from jaxfit.fitting.shared import GlobalFit, shared_names
 from jaxfit.fitting.single import solve_one
+from jaxfit.fitting.slices import Solved, as_rows, solve_slices
 from jaxfit.fitting.starts import solve_batch
 from jaxfit.solvers import LevenbergMarquardt
 from jaxfit.status import Status
@@ -40,11 +43,12 @@ def fit(
     loss: str = "l2",
     nan_policy: str = "raise",
     max_steps: int = LevenbergMarquardt.max_steps,
+    devices: Any = None,
 ) -> FitResult:
     """Fit a model to data: minimise Σ wᵢ(model(x)ᵢ − yᵢ)².
 
     Args:
-        model: A function `f(x, a, b, ...)` in `jax.numpy`, an expression, or a `Model`.
+        model: A function `f(x, a, b, ...)` in NumPy or `jax.numpy`, an expression, or a `Model`.
         x: An array, or a tuple or mapping of arrays.
         y: The measurements, in the shape that the model returns.
         p0: Starting values, by name or in order. A missing one is the function's default, or
@@ -58,6 +62,7 @@ def fit(
             estimated from the data.
         nan_policy: `"raise"`, or `"omit"` to leave out points with a NaN. Masks are honoured.
         max_steps: The most trial steps in one attempt.
+        devices: As in `fit_batch`. The points of a large fit are divided among them.
 
     Raises:
         ValueError, TypeError: For bad input, naming the argument.
@@ -91,7 +96,10 @@ def fit(
         )
 
     inputs = [*map(data.filled, variables), *curve.captured]
-    summary = solve_one(curve, unknowns, inputs, measured.values, roots, careful, sigma is not None)
+    with using(devices):
+        summary = solve_one(
+            curve, unknowns, inputs, measured.values, roots, careful, sigma is not None
+        )
     record = Record(layout, variables, observed)
     result = FitResult(model, loss, unknowns, summary, points, constant, sigma is not None, record)
     if summary[STATUS]:
@@ -113,6 +121,8 @@ def fit_batch(
     nan_policy: str = "raise",
     max_steps: int = LevenbergMarquardt.max_steps,
     shared: str | Sequence[str] = (),
+    dtype: Any = np.float64,
+    devices: Any = None,
 ) -> FitResult:
     """`fit` for every row of `y`, of shape (..., n), at once and on all cores.
 
@@ -123,6 +133,10 @@ def fit_batch(
     The parameters named in `shared` take one value for all rows. This global fit minimises the
     sum of the rows' losses, `"l2"` or `"poisson"`. `FitResult` says what its statistics mean.
 
+    A memory map or an HDF5 data set is read a slice at a time, and data on a GPU stay there.
+    With `dtype=float32`, a row that it cannot solve to 0.02 standard errors is redone in float64.
+    `devices` is `"cpu"`, `"gpu"`, or some of `jax.devices()`, among which the rows are divided.
+
     Example:
         >>> x, rates = np.linspace(0, 4, 20), np.array([[0.5, 1.0], [1.5, 2.0]])
         >>> maps = jf.fit_batch("a*exp(-k*x)", x, 3 * np.exp(-rates[..., None] * x))
@@ -130,8 +144,11 @@ def fit_batch(
         [[0.5, 1.0], [1.5, 2.0]]
     """
     model, careful = as_model(model), _careful_pass(loss, max_steps, _BATCH_TOLERANCE)
-    layout, variables = data.variables(model, x)
-    measured = data.column("y", y)
+    if (dtype := np.dtype(dtype)) not in (np.float32, np.float64):
+        raise ValueError(f"dtype must be float64 or float32, not {dtype}")
+    lazy = not len(shared)  # a global fit reads every row in every step
+    layout, variables = data.variables(model, x, lazy)
+    measured = data.column("y", y, lazy)
     shape = measured.values.shape
     if len(shape) < 2:
         raise ValueError(
@@ -146,26 +163,40 @@ def fit_batch(
             f"y has {length} points on its last axis, fewer than the {own} free "
             "parameters: add data, or fix some parameters"
         )
-    observed = data.observations(measured, variables, sigma, weights, loss, nan_policy)
-    record = Record(layout, variables, observed)
-    variables, spread = [as_rows(source, batch) for source in variables], observed.spread
-    if spread:
-        spread = as_rows(spread._replace(values=np.atleast_1d(spread.values)), batch)
-    shapes = tuple(source.values.shape[1:] for source in variables)
+    observed = data.observations(measured, variables, sigma, weights, loss, nan_policy, lazy)
+    record, spread = Record(layout, variables, observed), observed.spread
+    if spread and not spread.values.shape:
+        spread = spread._replace(values=spread.values[None])
+    shapes = tuple(as_rows(source, batch, slice(0)).values.shape[1:] for source in variables)
     curve = _curve(model, names, layout, variables, shapes, (length,))
 
-    fits = Batch(
-        curve, unknowns, observed._replace(y=as_rows(measured, batch), x=variables, spread=spread)
-    )
-    if shared:
-        joint = GlobalFit(fits, shared, careful)
-        fits, (summary, rank) = joint.fits, joint.solve()
-    else:
-        summary, rank = solve_batch(fits, careful, sigma is not None), 0
+    def batch_of(rows: slice) -> Batch:
+        y, *x = (as_rows(source, batch, rows) for source in (measured, *variables))
+        part = observed._replace(y=y, x=x, spread=spread and as_rows(spread, batch, rows))
+        if dtype == _FLOAT64:
+            return Batch(curve, unknowns.rows(rows), part)
+        return Float32Batch(
+            curve, unknowns.rows(rows), part, model.curve(names, layout, shapes, dtype)
+        )
+
+    def solve(rows: slice) -> Solved:
+        fits = batch_of(rows)
+        return solve_batch(fits, careful, sigma is not None), fits.points, fits.constants
+
+    with using(devices):
+        if shared:
+            joint = GlobalFit(batch_of(slice(None)), shared, careful)
+            (summary, rank), points, constants = (
+                joint.solve(),
+                joint.fits.points,
+                joint.fits.constants,
+            )
+        else:
+            (summary, points, constants), rank = solve_slices(solve, math.prod(batch), length), 0
     failed = summary[:, STATUS] != Status.CONVERGED
     summary[failed, STEPS + 1 :] = np.nan
     summary = summary.reshape(*batch, summary.shape[1])
-    points, constants = fits.points.reshape(batch), fits.constants.reshape(batch)
+    points, constants = points.reshape(batch), constants.reshape(batch)
     result = FitResult(
         model, loss, unknowns, summary, points, constants, sigma is not None, record, shared, rank
     )

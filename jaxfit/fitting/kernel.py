@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxfit.drivers.devices import on_cpu
 from jaxfit.fitting.model import Curve
 from jaxfit.fitting.parameters import Parameters
 from jaxfit.fitting.reweighting import POISSON, ROBUST, derivatives, poisson, robust
@@ -17,6 +18,7 @@ from jaxfit.solvers import LevenbergMarquardt
 from jaxfit.solvers.descent import DescentState, rounding
 from jaxfit.solvers.protocol import Solver
 from jaxfit.solvers.residuals import Residuals
+from jaxfit.status import Status
 from jaxfit.tracing.affine import affine_inputs
 from jaxfit.tracing.program import Program
 from jaxfit.uncertainty import errors
@@ -25,6 +27,7 @@ from jaxfit.uncertainty import errors
 TUNING = 3
 # The losses with kinks, which have a solver of their own and no fast setting.
 NORMS = {"l1": 1, "linf": np.inf}
+_FLOAT32_DOUBT = 0.02  # standard errors
 
 
 class Pass(NamedTuple):
@@ -57,13 +60,12 @@ class Kernel(NamedTuple):
     loss: str
     careful: bool
     mend: bool
+    cpu: bool  # which decides how it is compiled
 
     @classmethod
     def of(cls, curve: Curve, parameters: Parameters, how: Pass) -> Self:
         names, free, _, bounds, *_ = parameters
-        return cls(
-            curve.program, len(names), free, bounds is not None, how.loss, how.careful, how.mend
-        )
+        return cls(curve.program, len(names), free, bounds is not None, *how[:3], on_cpu())
 
     def split(self, vector: Array) -> tuple[Array, Array]:
         """The settings and the controls, from one vector that holds both."""
@@ -247,8 +249,12 @@ def summarise(problem: Residuals, state: Any) -> Array:
             jnp.finfo(x.dtype).eps * problem.magnitude * problem.count**0.5,
             size * jnp.nan,
         )
+    status = state.status
+    if x.dtype == np.float32:  # whose rounding can excuse a point that the noise would not
+        doubt = jnp.maximum(solved.offset * size, least) > _FLOAT32_DOUBT * noise
+        status = jnp.where(doubt & (status == Status.CONVERGED), Status.ILL_CONDITIONED, status)
     stderr, correlation = errors(norms[:-1], solved, held)
-    head = [state.status, state.steps, size, least, solved.rank, noise, jnp.zeros_like(size)]
+    head = [status, state.steps, size, least, solved.rank, noise, jnp.zeros_like(size)]
     pairs = correlation.reshape(-1, *x.shape[1:])
     return jnp.concatenate([jnp.stack(head, dtype=x.dtype), x, stderr, norms[:-1], pairs])
 

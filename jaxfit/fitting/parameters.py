@@ -20,6 +20,11 @@ class Parameters(NamedTuple):
     invalid: np.ndarray | None  # (rows,): fits whose own start or bounds are bad
     missing: tuple[int, ...] | None = None  # positions whose start is only a placeholder
 
+    def rows(self, rows: Any) -> "Parameters":
+        """Those of some fits."""
+        start, bounds, invalid = (a if a is None else take(a, rows) for a in self[2:5])
+        return self._replace(start=start, bounds=bounds, invalid=invalid)  # type: ignore[arg-type]
+
 
 def parameters(
     names: tuple[str, ...],

@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxfit.fitting.data import Column, Observations
+from jaxfit.fitting.data import MOST_COPIED, Column, Observations, column, is_elsewhere
 from jaxfit.fitting.model import Layout, broadcasts
 
-_MOST_COPIED = 1 << 18  # values in one array
 _CHECKED = 1 << 12
 
 
@@ -43,9 +42,12 @@ class Record:
         self.samples = self._sample()
 
     def data(self) -> FitData:
+        if not self.columns:
+            raise ValueError("the data were in a file or on a device, and were not pickled")
         if self._sample() != self.samples:
             raise ValueError("the data have been changed in place since the fit: fit them again")
-        arrays = [v if mask is None else np.ma.array(v, mask=mask) for _, v, mask in self.columns]
+        columns = [column(*c[:2]) if is_elsewhere(c.values) else c for c in self.columns]
+        arrays = [v if mask is None else np.ma.array(v, mask=mask) for _, v, mask in columns]
         x: Any = tuple(arrays[: self.variables])
         if not isinstance(self.layout, int):
             x = x[0] if self.layout is None else dict(zip(self.layout, x, strict=True))
@@ -55,6 +57,8 @@ class Record:
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickle would write out every repeat in a broadcast array."""
+        if any(is_elsewhere(source.values) for source in self.columns):
+            return {**vars(self), "columns": []}
         return {**vars(self), "columns": [(*_compact(c), c.values.shape) for c in self.columns]}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -62,13 +66,17 @@ class Record:
         vars(self).update(state, columns=columns)
 
     def _sample(self) -> list[bytes]:
-        large = [values for _, values, _ in self.columns if values.size > _MOST_COPIED]
+        large = [
+            values
+            for _, values, _ in self.columns
+            if type(values) is np.ndarray and values.size > MOST_COPIED
+        ]
         return [a.flat[:: a.size // _CHECKED | 1].tobytes() for a in large]
 
 
 def _kept(source: Column) -> Column:
     name, values, mask = source
-    if values.size > _MOST_COPIED:
+    if is_elsewhere(values) or values.size > MOST_COPIED:
         return source
     return Column(name, values.copy(), None if mask is None else mask.copy())
 

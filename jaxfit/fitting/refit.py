@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxfit.fitting.batch import Batch, as_rows
+from jaxfit.fitting.batch import Batch
 from jaxfit.fitting.data import Column, Observations, filled, variables
 from jaxfit.fitting.estimate import estimate
 from jaxfit.fitting.kernel import NORM, ROUNDING, Pass
 from jaxfit.fitting.model import Curve, Shape
 from jaxfit.fitting.parameters import Parameters, take
+from jaxfit.fitting.slices import as_rows
 from jaxfit.solvers import LevenbergMarquardt
 from jaxfit.tracing.program import Program, Traced, trace
 

@@ -130,7 +130,9 @@ def _batch_lines(result: Any) -> Iterator[str]:
         note = (
             "fixed"
             if name in result.fixed
-            else ", ".join(f"{n:,} {what}" for n, what in counts if n)
+            else ", ".join(
+                ["shared"] * (name in result.shared) + [f"{n:,} {what}" for n, what in counts if n]
+            )
         )
         rows.append(
             (
@@ -142,6 +144,9 @@ def _batch_lines(result: Any) -> Iterator[str]:
         )
     yield ""
     yield from _table(rows)
+    if result.shared:
+        yield ""
+        yield from _statistics(result)
 
 
 def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:

@@ -13,13 +13,13 @@ import numpy as np
 
 from jaxfit.criteria import Criteria, fingerprint
 from jaxfit.fitting import export, intervals
-from jaxfit.fitting.batch import as_rows
 from jaxfit.fitting.data import filled, variables
 from jaxfit.fitting.kernel import NOISE, NORM, RANK, STATUS, STEPS, Vectors
 from jaxfit.fitting.model import Model
 from jaxfit.fitting.parameters import Parameters
 from jaxfit.fitting.record import FitData, Record
 from jaxfit.fitting.report import report
+from jaxfit.fitting.slices import as_rows
 from jaxfit.status import Status
 from jaxfit.tracing.program import Program
 
@@ -213,6 +213,7 @@ class FitResult(Criteria):
     to_dict = export.to_dict
     to_frame = export.to_frame
     _repr_html_ = export.to_html
+    __reduce__ = export.reduced
 
     def plot(self, *args: Any, **options: Any) -> Any:
         """The fit and its residuals, or a batch's parameter maps. See `jaxfit.plots.result`."""

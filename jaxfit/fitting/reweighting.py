@@ -5,6 +5,7 @@ residuals ψ/√h have the loss's exact gradient, and JᵀhJ in place of its Hes
 """
 
 import functools
+import importlib
 from collections.abc import Callable
 
 import jax
@@ -60,11 +61,14 @@ def poisson(loss: str, counts: Array, rate: Array) -> Reweighted:
 
 def saturated_poisson(counts: np.ndarray) -> np.ndarray:
     """The log-likelihood of each count at a rate equal to it."""
-    from scipy.special import gammaln, xlogy  # slow to import, and only this loss needs it
+    on_device = isinstance(counts, Array)
+    special = importlib.import_module("jax." * on_device + "scipy.special")  # slow to import
 
     def exact(counts: np.ndarray) -> np.ndarray:
-        return xlogy(counts, counts) - counts - gammaln(counts + 1)
+        return special.xlogy(counts, counts) - counts - special.gammaln(counts + 1)
 
+    if on_device:
+        return exact(counts.astype(float))
     largest = counts.max(initial=0)
     if largest < counts.size and np.array_equal(whole := counts.astype(np.intp), counts):
         return exact(np.arange(largest + 1.0))[whole]

@@ -30,11 +30,11 @@ class Linearised(NamedTuple):
         """The columns come in the order of `free`."""
         width = len(free) + 1
 
-        def make(kernel: Kernel, lanes: int) -> Callable[..., Any]:
-            return _lineariser(kernel._replace(free=tuple(sorted(free))), lanes)
+        def make(kernel: Kernel, lanes: int, length: int) -> Callable[..., Any]:
+            return _lineariser(kernel._replace(free=tuple(sorted(free))), lanes, length)
 
-        out = np.full((len(rows), 3 + width**2), np.nan)
-        fits.map(make, np.asarray, out, Pass(loss, False, True, 0), rows, values)
+        blank = np.full(3 + width**2, np.nan)
+        out = fits.map(make, np.asarray, blank, Pass(loss, False, True, 0), rows, values)
         order = [*map(sorted(free).index, free), -1]
         return cls(*out.T[:3], out[:, 3:].reshape(-1, width, width)[..., order])  # type: ignore[call-arg]
 
@@ -117,7 +117,7 @@ def _triangle(columns: Array) -> Array:
 
 
 @functools.lru_cache(maxsize=64)
-def _lineariser(kernel: Kernel, lanes: int) -> Callable[..., Any]:
+def _lineariser(kernel: Kernel, lanes: int, length: int) -> Callable[..., Any]:
     def linearise(settings: Array, count: Array, controls: Array, *data: Any) -> Any:
         def one(row: Array) -> Array:
             problem = kernel.residuals(*row_arguments(settings, controls, data, row))

@@ -121,7 +121,7 @@ class Search:
     def _drawn(
         self, draws: Draws, jobs: np.ndarray, scales: Scales, base: np.ndarray, partly: bool
     ) -> np.ndarray:
-        """Candidates for each job: `base` with every drawn parameter new, or those of some parts."""
+        """For each job, `base` with every drawn parameter new, or only those of some parts."""
         candidates = np.empty((len(jobs), draws.hint.shape[1], base.shape[1]))
         candidates[:] = base[:, None]
         for i in self.drawn:

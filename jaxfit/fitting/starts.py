@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxfit.fitting.batch import Batch
 from jaxfit.fitting.estimate import estimate
-from jaxfit.fitting.kernel import NOISE, NORM, NORMS, ORIGIN, STATUS, STEPS, Origin, Pass, Vectors
+from jaxfit.fitting.kernel import NOISE, NORM, ORIGIN, STATUS, STEPS, Origin, Pass, Vectors
 from jaxfit.fitting.model import Curve
 from jaxfit.fitting.parameters import Parameters, take
 from jaxfit.fitting.reweighting import ROBUST
@@ -37,20 +38,15 @@ def solve_batch(fits: Batch, careful: Pass, sigma_given: bool) -> np.ndarray:
     """The summary of every fit of a batch."""
     curve, parameters, count = fits.curve, fits.parameters, len(fits.points)
 
-    def part(rows: np.ndarray) -> Parameters:
-        start, bounds = (
-            a if a is None else take(a, rows) for a in (parameters.start, parameters.bounds)
-        )
-        return parameters._replace(start=start, bounds=bounds)
-
     def tabulate(rows: np.ndarray) -> tuple[Table, np.ndarray]:
         twice = np.resize(rows, max(2, len(rows)))  # one row would pass for data that all share
         data, valid = fits.read(twice, len(twice))
-        return Table(curve, part(twice), data), valid[: len(rows)]
+        table = Table(curve, parameters.rows(twice), jax.tree.map(np.asarray, data))
+        return table, valid[: len(rows)]
 
     def solve(rows: np.ndarray, start: np.ndarray) -> np.ndarray:
         chosen = fits if len(rows) == count else _Chosen(fits, rows)
-        restarted = (parameters if chosen is fits else part(rows))._replace(start=start)
+        restarted = (parameters if chosen is fits else parameters.rows(rows))._replace(start=start)
         return estimate(chosen, restarted, np.arange(len(rows)), careful, sigma_given)
 
     return from_any_start(Task(curve, parameters, count, fits.length, tabulate, solve), careful)

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxfit.drivers.compile import compiled, on_cpu
-from jaxfit.drivers.tiles import on_all_cores
+from jaxfit.drivers.compile import compiled
+from jaxfit.drivers.devices import free_memory, on_all_hosts, on_cpu, process_count, worker_count
 from jaxfit.fitting.kernel import STATUS, Kernel, summarise
 from jaxfit.linalg import Gram, Linearisation, Triangle
 from jaxfit.solvers.residuals import Residuals
@@ -25,15 +25,17 @@ class Stream:
     """The columns `(*inputs, y, roots)`, each a scalar or of length `count`, cut into chunks."""
 
     def __init__(self, columns: Sequence[np.ndarray], count: int) -> None:
-        size = min(_CPU_CHUNK if on_cpu() else _GPU_CHUNK, 1 << (count.bit_length() - 1))
+        each = max(BLOCK, count // (process_count() * (1 if on_cpu() else worker_count())))
+        size = min(_CPU_CHUNK if on_cpu() else _GPU_CHUNK, 1 << (each.bit_length() - 1))
         self.chunks: list[Any] = []
         for first in range(0, count, size):
             # The last chunk reaches back to full length, and skips what was already counted.
             begin = min(first, count - size)
             views = [a[begin : begin + size] if a.ndim else a for a in columns]
             self.chunks.append((first - begin, views))
-        if not on_cpu():
-            self.chunks = jax.device_put(self.chunks)
+        # An accelerator keeps its chunks, if they fit, rather than fetch them for every step.
+        held = sum(a.nbytes for a in columns) / (process_count() * worker_count())
+        self.resident = not on_cpu() and held < free_memory() / 2
 
     def solve(self, kernel: Kernel, vector: np.ndarray) -> np.ndarray:
         begin, reduce, advance, _ = _programs(kernel)
@@ -53,7 +55,12 @@ class Stream:
         return np.concatenate(sizes), np.append(np.max(sums, 0)[0], np.sum(sums, 0)[1:])
 
     def _map(self, program: Callable[..., Any], *common: np.ndarray) -> list[Any]:
-        return on_all_cores(lambda chunk: jax.device_get(program(*common, *chunk)), self.chunks)
+        def run(number: int) -> Any:
+            if self.resident:
+                self.chunks[number] = jax.device_put(self.chunks[number])
+            return jax.device_get(program(*common, *self.chunks[number]))
+
+        return list(on_all_hosts(run, range(len(self.chunks))))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxfit.drivers.compile import compiled
-from jaxfit.drivers.tiles import map_tiled, on_all_cores
+from jaxfit.drivers.devices import on_all_cores
+from jaxfit.drivers.tiles import map_tiled
 from jaxfit.fitting.batch import Rows, padded, power_of_two
 from jaxfit.fitting.kernel import weighted_by
 from jaxfit.fitting.model import Curve, broadcasts

@@ -118,8 +118,11 @@ def _fields(name: Any, result: Any, criterion: str) -> np.ndarray:
     if getattr(result, "several_outputs", False):
         raise ValueError(f"{name!r} has several outputs: compare the fits of one at a time")
     keys = criterion, "log_likelihood", "estimated", "points", "fingerprint", "success"
+    values = [getattr(result, key) for key in keys]
+    if getattr(result, "shared", ()):  # a global fit is one fit, of the rows that succeeded
+        values[-1] = values[-1].any()
     # Transposed, since a path has one status for its last axis.
-    arrays = np.broadcast_arrays(*(np.asarray(getattr(result, key), float).T for key in keys))
+    arrays = np.broadcast_arrays(*(np.asarray(value, float).T for value in values))
     *fields, success = (array.T for array in arrays)
     if np.any((success == 1) & np.isnan(fields[1])):
         raise ValueError(f"{name!r} {advice}")

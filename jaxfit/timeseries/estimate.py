@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxfit.criteria import fingerprint
-from jaxfit.drivers.compile import on_cpu
-from jaxfit.drivers.tiles import core_count, map_tiled, on_all_cores
+from jaxfit.drivers.devices import core_count, on_all_cores, on_cpu
+from jaxfit.drivers.tiles import map_tiled
 from jaxfit.linear.data import blank, floating, implicit
 from jaxfit.status import Status
 from jaxfit.timeseries.kalman import MISSING, Belief, Series, begin, levinson, standardised

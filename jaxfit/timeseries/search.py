@@ -16,7 +16,8 @@ import numpy as np
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from jaxfit.drivers.compile import _one_kernel, on_cpu
+from jaxfit.drivers.compile import _one_kernel
+from jaxfit.drivers.devices import on_cpu
 from jaxfit.drivers.tiles import run_tiled
 from jaxfit.linalg import Gram, total
 from jaxfit.solvers.descent import DescentState

@@ -92,6 +92,8 @@ class Program:
             if forward and primitive in FORWARD_RULES and slots[0].dtype.kind == "f":
                 answer = FORWARD_RULES[primitive](*operands)
             else:
+                if forward and "precision" in params and slots[0].dtype == np.float32:
+                    params = {**params, "precision": (lax.Precision.HIGHEST,) * 2}  # not TF32
                 answer = primitive.bind(*operands, **primitive.get_bind_params(params))
             results.update(
                 zip(names, answer if primitive.multiple_results else [answer], strict=True)

@@ -1,0 +1,86 @@
+"""Work sized for an accelerator. Standard errors are included, and results reach the host."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxfit as jf
+from benchmarks.batch import with_optimistix
+from benchmarks.harness import duration, require_same, row, table, timed, versus
+from benchmarks.problems import PEAK, Problem, ours
+
+FITS, POINTS, MEMBERS = 1 << 21, 100_000_000, 1_000_000
+SPOT = Problem(
+    "5×5 Gaussian",
+    None,
+    lambda xp: lambda x, a, u, v, s, c: a * xp.exp(-((x[0] - u) ** 2 + (x[1] - v) ** 2) / (2 * s**2)) + c,
+    (0, 4), 25, (10.0, 2.0, 2.0, 1.0, 1.0), (9.0, 2.1, 1.9, 1.1, 1.2), 0.1,
+)  # fmt: skip
+
+
+def batch(problem, dtype, fits=FITS):
+    x, function = np.linspace(*problem.span, problem.points), problem.function(jnp)
+    if problem is SPOT:
+        x = tuple(np.indices((5, 5), float).reshape(2, -1))
+    keys = jax.random.split(jax.random.key(0))
+    spread = jax.random.uniform(keys[0], (len(problem.truth), fits, 1), float, 0.9, 1.1)
+    y = function(x, *np.array(problem.truth)[:, None, None] * spread)
+    on_device = (y + problem.noise * jax.random.normal(keys[1], y.shape)).astype(dtype)
+    on_host, model = np.asarray(on_device), jf.Model(function)
+
+    def fit(*arguments):
+        return jf.fit_batch(*arguments, dtype=dtype)
+
+    resident, moved = (
+        timed(lambda y=y: ours(fit, model, x, y, problem.start), 3) for y in (on_device, on_host)
+    )
+    peer = with_optimistix(problem, x, dtype)
+    optimistix = timed(lambda: peer(on_device), 2)
+    found = np.array(resident.value)[..., :10_000].transpose(2, 0, 1)
+    require_same(found, np.stack(optimistix.value, 1)[:10_000], found[:, 1:], 0.05)
+    row(
+        *(problem.name, np.dtype(dtype).name),
+        *(duration(timing.warm / fits) for timing in (resident, moved)),
+        versus(optimistix.warm / fits, resident.warm / fits),
+    )
+
+
+def large(points=POINTS):
+    x = jnp.linspace(*PEAK.span, points)
+    noise = PEAK.noise * jax.random.normal(jax.random.key(0), x.shape)
+    x, y = jax.device_get((x, PEAK.function(jnp)(x, *PEAK.truth) + noise))
+    timing = timed(lambda: ours(jf.fit, PEAK.expression, x, y, PEAK.start), 1)
+    require_same(timing.value[0], PEAK.truth, np.array(timing.value[1]), 5)
+    row(f"one fit of {points:,} points, from the host", *map(duration, timing[1:]))
+
+
+def ensemble(members=MEMBERS):
+    x, centres = np.linspace(0, 1, 25), np.linspace(0, 1, 9)
+    sets = jf.ensemble.Ensemble(
+        jax.random.key(0), lambda x: jnp.sin(2 * np.pi * x), x, 0.3, members
+    )
+    design = np.asarray(jf.basis.gaussian(x, centres, 0.1))
+
+    def estimator(x, y):
+        return jf.linear.ridge(design, y, 0.5)
+
+    timing = timed(lambda: sets.bias_variance(estimator, x, lambda fit, x: fit.predict(design)), 2)
+    hat = design @ np.linalg.solve(design.T @ design + 0.5 * np.eye(design.shape[1]), design.T)
+    exact = 0.3**2 * np.mean(np.sum(hat**2, 1))
+    require_same(timing.value.variance, exact, exact, 5 / members**0.5)
+    row(f"bias and variance over {members:,} ridge fits", *map(duration, timing[1:]))
+
+
+def main():
+    if jax.default_backend() == "cpu":
+        return
+    table(
+        f"`fit_batch` of {FITS:,} curves, time per fit",
+        *("model", "dtype", "data on the device", "from the host", "optimistix, on the device"),
+    )
+    for problem in SPOT, PEAK:
+        for dtype in np.float32, np.float64:
+            batch(problem, dtype)
+    table("Other work", "work", "cold", "warm")
+    large()
+    ensemble()

@@ -1,0 +1,140 @@
+"""Where independent pieces of work run: on the cores, the devices and the processes."""
+
+import contextlib
+import functools
+import os
+import pickle
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+_chosen: ContextVar[tuple[Any, ...]] = ContextVar("devices", default=())
+
+
+def using(devices: Any) -> contextlib.AbstractContextManager[Any]:
+    """Work on a device, a sequence of them, or all of a platform. None changes nothing."""
+    if devices is None:
+        return contextlib.nullcontext()
+    if isinstance(devices, str):
+        try:
+            devices = jax.devices(devices)
+        except RuntimeError:
+            raise ValueError(
+                f"devices={devices!r}, but JAX has only {jax.default_backend()} devices here: "
+                "for an NVIDIA GPU, install jaxfit's cuda extra"
+            ) from None
+    chosen = tuple(devices) if isinstance(devices, Iterable) else (devices,)
+    if not all(isinstance(device, jax.Device) for device in chosen):
+        raise TypeError(f'devices must be "cpu", "gpu" or some of jax.devices(), not {devices!r}')
+    if len({device.platform for device in chosen}) != 1:
+        raise ValueError("devices must be one or more of a single platform")
+    if {d.process_index for d in chosen} not in (
+        {jax.process_index()},
+        {*range(jax.process_count())},
+    ):
+        raise ValueError("devices must belong to this process alone, or include some of every one")
+    return _using(chosen)
+
+
+@contextlib.contextmanager
+def _using(chosen: tuple[Any, ...]) -> Iterator[None]:
+    token = _chosen.set(chosen)
+    try:
+        with jax.default_device(_local()[0]):
+            yield
+    finally:
+        _chosen.reset(token)
+
+
+def _local() -> tuple[Any, ...]:
+    own = [device for device in _chosen.get() if device.process_index == jax.process_index()]
+    return tuple(own) or (jax.config.jax_default_device,)  # type: ignore[attr-defined]
+
+
+def on_cpu() -> bool:
+    device = jax.config.jax_default_device or jax.default_backend()  # type: ignore[attr-defined]
+    return getattr(device, "platform", device) == "cpu"
+
+
+def free_memory() -> float:
+    """The bytes that JAX can still allocate on the fullest of the accelerators in use."""
+    devices = [
+        d if isinstance(d, jax.Device) else jax.local_devices(backend=d)[0] for d in _local()
+    ]
+    stats = [device.memory_stats() or {} for device in devices]
+    return min(s.get("bytes_limit", 1 << 32) - s.get("bytes_in_use", 0) for s in stats)
+
+
+def core_count() -> int:
+    """The cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def worker_count() -> int:
+    """The pieces of work that keep this process's hardware busy."""
+    return max(len(_local()), core_count() if on_cpu() else 1)
+
+
+def process_count() -> int:
+    """The processes that share the work."""
+    return len({device.process_index for device in _chosen.get()}) or 1
+
+
+@functools.cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(core_count(), thread_name_prefix="jaxfit")
+
+
+def on_all_cores(work: Callable[[T], U], items: Iterable[T]) -> list[U]:
+    """`map` with one host thread per core, and the items dealt to the devices in turn.
+
+    XLA runs a loop of small kernels on one core. With an accelerator, one thread's checks and
+    transfers overlap another's computation.
+    """
+    items, devices = list(items), _local()
+    if len(items) == 1:
+        return [work(items[0])]
+
+    def placed(number: int) -> U:
+        with jax.default_device(devices[number % len(devices)]):
+            return work(items[number])
+
+    return list(_pool().map(placed, range(len(items))))
+
+
+def on_all_hosts(
+    work: Callable[[T], U], items: Sequence[T], local_map: Callable[..., Any] = on_all_cores
+) -> Iterable[U]:
+    """`local_map` on each process's share of the items. Every process gets all the results."""
+    count = process_count()
+    if count == 1:
+        return local_map(work, items)
+    share: Any
+    try:
+        with _using(_local()):
+            share = jax.device_get(list(local_map(work, items[jax.process_index() :: count])))
+    except (ValueError, TypeError, OSError) as error:  # or the others would wait for this one
+        share = error
+    shares = _exchanged(share)
+    for share in shares:
+        if isinstance(share, Exception):
+            raise share
+    return [shares[number % count][number // count] for number in range(len(items))]
+
+
+def _exchanged(value: Any) -> list[Any]:
+    from jax.experimental.multihost_utils import process_allgather
+
+    sent = np.frombuffer(pickle.dumps(value), np.uint8)
+    # Rounded up, since each length is compiled. Unpickling ignores the padding.
+    longest = int(process_allgather(np.array(sent.size)).max())
+    unit = 1 << max(12, longest.bit_length() - 3)
+    received = process_allgather(np.pad(sent, (0, longest + -longest % unit - sent.size)))
+    return [pickle.loads(row.data) for row in np.asarray(received)]
