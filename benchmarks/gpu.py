@@ -13,7 +13,9 @@ FITS, POINTS, MEMBERS = 1 << 21, 100_000_000, 1_000_000
 SPOT = Problem(
     "5×5 Gaussian",
     None,
-    lambda xp: lambda x, a, u, v, s, c: a * xp.exp(-((x[0] - u) ** 2 + (x[1] - v) ** 2) / (2 * s**2)) + c,
+    lambda xp: (
+        lambda x, a, u, v, s, c: a * xp.exp(-((x[0] - u) ** 2 + (x[1] - v) ** 2) / (2 * s**2)) + c
+    ),
     (0, 4), 25, (10.0, 2.0, 2.0, 1.0, 1.0), (9.0, 2.1, 1.9, 1.1, 1.2), 0.1,
 )  # fmt: skip
 
