@@ -10,6 +10,7 @@ from benchmarks.harness import duration, require_same, row, table, timed, versus
 from benchmarks.problems import PEAK, Problem, ours
 
 FITS, POINTS, MEMBERS = 1 << 21, 100_000_000, 1_000_000
+CHECKED = 4096
 SPOT = Problem(
     "5×5 Gaussian",
     None,
@@ -36,15 +37,25 @@ def batch(problem, dtype, fits=FITS):
     resident, moved = (
         timed(lambda y=y: ours(fit, model, x, y, problem.start), 3) for y in (on_device, on_host)
     )
-    peer = with_optimistix(problem, x, dtype)
-    optimistix = timed(lambda: peer(on_device), 2)
-    found = np.array(resident.value)[..., :10_000].transpose(2, 0, 1)
-    require_same(found, np.stack(optimistix.value, 1)[:10_000], found[:, 1:], 0.05)
+    optimistix, count = peer(problem, x, on_device)
+    found = np.transpose([[a[:CHECKED] for a in part] for part in resident.value], (2, 0, 1))
+    require_same(found, np.stack(optimistix.value, 1)[:CHECKED], found[:, 1:], 0.05)
     row(
         *(problem.name, np.dtype(dtype).name),
         *(duration(timing.warm / fits) for timing in (resident, moved)),
-        versus(optimistix.warm / fits, resident.warm / fits),
+        f"{versus(optimistix.warm / count, resident.warm / fits)} on {count:,}",
     )
+
+
+def peer(problem, x, y):
+    """optimistix on as many rows as it fits in two seconds: its QR may take them one at a time."""
+    solve, part = with_optimistix(problem, x, y.dtype), y[:CHECKED]
+    with jax.enable_x64(y.dtype == np.float64):  # or its damping promotes float32
+        timing = timed(lambda: solve(part), 1)
+        if (more := int(2 * len(part) / timing.warm)) > 2 * len(part):
+            part = y[:more]
+            timing = timed(lambda: solve(part), 1)
+    return timing, len(part)
 
 
 def large(points=POINTS):

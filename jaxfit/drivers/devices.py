@@ -99,11 +99,12 @@ def on_all_cores(work: Callable[[T], U], items: Iterable[T]) -> list[U]:
     transfers overlap another's computation.
     """
     items, devices = list(items), _local()
+    x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
     if len(items) == 1:
         return [work(items[0])]
 
     def placed(number: int) -> U:
-        with jax.default_device(devices[number % len(devices)]):
+        with jax.default_device(devices[number % len(devices)]), jax.enable_x64(x64):
             return work(items[number])
 
     return list(_pool().map(placed, range(len(items))))
@@ -120,7 +121,7 @@ def on_all_hosts(
     try:
         with _using(_local()):
             share = jax.device_get(list(local_map(work, items[jax.process_index() :: count])))
-    except (ValueError, TypeError, OSError) as error:  # or the others would wait for this one
+    except Exception as error:  # or the others would wait for this one
         share = error
     shares = _exchanged(share)
     for share in shares:

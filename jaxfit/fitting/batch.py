@@ -1,5 +1,6 @@
 """Running many fits: chunks of rows on host threads, each a refilled tile in compiled code."""
 
+import copy
 import functools
 import math
 import operator
@@ -8,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -15,14 +17,10 @@ from jaxfit.criteria import namespace
 from jaxfit.drivers.compile import compiled
 from jaxfit.drivers.devices import core_count, free_memory, on_all_cores, on_cpu, worker_count
 from jaxfit.drivers.tiles import map_tiled, run_tiled
-from jaxfit.fitting.data import (
-    Column,
-    Observations,
-    filled,
-    raise_fault,
-    resolves,
-)
+from jaxfit.fitting.data import Column, Observations, filled, raise_fault
 from jaxfit.fitting.kernel import (
+    FLOAT32_DOUBT,
+    NOISE,
     STATUS,
     Kernel,
     Pass,
@@ -34,8 +32,10 @@ from jaxfit.fitting.kernel import (
 )
 from jaxfit.fitting.model import Curve
 from jaxfit.fitting.parameters import Parameters, take
+from jaxfit.fitting.reweighting import ROBUST
 from jaxfit.solvers.residuals import Residuals, Tile
 from jaxfit.status import Status
+from jaxfit.tracing.program import Program
 
 _TILE_POINTS = 1 << 13  # a tile's columns stay in the second-level cache
 _CHUNK_POINTS = 1 << 18
@@ -48,7 +48,7 @@ class Rows(ABC):
 
     def __init__(self, curve: Curve, parameters: Parameters, length: int) -> None:
         self.curve, self.parameters, self.length = curve, parameters, length
-        self.dtype: Any = np.float64
+        self.short: Curve | None = None  # the model in float32, if that is to take the steps
 
     @abstractmethod
     def read(self, rows: np.ndarray, capacity: int) -> tuple[Any, np.ndarray]:
@@ -79,9 +79,11 @@ class Rows(ABC):
         kernel, bounds = Kernel.of(self.curve, self.parameters, how), self.parameters.bounds
         slow = how.careful and make is _solver
         lanes, capacity = _sizes(self.length, len(kernel.free), len(rows), slow)
-        program = make(kernel, lanes, self.length)
-        settings = np.concatenate([how.settings, self.curve.scalars]).astype(self.dtype)
-        captured = jax.device_put(self.curve.captured)
+        settings = np.concatenate([how.settings, self.curve.scalars])
+        program, captured = make(kernel, lanes, self.length), [jax.device_put(self.curve.captured)]
+        if self.short:
+            program = _solver(kernel, lanes, self.length, self.short.program)
+            captured += jax.device_put((self.short.scalars, self.short.captured))
 
         def run_chunk(places: slice) -> None:
             chosen = rows[places]
@@ -90,8 +92,7 @@ class Rows(ABC):
             if bounds is not None:
                 parts.append(take(bounds, chosen).reshape(-1, 2 * kernel.size))
             controls = np.hstack([np.broadcast_to(a, (len(chosen), a.shape[1])) for a in parts])
-            controls = padded(controls, capacity, self.dtype)
-            answer = program(settings, len(chosen), controls, data, captured)
+            answer = program(settings, len(chosen), padded(controls, capacity), data, *captured)
             arrays = [np.asarray(array) for array in jax.tree.leaves(answer)]
             if make is _solver and not kernel.cpu:
                 arrays = [arrays[0].T]
@@ -151,24 +152,18 @@ class Batch(Rows):
         per_point = [source for source in x if source.values.shape[1:] in ((), (1,), (length,))]
         chunk = self.observed._replace(y=y, x=per_point, spread=spread and part(spread))
         roots = chunk.root_weights(on_fault)
-        for source in x if self.dtype == np.float32 else ():
-            good &= np.asarray(resolves(filled(source).reshape(len(source.values), -1), self.dtype))
         if np.isnan(self.points[index]).any():
             self.points[index], self.constants[index] = chunk.likelihood_terms(y.values, roots)
         good &= self.points[index] >= len(self.parameters.free)
 
+        dtype = np.float32 if self.short else np.float64
         if not self._shares_weights:  # one program for every chunk, with or without gaps
             roots = xp.broadcast_to(1.0 if roots is None else roots, y.values.shape)
-            roots = padded(roots, capacity, self.dtype)
-        elif roots is not None:
-            roots = np.atleast_2d(roots).astype(self.dtype)
-        inputs = [
-            filled(c).astype(self.dtype)
-            if c.name in shared
-            else padded(filled(c), capacity, self.dtype)
-            for c in x
-        ]
-        return (inputs, padded(y.values, capacity, self.dtype), roots), good[:count]
+            roots = padded(roots, capacity, dtype)
+        elif roots is not None:  # a bare 1 comes from a bad row, and is worth no second program
+            roots = padded(np.asarray(roots), 1, dtype) if roots.ndim else None
+        inputs = [padded(filled(c), 1 if c.name in shared else capacity) for c in x]
+        return (inputs, padded(y.values, capacity, dtype), roots), good[:count]
 
 
 class Float32Batch(Batch):
@@ -178,25 +173,21 @@ class Float32Batch(Batch):
         self, curve: Curve, parameters: Parameters, observed: Observations, short: Curve
     ) -> None:
         super().__init__(curve, parameters, observed)
-        self.short = Batch(short, parameters, observed)
-        self.short.dtype, self.short.points, self.short.constants = (
-            np.float32,
-            self.points,
-            self.constants,
-        )
+        self.rough = copy.copy(self)
+        self.rough.short = short
 
     def run(self, how: Pass, rows: np.ndarray, starts: np.ndarray) -> np.ndarray:
-        if how.careful or not how.max_steps:
+        # Outliers hide a robust fit's noise from the tests of float32.
+        if how.careful or not how.max_steps or how.loss in ROBUST:
             return super().run(how, rows, starts)
-        summary = self.short.run(
-            how._replace(tolerance=max(how.tolerance, _FLOAT32_TOLERANCE)), rows, starts
-        )
+        loose = how._replace(tolerance=max(how.tolerance, _FLOAT32_TOLERANCE))
+        summary = Batch.run(self.rough, loose, rows, starts)
         if (bounds := self.parameters.bounds) is not None:  # which float32 has rounded
             x = Vectors.of(summary, len(self.parameters.free)).x
             for bound in take(bounds, rows)[..., self.parameters.free].swapaxes(0, 1):
                 with np.errstate(over="ignore"):
                     np.copyto(x, bound, where=x == bound.astype(np.float32))
-        again = np.flatnonzero(summary[:, STATUS])
+        again = np.flatnonzero(~np.isin(summary[:, STATUS], [Status.CONVERGED, Status.BAD_DATA]))
         summary[again] = super().run(how, rows[again], take(starts, again))
         return summary
 
@@ -218,6 +209,7 @@ def power_of_two(value: float) -> int:
     return 1 << max(0, round(math.log2(value)))
 
 
+@np.errstate(over="ignore")
 def padded(array: np.ndarray, rows: int, dtype: Any = np.float64) -> np.ndarray:
     """`array` followed by junk, aligned so that JAX on a CPU need not copy it again."""
     if len(array) == rows and (isinstance(array, Array) or not on_cpu()):
@@ -226,8 +218,7 @@ def padded(array: np.ndarray, rows: int, dtype: Any = np.float64) -> np.ndarray:
     raw = np.empty(size + 16, dtype)
     first = -raw.ctypes.data % 64 // raw.itemsize
     padded = raw[first : first + size].reshape(rows, *array.shape[1:])
-    with np.errstate(over="ignore"):
-        padded[: len(array)] = array
+    padded[: len(array)] = array
     return padded
 
 
@@ -249,17 +240,45 @@ def row_arguments(settings: Array, controls: Array, arrays: Any, row: Array) -> 
 
 # `length` is in the keys so that the caches also bound the shapes for which code is kept.
 @functools.lru_cache(maxsize=64)
-def _solver(kernel: Kernel, lanes: int, length: int) -> Callable[..., Array]:
-    def solve(settings: Array, count: Array, controls: Array, *data: Any) -> Array:
-        def problem_at(row: Array) -> Residuals:
-            return kernel.residuals(*row_arguments(settings, controls, data, row))
-
-        solver, starts = kernel.solver(settings), jax.vmap(kernel.start)(controls)
-        width, tile_of = summary_width(len(kernel.free)), None if kernel.careful else Tile.of
-        found = run_tiled(solver, problem_at, starts, count, lanes, summarise, width, tile_of)
+def _solver(
+    kernel: Kernel, lanes: int, length: int, short: Program | None = None
+) -> Callable[..., Array]:
+    def solve(*given: Any) -> Array:
+        found = _checked(short, kernel, lanes, *given) if short else _solved(kernel, lanes, *given)
         return found if kernel.cpu else found.T  # an accelerator transposes faster than its host
 
     return compiled(solve, "bulk")
+
+
+def _solved(
+    kernel: Kernel, lanes: int, settings: Array, count: Array, controls: Array, *data: Any
+) -> Array:
+    def problem_at(row: Array) -> Residuals:
+        return kernel.residuals(*row_arguments(settings, controls, data, row))
+
+    solver, starts = kernel.solver(settings), jax.vmap(kernel.start)(controls)
+    width, tile_of = summary_width(len(kernel.free)), None if kernel.careful else Tile.of
+    return run_tiled(solver, problem_at, starts, count, lanes, summarise, width, tile_of)
+
+
+def _checked(short: Program, kernel: Kernel, lanes: int, *given: Any) -> Array:
+    """Solve in float32, and pass only the rows whose residuals are the same in float64."""
+    settings, count, controls, data, captured, scalars, arrays = given
+    rough, narrow = kernel._replace(program=short), (jnp.append(settings[:3], scalars), controls)
+    *narrow32, data32 = jax.tree.map(lambda a: a.astype(np.float32), (*narrow, data))
+    found = _solved(rough, lanes, narrow32[0], count, narrow32[1], data32, arrays)
+
+    def error(row: Array) -> Array:
+        x = Vectors.of(found[row], len(kernel.free)).x
+        *head, y, roots = row_arguments(settings, controls, (data, captured), row)
+        exact = kernel.residuals(*head, y.astype(float), roots)
+        values = exact.function(x.astype(float))
+        seen = rough.residuals(*row_arguments(*narrow32, (data32, arrays), row)).function(x)
+        return jnp.linalg.norm((values - seen) * (exact.loss(values).root if exact.loss else 1))
+
+    limit, status = FLOAT32_DOUBT * found[:, NOISE], found[:, STATUS]
+    sound = (map_tiled(error, len(found), count, lanes) < limit) & jnp.isfinite(limit)
+    return found.at[:, STATUS].set(jnp.where(sound, status, Status.ILL_CONDITIONED))
 
 
 @functools.lru_cache(maxsize=64)

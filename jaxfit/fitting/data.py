@@ -31,10 +31,10 @@ def column(name: str, value: Any, lazy: bool = False) -> Column:
     if (type(value) is np.ndarray and value.dtype.kind == "f") or (lazy and is_elsewhere(value)):
         return Column(name, value)
     try:
+        if _is_sliceable(value) and not hasattr(value, "__array__"):
+            value = value[...]
         masked_rows = isinstance(value, list | tuple) and value and np.ndim(value[0])
-        array = (
-            np.ma.asarray(value) if masked_rows or np.ma.isMaskedArray(value) else np.asarray(value)
-        )
+        array = np.ma.asarray(value) if masked_rows else np.asanyarray(value)
         if array.dtype == object and value is not None:
             array = _from_objects(array, value)
     except (TypeError, ValueError) as error:
@@ -51,12 +51,17 @@ def column(name: str, value: Any, lazy: bool = False) -> Column:
 
 
 def is_elsewhere(value: Any) -> bool:
-    dtype, shape = getattr(value, "dtype", None), getattr(value, "shape", ())
+    if not _is_sliceable(value) or len(value.shape) < 2:
+        return False
     if isinstance(value, jax.Array):
-        return len(shape) > 1 and dtype.kind in "iuf" and _on_accelerator(value)
+        return _on_accelerator(value)
     stored = isinstance(value, np.memmap) or not isinstance(value, np.ndarray)
-    numeric = isinstance(dtype, np.dtype) and dtype.kind in "iuf" and hasattr(value, "__getitem__")
-    return stored and numeric and len(shape) > 1 and math.prod(shape) > MOST_COPIED
+    return stored and math.prod(value.shape) > MOST_COPIED
+
+
+def _is_sliceable(value: Any) -> bool:
+    dtype = getattr(value, "dtype", None)
+    return isinstance(dtype, np.dtype) and dtype.kind in "iuf" and hasattr(value, "__getitem__")
 
 
 def _on_accelerator(array: jax.Array) -> bool:
@@ -105,19 +110,13 @@ def variables(model: Model, x: Any, lazy: bool = False) -> tuple[Layout, list[Co
     for name, values, _ in columns:
         if values.dtype.kind not in "iu" or is_elsewhere(values) or not values.size:
             continue
-        if abs(values).max() > 1 << 53 and not resolves(values.ravel(), np.dtype(float)):
+        # Past 2⁵³ float64 rounds whole numbers. It must keep five digits of their variation.
+        low, high = int(values.min()), int(values.max())
+        if (size := max(-low, high)) > 1 << 53 and 0 < high - low < 2e-11 * size:
             raise ValueError(
                 f"{name} varies too little for float64 to hold: subtract its first value"
             )
     return layout, columns
-
-
-def resolves(values: np.ndarray, dtype: np.dtype) -> Any:
-    """Whether `dtype` holds the variation along the last axis to about five digits."""
-    xp, known = namespace(values), values == values
-    low, high = xp.where(known, values, np.inf).min(-1), xp.where(known, values, -np.inf).max(-1)
-    constant = xp.all((values == values[..., :1]) | ~known, -1)
-    return constant | ~(xp.maximum(-low, high) * float(np.finfo(dtype).eps) > 1e-5 * (high - low))
 
 
 def observations(

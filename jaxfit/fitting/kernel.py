@@ -27,7 +27,7 @@ from jaxfit.uncertainty import errors
 TUNING = 3
 # The losses with kinks, which have a solver of their own and no fast setting.
 NORMS = {"l1": 1, "linf": np.inf}
-_FLOAT32_DOUBT = 0.02  # standard errors
+FLOAT32_DOUBT = 0.02  # standard errors
 
 
 class Pass(NamedTuple):
@@ -251,7 +251,7 @@ def summarise(problem: Residuals, state: Any) -> Array:
         )
     status = state.status
     if x.dtype == np.float32:  # whose rounding can excuse a point that the noise would not
-        doubt = jnp.maximum(solved.offset * size, least) > _FLOAT32_DOUBT * noise
+        doubt = jnp.maximum(solved.offset * size, least) > FLOAT32_DOUBT * noise
         status = jnp.where(doubt & (status == Status.CONVERGED), Status.ILL_CONDITIONED, status)
     stderr, correlation = errors(norms[:-1], solved, held)
     head = [status, state.steps, size, least, solved.rank, noise, jnp.zeros_like(size)]

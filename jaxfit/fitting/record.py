@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxfit.fitting.data import MOST_COPIED, Column, Observations, column, is_elsewhere
+from jaxfit.fitting.data import MOST_COPIED, Column, Observations, column
 from jaxfit.fitting.model import Layout, broadcasts
 
 _CHECKED = 1 << 12
@@ -46,7 +46,10 @@ class Record:
             raise ValueError("the data were in a file or on a device, and were not pickled")
         if self._sample() != self.samples:
             raise ValueError("the data have been changed in place since the fit: fit them again")
-        columns = [column(*c[:2]) if is_elsewhere(c.values) else c for c in self.columns]
+        try:
+            columns = [c if _in_memory(c) else column(*c[:2]) for c in self.columns]
+        except (OSError, RuntimeError, TypeError, ValueError) as error:
+            raise ValueError("the data cannot be read again: keep their file open") from error
         arrays = [v if mask is None else np.ma.array(v, mask=mask) for _, v, mask in columns]
         x: Any = tuple(arrays[: self.variables])
         if not isinstance(self.layout, int):
@@ -57,7 +60,7 @@ class Record:
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickle would write out every repeat in a broadcast array."""
-        if any(is_elsewhere(source.values) for source in self.columns):
+        if not all(map(_in_memory, self.columns)):
             return {**vars(self), "columns": []}
         return {**vars(self), "columns": [(*_compact(c), c.values.shape) for c in self.columns]}
 
@@ -66,17 +69,17 @@ class Record:
         vars(self).update(state, columns=columns)
 
     def _sample(self) -> list[bytes]:
-        large = [
-            values
-            for _, values, _ in self.columns
-            if type(values) is np.ndarray and values.size > MOST_COPIED
-        ]
+        large = [c.values for c in self.columns if _in_memory(c) and c.values.size > MOST_COPIED]
         return [a.flat[:: a.size // _CHECKED | 1].tobytes() for a in large]
+
+
+def _in_memory(source: Column) -> bool:
+    return type(source.values) is np.ndarray
 
 
 def _kept(source: Column) -> Column:
     name, values, mask = source
-    if is_elsewhere(values) or values.size > MOST_COPIED:
+    if not _in_memory(source) or values.size > MOST_COPIED:
         return source
     return Column(name, values.copy(), None if mask is None else mask.copy())
 

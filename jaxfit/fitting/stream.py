@@ -27,6 +27,8 @@ class Stream:
     def __init__(self, columns: Sequence[np.ndarray], count: int) -> None:
         each = max(BLOCK, count // (process_count() * (1 if on_cpu() else worker_count())))
         size = min(_CPU_CHUNK if on_cpu() else _GPU_CHUNK, 1 << (each.bit_length() - 1))
+        # JAX takes neither a long double nor the byte order of a FITS file.
+        columns = [a if a.dtype.isnative and a.itemsize <= 8 else a.astype(float) for a in columns]
         self.chunks: list[Any] = []
         for first in range(0, count, size):
             # The last chunk reaches back to full length, and skips what was already counted.

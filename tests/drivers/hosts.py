@@ -49,7 +49,7 @@ assert {rows for _, rows in used} == {2501 if processes == 1 else 1250 + rank}
 
 t = np.linspace(0, 1, 600_001)
 y = 2 * t + rng.normal(size=t.size)
-large = jf.fit("a*x", t, y, devices=jax.devices())
+large = jf.fit("a*x", t, y.astype(">f8"), devices=jax.devices())
 np.testing.assert_allclose(large.params["a"], y @ t / (t @ t), rtol=1e-8)
 np.testing.assert_allclose(large.rss, np.sum((y - large.params["a"] * t) ** 2))
 

@@ -41,7 +41,7 @@ def passes(monkeypatch):
     seen, run = [], batch.Rows.run
 
     def recorded(fits, how, rows, starts):
-        seen.append((np.dtype(fits.dtype).name, len(rows)))
+        seen.append(("float32" if fits.short else "float64", len(rows)))
         return run(fits, how, rows, starts)
 
     monkeypatch.setattr(batch.Rows, "run", recorded)
@@ -72,10 +72,29 @@ def test_what_float32_cannot_do_is_done_in_float64(x, y, start):
     assert_same(found, jf.fit_batch(DECAY, x, y, **options), 0.02)
 
 
-def test_float32_is_not_used_where_it_blurs_x():
-    model, x = "a*exp(-k*(x - 2^20)) + c", X + 2**20
-    found = jf.fit_batch(model, x, decays((40,)), START, dtype="float32")
-    assert_same(found, jf.fit_batch(DECAY, X, decays((40,)), START))
+@pytest.mark.parametrize(
+    ("x", "w", "options"),
+    [
+        (X / 3000, 1, {}),  # cancellation
+        (X + 2**20, 1, {}),
+        (X, 12345.6789, {}),
+        pytest.param(X / 3000, 1, {"loss": "poisson"}, marks=pytest.mark.thorough),
+    ],
+)
+def test_float32_is_not_used_where_it_blurs_the_model(x, w, options):
+    shape = 1 - np.cos(w * x)
+    y = np.random.default_rng(0).poisson(1e6 * shape / shape.max(), (40, 30))
+    options = {"p0": {"a": 1e6 / shape.max()}, "fixed": {"w": w}, **options}
+    found = jf.fit_batch("a*(1 - cos(w*x))", x, y, dtype="float32", **options)
+    exact = y.sum(1) / shape.sum() if "loss" in options else y @ shape / (shape @ shape)
+    assert (abs(found.params["a"] - exact) < 1e-3 * found.stderr["a"]).all()
+
+
+@pytest.mark.thorough
+def test_outliers_do_not_excuse_float32():
+    y = decays((40,), noise=1e-6) + 100 * (np.arange(30) == 5)
+    found = jf.fit_batch(DECAY, X, y, START, loss="huber", dtype="float32")
+    assert_same(found, jf.fit_batch(DECAY, X, y, START, loss="huber"), 0.02)
 
 
 @pytest.mark.parametrize("terms", [2, 10])
@@ -99,9 +118,9 @@ def test_float32_programs_lower_for_cuda_without_tf32(monkeypatch, terms):
     for dtype in np.float64, np.float32:
         with pytest.raises(InterruptedError):
             jf.fit_batch(model, X, decays((4,)), np.ones(terms), dtype=dtype)
-    products = re.findall(r"dot_general.*", lowered[1])
+    products = re.findall(r"dot_general.*f32>", lowered[1])
     assert products and all("HIGHEST, HIGHEST" in line for line in products)
-    assert "x30xf64" in lowered[0] and "x30xf64" not in lowered[1]
+    assert "x30xf32" not in lowered[0] and "x30xf32" in lowered[1]
 
 
 @pytest.mark.parametrize(
@@ -162,6 +181,35 @@ def test_files_are_read_a_slice_at_a_time(tmp_path, request):
     assert_same(restored, expected)
     with pytest.raises(ValueError, match="not pickled"):
         restored.data  # noqa: B018
+
+
+class Variable(Watched):
+    """As in netCDF4, whose arrays come with masks."""
+
+    def __array__(self, dtype=None, copy=None):
+        return self.array
+
+
+@pytest.mark.parametrize("kind", [Watched, Variable])
+def test_a_small_stored_array_keeps_its_mask(kind):
+    y = np.ma.masked_greater(decays((40,)) + 99 * (np.arange(30) == 5), 50)
+    found = jf.fit_batch(DECAY, X, kind(y), START)
+    assert_same(found, jf.fit_batch(DECAY, X, y.filled(np.nan), START, nan_policy="omit"))
+
+
+def test_a_result_outlives_its_file(tmp_path):
+    with h5py.File(tmp_path / "y.h5", "w") as file:
+        file["y"] = y = decays((9000,))
+        found = jf.fit_batch(DECAY, X, file["y"], START)
+        np.testing.assert_array_equal(found.data.y, y)
+    assert_same(pickle.loads(pickle.dumps(found)), found)
+    with pytest.raises(ValueError, match="keep their file open"):
+        found.data  # noqa: B018
+
+
+def test_threads_keep_the_callers_precision():
+    with jax.enable_x64(False):
+        assert devices.on_all_cores(lambda _: jnp.result_type(float), "ab") == [np.float32] * 2
 
 
 @pytest.mark.parametrize("loss", ["l2", "poisson"])
