@@ -13,7 +13,7 @@ import typer
 from typer import Argument, Option
 
 from jaxfit.cli import BAD_INPUT, FAILED_FIT, fits, output
-from jaxfit.cli.table import Format, read
+from jaxfit.cli.table import Format, abridged, read
 from jaxfit.fitting.estimate import LOSSES
 from jaxfit.models import LIBRARY
 
@@ -79,8 +79,8 @@ def fit(
     output.check("--out", out, output.TABLES, file)
     output.check("--plot", plot, output.FIGURES, file)
     choices = [fits.choose(text) for text in dict.fromkeys(model)]
-    if choices[1:] and (by or loss not in ("l2", "poisson")):
-        raise ValueError("models are compared only without --by, and with --loss l2 or poisson")
+    if choices[1:] and loss not in ("l2", "poisson"):
+        raise ValueError("models are compared only with --loss l2 or poisson")
     if not 0 < level < 1:
         raise ValueError(f"--level must lie between 0 and 1, such as 0.95, not {level:g}")
     given = {
@@ -127,7 +127,7 @@ def fit(
     for note in notes:
         _tell(note)
 
-    results, each, asked = {}, [], (level, intervals) if intervals else None
+    results, each, asked = {}, {}, (level, intervals) if intervals else None
     for choice, variables in zip(choices, bound, strict=True):
         data: dict[str, Any] = {key: values[i][kept] for key, i in columns.items()}
         data["x"] = {name: values[i][kept] for name, i in variables.items()}
@@ -140,17 +140,19 @@ def fit(
             results[choice.text] = fits.fit_one(choice.model, data, table.lines[kept], **options)
             found = fits.described(results[choice.text], asked)
         found["variables"] = {name: table.names[i] for name, i in variables.items()}
-        each.append(found := found | {"y": table.names[columns["y"]]})
+        each[choice.text] = found = found | {"y": table.names[columns["y"]]}
         report += [] if json else output.report(found, results.get(choice.text), bool(out))
-    best = choices[0].text
     if choices[1:]:
-        ranking, found = fits.compared(results, each)
-        best, report = ranking.best, [*report, f"\n{ranking}"]
+        ranking, found = fits.compared(each)
+        report.append(f"\n{ranking}")
+        for text in each if by else ():
+            if won := list(map(repr, groups[ranking.best == text])):
+                report.append(f"{text} is best for {abridged(won)}")
     found["notes"] = notes
     if out and np.any(found["success"]):
         output.save_table(out, found)
     if plot and np.any(found["success"]):
-        output.save_figure(plot, found, results.get(best))
+        output.save_figure(plot, found, None if by else results[found.get("best", model[0])])
     print(output.as_json(found) if json else "\n".join(report))
     if failures := list(output.failures(found)):
         _tell("\njaxfit: ".join(failures))

@@ -4,11 +4,13 @@ import difflib
 import re
 import warnings
 from collections.abc import Collection, Mapping
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxfit.cli.table import Table, abridged
+from jaxfit.criteria import Criteria
 from jaxfit.fitting.export import fields
 from jaxfit.fitting.expression import Expression
 from jaxfit.fitting.front import fit, fit_batch
@@ -64,6 +66,8 @@ def bind(
     for name in names:  # in another case, but T is a parameter if t has taken the column
         if name not in bound and set(table.matches(name)) - {y, *bound.values()}:
             bound[name] = table.find(name, "--model")
+            label = table.names[bound[name]]
+            table.notes.append(f"{name} is the column {label!r}. To fit it, give it a --start.")
     if "x" in names and "x" not in bound:
         raise ValueError(f"the model reads x: say with --x which of {table.listed()} that is")
     if not bound and choice.text.strip() != "constant":
@@ -112,7 +116,7 @@ def fit_one(model: Model, data: dict[str, Any], lines: np.ndarray, **options: An
 
 
 def described(result: FitResult, intervals: tuple[float, str] | None) -> dict[str, Any]:
-    found = fields(result)
+    found = fields(result) | {"estimated": result.estimated}
     if result.success is False:  # the last state is no answer
         found["params"] = dict.fromkeys(result.names, np.nan)
     elif intervals:
@@ -121,14 +125,20 @@ def described(result: FitResult, intervals: tuple[float, str] | None) -> dict[st
     return found
 
 
-def compared(results: dict[str, FitResult], each: list[dict[str, Any]]) -> tuple[Any, Any]:
-    """The ranking, and the fields of the best model with those of all under "comparison"."""
+class _Fitted(Criteria, SimpleNamespace):
+    """Fields as a result, since the groups can come from several batches."""
+
+    fingerprint = 0  # every model has the same rows
+
+
+def compared(each: dict[str, dict[str, Any]]) -> tuple[Any, Any]:
+    """The ranking, and the fields of the model that is most often best, with those of all."""
     from jaxfit.selection import compare
 
-    ranking = compare(results)
-    for one, difference, weight in zip(each, ranking.differences, ranking.weights, strict=True):
+    ranking, found = compare({k: _Fitted(**v) for k, v in each.items()}), list(each.values())
+    for one, difference, weight in zip(found, ranking.differences, ranking.weights, strict=True):
         one |= {"difference": difference, "weight": weight}
-    return ranking, each[ranking.chosen.argmax()] | {"comparison": each}
+    return ranking, found[ranking.chosen.argmax()] | {"best": ranking.best, "comparison": found}
 
 
 def fit_groups(

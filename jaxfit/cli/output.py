@@ -59,14 +59,16 @@ def as_json(found: dict[str, Any]) -> str:
 
 
 def as_frame(found: dict[str, Any]) -> pd.DataFrame:
-    """A row for each group, for each parameter, or for each parameter of each model."""
-    if "comparison" in found:
-        keys = "model", "status", "aic", "difference", "weight"
-        frames = [as_frame(f).assign(**{k: f[k] for k in keys}) for f in found["comparison"]]
-        return pd.concat(frames)
-    frame = export.frame(found).reset_index(drop="groups" in found)
-    if "groups" in found:
-        frame.insert(0, found["by"], found["groups"], allow_duplicates=True)
+    """For each model, a row for each group, or else for each parameter."""
+    each, grouped = found.get("comparison", [found]), "groups" in found
+    parts = list(map(export.frame, each))
+    frame = pd.concat(parts).reset_index(drop=grouped)
+    keys = ["model", *["status", "aic"] * (not grouped), "difference", "weight"]
+    for key in keys if each[1:] else ():
+        cells = [np.broadcast_to(f[key], len(part)) for f, part in zip(each, parts, strict=True)]
+        frame.insert(frame.shape[1], key, np.concatenate(cells), allow_duplicates=True)
+    if grouped:
+        frame.insert(0, found["by"], np.tile(found["groups"], len(each)), allow_duplicates=True)
     return frame
 
 

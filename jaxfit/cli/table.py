@@ -1,8 +1,10 @@
 """Reading a table. Every cell stays text until it is needed, and every row knows its line."""
 
+import codecs
 import contextlib
 import csv
 import dataclasses
+import functools
 import io
 import itertools
 import re
@@ -19,7 +21,7 @@ import pandas as pd
 _SEPARATORS = "\t;,| "  # a space stands for any run of whitespace
 _HEADER_WITHIN = 200  # lines that are not blank
 _GAPS = frozenset(["", "na", "n/a", "#n/a", "nan", "null", "none"])
-_SUMMARY = re.compile(r"((.* |sub-?)?totals?|sum|mean|average)\s*:?", re.IGNORECASE)
+_SUMMARY = re.compile(r"(?i)((.* |sub-?)?totals?|sum|mean|median|average|avg|st\w*\W*dev\w*)\W*")
 _MARKS = [(".", ""), (",", ""), (".", ","), (",", "."), (".", "'"), (".", " "), (",", " ")]
 _LOOKALIKES = str.maketrans("−\u00a0\u202f’", "-  '")
 
@@ -55,7 +57,12 @@ class Format:
             value = float(text)
         except ValueError:
             return None
-        return np.nan if self.missing and f"{value:.15g}" in self.missing else value
+        return np.nan if value in self._missing_numbers else value
+
+    @functools.cached_property
+    def _missing_numbers(self) -> set[float | None]:
+        forms = Format(), dataclasses.replace(self, missing=())
+        return {form.number(text) for text in self.missing for form in forms}
 
 
 @dataclasses.dataclass
@@ -173,8 +180,9 @@ def abridged(items: list[Any], most: int = 8) -> str:
 def _read_text(path: Path, form: Format, wanted: list[str]) -> tuple[Any, Any, str, list[str]]:
     raw = sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
     remedy = "give its encoding, such as --encoding cp1252 or --encoding utf-16"
+    marked = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) and form.encoding == "utf-8"
     try:
-        text = raw.decode(form.encoding).removeprefix("\ufeff")
+        text = raw.decode("utf-16" if marked else form.encoding).removeprefix("\ufeff")
     except UnicodeDecodeError as error:
         line = len((raw[: error.start] + b".").splitlines())
         raise ValueError(f"line {line} is not {form.encoding} text: {remedy}") from None
@@ -253,7 +261,8 @@ def _header(
         named = set(map(_folded, cells)) - {""}
         if wanted[0] in named and len(cells) > 1:  # a title can have them too, among other words
             found = len(named.intersection(wanted))
-            return 1 + (found > 1 and sep != " "), found, sep != " ", -len(named)
+            sure = found > 1 and sep != " "  # and then the first, not a second table below it
+            return 1 + sure, found, sep != " ", -row if sure else -len(named)
         return 0, not commented, len(named) > 1 and sep != " ", -row, len(cells) > 1
 
     if not candidates:
@@ -282,9 +291,10 @@ def _check_summaries(table: Table) -> None:
     """A row of totals can be all numbers in the columns that are fitted."""
     for column, cells in enumerate(table.cells.T):
         if any(table.form.number(cell) is None for cell in cells[[0, -1]]):
-            for label in pd.unique(cells):
-                if _SUMMARY.fullmatch(str(label).strip()) and (cells == label).sum() == 1:
+            for label in filter(lambda c: _SUMMARY.fullmatch(str(c).strip()), pd.unique(cells)):
+                if len(lines := table.lines[cells == label].tolist()) == 1:
                     table.require(column, cells != label, "marks a summary, not a measurement")
+                table.notes.append(f"{label!r} is read as data, on line {abridged(lines)}.")
 
 
 def _split(line: str, sep: str) -> list[str]:

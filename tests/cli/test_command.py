@@ -66,6 +66,7 @@ def test_the_report_says_which_names_are_columns(command):
     assert "Variables: t = column 'T'\nParameters: a, k, offset\n" in out
     assert "Columns not used: 'well', 'offsets'" in out and f"{expected()[0, 1]:.6g}" in out
     assert "offset is a parameter. Did you mean the column 'offsets'?" in err
+    assert "t is the column 'T'" in err
 
 
 def test_sigma_intervals_and_an_awkward_column(command):
@@ -140,6 +141,19 @@ def test_several_models_are_compared(command):
     assert command(options).out.splitlines()[-2].startswith("exponential + constant")
 
 
+def test_several_models_are_compared_in_each_group(command):
+    options = f'{MODEL} --model "weight*exp(-k*t) + c" --fixed weight=2.5 --by well'
+    data = pd.concat([DATA, DATA[:1].assign(well="lone")])
+    document = strict(command(f"{options} --json --out fits.csv", data, code=3).out)
+    free, held = document["comparison"]
+    gain = np.array(held["points"][:4]) * np.log(np.divide(held["rss"][:4], free["rss"][:4])) - 2
+    assert np.subtract(held["difference"][:4], free["difference"][:4]) == pytest.approx(gain)
+    assert document["best"] == [(free if g > 0 else held)["model"] for g in gain] + [None]
+    saved = pd.read_csv("fits.csv")
+    assert saved["model"].tolist() == [free["model"]] * 5 + [held["model"]] * 5
+    assert saved["weight"][5] == 2.5 and saved["weight.1"][5] == pytest.approx(held["weight"][0])
+
+
 def test_library_names_are_told_from_parameters():
     twice = fits.choose("gaussian + gaussian + b*x")
     assert twice.model.parameters[3::3] == ("m2_amplitude", "b") and twice.open_names == ("x", "b")
@@ -173,7 +187,7 @@ def test_a_failed_fit_gives_no_numbers_and_no_file(command, monkeypatch):
         (f"{MODEL} --level 95", "--level must lie"),
         (f"{MODEL} --skip 0", "--skip"),
         (f"{MODEL} --encoding klingon", "--encoding"),
-        (f"{MODEL} --model a*t --by well", "only without --by"),
+        (f"{MODEL} --model a*t --loss l1", "only with --loss l2"),
         (f"{MODEL} --out data.csv", "overwrite the data"),
         (f"{MODEL} --out fits.doc", "must end in"),
         (f"{MODEL} --plot nowhere/fit.png", "folder that exists"),

@@ -41,7 +41,8 @@ def load(path, content, **options):
         (EUROPEAN, {"decimal": ","}),
         (EUROPEAN.replace("1500", "1.500"), {"decimal": ",", "thousands": "."}),
         (CLEAN.replace("1500.25", '"1,500.25"'), {"thousands": ","}),
-        (CLEAN.encode("utf-16"), {"encoding": "utf-16"}),
+        (CLEAN.encode("utf-16"), {}),
+        (CLEAN.encode("utf-16-le"), {"encoding": "utf-16-le"}),
         (CLEAN.replace(",", ":"), {"sep": ":"}),
         (CLEAN.replace("l\n", "l\n,s,mV\n") + "Total,3,9", {"skip": [range(2, 3), range(7, 99)]}),
     ],
@@ -58,6 +59,8 @@ def test_these_all_read_alike(tmp_path, content, options):
     [
         (CLEAN.replace("l\n", "l\n,s,mV\n"), "line 2: 's' in column 't'.*--skip 2"),
         (CLEAN + "\nTotal,3.5,1504.85", "line 7: 'Total'.*--skip 7"),
+        (CLEAN.replace("l\n", "l,note\n") + CLEAN, "line 6: 't' in column 't'"),
+        (CLEAN + "Std. Dev.,0.85,749", "line 6: 'Std. Dev.'.*--skip 6"),
         (CLEAN.replace("0.1", "<LOD"), "line 4: '<LOD'.*--missing '<LOD' --nan-policy omit"),
         (CLEAN.replace("0.1", "inf"), "line 4: 'inf'.*not finite"),
         (CLEAN.replace("0.1", "2024-01-02"), "line 4.*dates and times as numbers"),
@@ -86,11 +89,14 @@ def test_a_point_is_not_guessed_at_beside_decimal_commas(tmp_path):
         load(tmp_path / "data.csv", EUROPEAN.replace(";7", ";7.125"), decimal=",")
 
 
-def test_whatever_is_not_read_is_noted(tmp_path):
-    content = "Run 7\n" + CLEAN.replace("A,0.5", "a,0.5").replace("0.1", "-999.0")
-    table, _, (_, signal) = load(tmp_path / "data.csv", content, missing=["-999"])
+@pytest.mark.parametrize("missing", ["-999", "-999.0", "-9.99e2"])
+def test_whatever_is_not_read_is_noted(tmp_path, missing):
+    content = "Run 7\n" + CLEAN.replace("A,0.5", "a,0.5").replace("0.1", "-999.00")
+    content = content.replace("B 2", "Mean")
+    table, _, (_, signal) = load(tmp_path / "data.csv", content, missing=[missing])
     assert np.isnan(signal).tolist() == [False, False, True, False]
-    assert "Not read: line 1" in table.notes[0] and "'A', 'a'" in table.notes[1]
+    assert "Not read: line 1" in table.notes[0] and "'A', 'a'" in table.notes[2]
+    assert table.notes[1] == "'Mean' is read as data, on line 5, 6."
 
 
 def test_a_file_without_a_header_keeps_its_first_row_and_every_digit(tmp_path):
