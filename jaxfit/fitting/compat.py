@@ -78,6 +78,13 @@ def curve_fit(
     names = model.names(layout, p0)
     result = fit(model, x, y, p0, bounds=_by_name(bounds, names), **options)
     popt, pcov = np.array(list(result.params.values())), result.covariance
+    fvec = _residuals(model, x, y, sigma, popt)
+    traced = result.rss**0.5 / (1 if absolute_sigma else sigma.min())
+    if not abs(np.linalg.norm(fvec) - traced) <= 1e-4 * (traced + np.linalg.norm(y / sigma)):
+        raise TypeError(
+            "f gives other values for plain arrays than when it is traced: take out any "
+            "try/except, isinstance, random numbers or change to an array in place"
+        )
     if any(result.at_bound.values()):  # SciPy's covariance takes no notice of bounds
         arrays = [source.values for source in variables]
         curve = model.curve(names, layout, tuple(map(np.shape, arrays)), np.dtype(float))
@@ -94,10 +101,15 @@ def curve_fit(
         pcov = np.where(np.isnan(pcov), np.inf, pcov)
         message = "Covariance of the parameters could not be estimated"
         warnings.warn(message, OptimizeWarning, stacklevel=2)
-    if not full_output:
-        return popt, pcov
-    information = {"nfev": result.steps, "fvec": (result.predict(x) - y) / sigma}
-    return popt, pcov, information, result.status.advice, 1
+    more = {"nfev": result.steps, "fvec": fvec}, result.status.advice, 1
+    return (popt, pcov, *more) if full_output else (popt, pcov)
+
+
+def _residuals(model: Model, x: Any, y: np.ndarray, sigma: np.ndarray, p: np.ndarray) -> Any:
+    """As SciPy would find them, on a copy of x."""
+    with np.errstate(all="ignore"):
+        values = np.asarray(model(jax.tree.map(lambda a: a.astype(float), x), *p))
+        return np.where(np.isinf(sigma), 0, (values - y) / sigma)
 
 
 def _options(method: str | None, nan_policy: str | None, given: dict[str, Any]) -> dict[str, Any]:

@@ -4,11 +4,14 @@ A tracer refuses `np.exp`. The proxy takes part in NumPy's `__array_ufunc__` and
 `__array_function__` protocols instead, so the trace is the one that `jnp.exp` would give.
 """
 
+import contextlib
 import functools
 import importlib
 import sys
+import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any, NoReturn
 
 import jax
@@ -21,9 +24,8 @@ ASSIGNMENT = (
     "y = y + term or np.concatenate([first, rest])"
 )
 CONVERSION = (
-    "np.asarray, np.array and the functions that call them, such as those of scipy.stats, "
-    "need plain numbers. x is an array already; join arrays with np.stack, and write a "
-    "formula out or use jax.numpy and jax.scipy throughout"
+    "This call needs plain numbers, as do np.vectorize, scipy.stats and scipy.integrate: x is "
+    "an array already, so write the formula out, or use jax.numpy and jax.scipy throughout"
 )
 
 _NAMESPACES = {"numpy": jnp, "numpy.linalg": jnp.linalg, "numpy.fft": jnp.fft}
@@ -41,6 +43,52 @@ class Untraceable(TypeError):
 def with_proxies(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function` of JAX's arrays, where its body is written with NumPy."""
     return lambda *arrays: _unwrapped(function(*_wrapped(arrays)))
+
+
+@contextlib.contextmanager
+def converting(names: dict[str, Any]) -> Iterator[bool]:
+    """Lend a module's globals a NumPy that makes arrays of proxies. True if any name changed.
+
+    NumPy never dispatches `asarray`, `array` or a call on a list. Without a proxy, the stand-ins
+    do what NumPy does, so another thread may use them meanwhile.
+    """
+    with _LENDING:
+        real = {name: value for name, value in names.copy().items() if id(value) in _STAND_INS}
+        names.update({name: _STAND_INS[id(value)] for name, value in real.items()})
+        try:
+            yield bool(real)
+        finally:
+            names.update(real)
+
+
+def _convert(real: Any, value: Any, dtype: Any = None, **options: Any) -> Any:
+    if not _has_proxy(value):
+        return real(value, dtype, **options)
+    array = jnp.array(_unwrapped(value), copy=None, ndmin=options.get("ndmin", 0))
+    if dtype is not None and not array.dtype.kind == np.dtype(dtype).kind == "f":
+        return Proxy(array.astype(dtype))  # a float keeps the precision of the fit
+    shared = isinstance(value, Proxy) and not options.get("copy", real is np.array)
+    return value if shared and array.ndim == value.ndim else Proxy(array)
+
+
+def _on_lists(real: Any, *args: Any, **options: Any) -> Any:
+    return real(*[_convert(np.asarray, a) if _has_proxy(a) else a for a in args], **options)
+
+
+def _has_proxy(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_has_proxy, value))
+    return isinstance(value, Proxy)
+
+
+_REDUCERS = np.dot, np.max, np.mean, np.min, np.prod, np.sum
+_LENDING, _NUMPY = threading.RLock(), ModuleType("numpy")
+_STAND_INS: dict[int, Any] = {
+    id(np): _NUMPY,
+    **{id(f): functools.partial(_convert, f) for f in (np.array, np.asanyarray, np.asarray)},
+    **{id(f): functools.partial(_on_lists, f) for f in _REDUCERS},
+}
+vars(_NUMPY)["__getattr__"] = lambda name: _STAND_INS.get(id(real := getattr(np, name)), real)
 
 
 class Proxy(NDArrayOperatorsMixin):
@@ -85,6 +133,7 @@ class Proxy(NDArrayOperatorsMixin):
             function = _horner
         elif name not in _TAKE_LISTS:
             args = map(_as_array, args)
+        options = {key.removeprefix("a_"): value for key, value in options.items()}  # clip's a_min
         return _call(function, *args, **options)
 
     def __getattr__(self, name: str) -> Any:

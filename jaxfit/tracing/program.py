@@ -15,7 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxfit.tracing.dispatch import ASSIGNMENT, CONVERSION, Proxy, Untraceable, with_proxies
+from jaxfit.tracing import dispatch
+from jaxfit.tracing.dispatch import ASSIGNMENT, CONVERSION, Proxy, Untraceable
 from jaxfit.tracing.rules import FORWARD_RULES
 
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
@@ -161,14 +162,22 @@ def trace(function: Callable[..., Any], *arguments: Any) -> Traced:
 
 def _jaxpr(function: Callable[..., Any], arguments: Sequence[Any], proxies: bool = False) -> Any:
     """Trace with JAX's own tracers, and if NumPy refuses those, with proxies."""
-    call = with_proxies(function) if proxies else function
+    call = dispatch.with_proxies(function) if proxies else function
     try:
-        return jax.make_jaxpr(lambda *values: call(*values))(*arguments)
+        closed = jax.make_jaxpr(lambda *values: call(*values))(*arguments)
+        # A plain constant is what a model's own `except` returns once NumPy has refused.
+        plain = [_is_literal(v) or v in closed.jaxpr.constvars for v in closed.jaxpr.outvars]
+        if proxies or not (plain and all(plain)):
+            return closed
     except (TypeError, ValueError, IndexError) as error:
         if (remedy := _remedy(error)) is None:
             raise
         if proxies or remedy is not _MIXED:
-            raise TypeError(f"cannot trace {_users_line(error)}\n{remedy}") from error
+            line, names = _users_place(error)
+            with dispatch.converting(names if proxies else {}) as changed:
+                if changed:
+                    return _jaxpr(function, arguments, proxies=True)
+            raise TypeError(f"cannot trace {line}\n{remedy}") from error
     return _jaxpr(function, arguments, proxies=True)
 
 
@@ -187,13 +196,14 @@ def _remedy(error: BaseException) -> str | None:
     return _remedy(error.__cause__) if error.__cause__ else None
 
 
-def _users_line(error: BaseException) -> str:
-    """The innermost place in the traceback that is in none of the libraries."""
+def _users_place(error: BaseException) -> tuple[str, dict[str, Any]]:
+    """The innermost line in the traceback that is in none of the libraries, and its globals."""
     for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
         if str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES:
             (place,) = traceback.StackSummary.extract(iter([(frame, line)]))
-            return f"{place.name}, at line {line} of {place.filename}:\n    {place.line}"
-    return "the function."
+            text = f"{place.name}, at line {line} of {place.filename}:\n    {place.line}"
+            return text, frame.f_globals
+    return "the function.", {}
 
 
 def without_jit(function: Any) -> Any:

@@ -1,13 +1,14 @@
 """Models written with NumPy compute what NumPy computes, or are refused at their own line."""
 
 import math
+import sys
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
-from numpy import where
+from numpy import asarray, where
 from scipy import special, stats
 
 import jaxfit as jf
@@ -41,7 +42,21 @@ def mixture(x, a, b):
     return np.array([a, b, 2.0]) @ parts + np.dot([a, b], parts[[0, 1]]) + parts.sum(axis=0)
 
 
+def converted(x, a, b):
+    x, moved = np.asarray(x), np.array(x, dtype=float)
+    moved -= b
+    return np.sum([a * x, moved], axis=0) * np.clip(asarray([a, b], float)[1], a_min=0, a_max=None)
+
+
+def guarded(x, a, b):
+    try:
+        return a * np.exp(-b * x)
+    except Exception:
+        return np.zeros(len(x))
+
+
 MODELS = [
+    converted,
     lambda x, a, b: np.where(x < b, np.polyval([a, b, 1], x), special.erf(a * x) * np.exp(-b)),
     lambda x, a, b: special.voigt_profile(x, a, b) + special.voigt_profile(x, 0, b),
     lambda x, a, b: np.divide(a, np.floor(x) * b, out=np.ones(20), where=x > 1),
@@ -72,7 +87,13 @@ def test_values_and_derivatives_are_numpys(model):
 def test_the_program_is_that_of_jax_numpy_and_stays_pointwise():
     ours = trace(lambda x, a: a * np.exp(-(x**2) / a), X, 1.0).program
     assert ours == trace(lambda x, a: a * jnp.exp(-(x**2) / a), X, 1.0).program
-    assert pointwise(trace(MODELS[0], X, 1.0, 1.0).program)
+    assert pointwise(trace(MODELS[1], X, 1.0, 1.0).program)
+    assert (
+        trace(guarded, X, 1.0, 1.0).program
+        == trace(lambda x, a, b: a * jnp.exp(-b * x), X, 1.0, 1.0).program
+    )
+    assert ours == trace(lambda x, a: a * np.exp(-(np.asarray(x, float) ** 2) / a), X, 1.0).program
+    assert np is sys.modules["numpy"] and asarray is np.asarray
 
 
 def test_an_unchanged_numpy_model_is_not_traced_again():
@@ -87,7 +108,7 @@ def test_an_unchanged_numpy_model_is_not_traced_again():
 
 def test_fit_batch_and_predict():
     def decay(x, a, k):
-        return a * np.exp(-k * x)
+        return a * np.exp(-k * np.asarray(x))
 
     rates = np.array([[0.5], [2.0]])
     result = jf.fit_batch(decay, X, decay(X, 3, rates), [1, 1])
@@ -136,8 +157,8 @@ def changes_a_view(x, a):
         (lambda x, a: np.exp(x)[x > a], "[x > a]", "boolean index"),
         (lambda x, a: np.exp(jnp.sin(a * x)), "jnp.sin", "whole function"),
         (lambda x, a: jnp.exp(np.sin(a * x)), "jnp.exp", "whole function"),
-        (lambda x, a: a * np.asarray(x), "np.asarray(x)", "x is an array already"),
-        (lambda x, a: np.exp(np.array([a, a])), "np.array", "np.stack"),
+        (lambda x, a: a * np.float64(x), "np.float64(x)", "an array already"),
+        (lambda x, a: np.asarray(x) * math.exp(a), "math.exp(a)", "write np.exp"),
         (lambda x, a: stats.norm.pdf(x, a), "norm.pdf", "scipy.stats"),
         (lambda x, a: special.struve(a, x), "struve", "no exact counterpart of struve"),
         (lambda x, a: np.exp(a * x, dtype="f4"), "dtype=", "exp in this form"),
