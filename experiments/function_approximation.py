@@ -38,7 +38,7 @@ def run(figure, rng):
         "5 nearest neighbours": jf.linear.nearest_neighbours(x, y, queries, 5).prediction,
     }
 
-    figure.set_size_inches(9.6, 3.7)
+    figure.set_size_inches(9.6, 3.5)
     errors, panels = {}, figure.subplots(1, 3, subplot_kw={"projection": "3d"})
     for ax, (name, predicted) in zip(panels, predictions.items(), strict=True):
         fitted, sheet = np.split(np.asarray(predicted), [150])
@@ -50,8 +50,9 @@ def run(figure, rng):
         ax.set(xlabel="x₁", ylabel="x₂", zlabel="y", title=f"{name}: RMS error {errors[name]:.2f}")
         ax.set(xticks=[-2, 0, 2], yticks=[-2, 0, 2], zticks=[-1, 0, 1], zlim=(-1.6, 1.6))
         ax.view_init(25, -65)
-        ax.set_box_aspect(None, zoom=0.88)
+        ax.set_box_aspect(None, zoom=0.85)
         ax.grid(False)
+        ax.zaxis.labelpad = -2
 
     listed = ", ".join(f"{error:.2f} with {name}" for name, error in errors.items())
     ending = "converge in" if hidden.success else "are unsettled after"

@@ -44,7 +44,7 @@ def run(figure, rng):
         right = np.asarray(fit.probabilities(points)).argmax(1) == labels
         numbers[f"{classes} classes"] = {"accuracy": right.mean(), "coef": fit.coef}
         colours = ListedColormap([f"C{k}" for k in range(classes)])
-        ax.pcolormesh(*mesh, chances.argmax(-1), cmap=colours, alpha=0.15)
+        ax.pcolormesh(*mesh, chances.argmax(-1), cmap=colours, alpha=0.3)
         ax.clabel(ax.contour(*mesh, chances.max(-1), [0.9], colors="k", linewidths=0.6))
         for k in range(classes):
             ax.plot(*points[labels == k].T, "os^"[k], markersize=2.5)

@@ -35,12 +35,13 @@ def path(
         solutions: One made with `history=True`, or several by name.
         limits: `((left, right), (bottom, top))`; by default a square around the paths.
     """
-    paths = {n: shaped("the path", h.x, "steps", 2) for n, h in _histories(solutions).items()}
+    paths = {n: shaped("the path", x, "steps", 2) for n, (x, _) in _histories(solutions).items()}
     if limits is None:
         points = np.concatenate(list(paths.values()))
         low, high = np.nanmin(points, 0), np.nanmax(points, 0)
         limits = (low + high)[:, None] / 2 + np.array([-0.7, 0.7]) * (max(high - low) or 1)
-    across, up = (np.linspace(*ends, 150) for ends in shaped("limits", limits, 2, 2))
+    ends = shaped("limits", limits, 2, 2)
+    across, up = np.linspace(ends[:, 0], ends[:, 1], 150).T
     grid = np.stack(np.meshgrid(across, up), -1)
     like = (next(iter(solutions.values())) if isinstance(solutions, Mapping) else solutions).x
     program, inputs = split(objective, like, args)
@@ -72,7 +73,7 @@ def convergence(solutions: Solutions, ax: Axes | None = None, *, least: Any = No
         solutions: One made with `history=True`, or several by name.
         least: The true minimum; by default the lowest value reached. Steps at it are not drawn.
     """
-    values = {name: history.value for name, history in _histories(solutions).items()}
+    values = {name: value for name, (_, value) in _histories(solutions).items()}
     least = np.nanmin(np.concatenate(list(values.values()))) if least is None else float(least)
     ax = or_new(ax)
     ax.set_yscale("log")
@@ -84,7 +85,7 @@ def convergence(solutions: Solutions, ax: Axes | None = None, *, least: Any = No
 
 
 def _histories(solutions: Solutions) -> dict[str, Any]:
-    """Each history up to its last step, with the parameters flattened into columns."""
+    """Each path and its values up to the last step, with the parameters flattened into columns."""
     histories = {}
     for name, solution in (
         solutions if isinstance(solutions, Mapping) else {"": solutions}
@@ -94,7 +95,7 @@ def _histories(solutions: Solutions) -> dict[str, Any]:
         rows = int(solution.steps) + 1
         *leaves, value = (np.asarray(a)[:rows] for a in jax.tree.leaves(solution.history))
         x = np.hstack([leaf.reshape(rows, -1) for leaf in leaves])
-        histories[entry(name)] = solution.history._replace(x=x, value=value)
+        histories[entry(name)] = x, value
     return histories
 
 
