@@ -99,7 +99,7 @@ def test_cross_validation(found):
             assert 2 in model["powers"] and len(model["powers"]) <= 2
             assert model["after"] < min(model["before"], 0.01)
         else:
-            assert len(model["powers"]) > 2 and model["before"] > 1e6
+            assert set(model["powers"]) - {2} and model["before"] > 1e6
     assert 0.1 < found["test_error"] < 0.3
 
 
