@@ -17,20 +17,25 @@ class Criteria:
     @property
     def aic(self: Any) -> Any:
         """2k − 2ℓ."""
-        return 2 * self.estimated - 2 * self.log_likelihood
+        return 2 * self._counts()[1] - 2 * self.log_likelihood
 
     @property
     def aicc(self: Any) -> Any:
         """AIC + 2k(k + 1)/(n − k − 1), which is infinite unless n > k + 1."""
-        xp, k = namespace(self.log_likelihood), self.estimated
-        spare = self.points - k - 1
+        xp, k, n = self._counts()
+        spare = n - k - 1
         return self.aic + xp.where(spare > 0, 2 * k * (k + 1) / xp.maximum(spare, 1), xp.inf)
 
     @property
     def bic(self: Any) -> Any:
         """k·ln n − 2ℓ."""
-        xp = namespace(self.log_likelihood)
-        return self.estimated * xp.log(xp.maximum(self.points, 1)) - 2 * self.log_likelihood
+        xp, k, n = self._counts()
+        return k * xp.log(xp.maximum(n, 1)) - 2 * self.log_likelihood
+
+    def _counts(self: Any) -> tuple[Any, ...]:
+        """As floats, since JAX would take the log of a 32-bit integer in float32."""
+        xp = namespace(value := self.log_likelihood)
+        return xp, *(xp.asarray(a, xp.result_type(value)) for a in (self.estimated, self.points))
 
 
 def fingerprint(y: Any, used: Any = True) -> Any:

@@ -78,9 +78,9 @@ def _check_points(shape: tuple[int, ...], points: tuple[int, ...], name: str) ->
         )
 
 
-def _screened(predictions: Array, truth: Array, fit: Any = None) -> tuple[Array, Array]:
+def _screened(predictions: Array, truth: Array, success: Any = True) -> tuple[Array, Array]:
     _check_points(predictions.shape, truth.shape, "truth")
-    used = sound(getattr(fit, "success", True), jnp.isfinite(predictions).all(_last(truth.ndim)))
+    used = sound(success, jnp.isfinite(predictions).all(_last(truth.ndim)))
     return predictions.astype(floating(predictions)), jnp.expand_dims(used, _last(truth.ndim))
 
 
@@ -208,8 +208,8 @@ class Ensemble:
         truth, noise = self._clean(x_test)
 
         def member(index: Array, *value: Any) -> tuple[Array, Array]:
-            fit = self._fitted(estimator, index, *value)[1]
-            return _screened(predicted(fit, x_test, predict), truth, fit)
+            ok, fit = self._fitted(estimator, index, *value)
+            return _screened(predicted(fit, x_test, predict), truth, getattr(fit, "success", ok))
 
         with using(self.devices):
             parts = shares(members(member, grid), self.count, self.tile, _Moments)

@@ -53,7 +53,7 @@ def test_a_key_fixes_the_data_whatever_the_tiling(monkeypatch):
     sets = Ensemble(jax.random.key(0), line, lambda key: jax.random.uniform(key, (6,)), 0.5, 37)
     x, y = sets.data()
     assert len(np.unique(x)) == len(np.unique(y - line(x))) == 37 * 6
-    monkeypatch.setattr(members, "core_count", lambda: 3)
+    monkeypatch.setattr(members, "worker_count", lambda: 3)
     other = dataclasses.replace(sets, count=20, tile=1).data()
     assert_array_equal(other[0], np.asarray(x)[:20])
     assert_allclose(other[1], np.asarray(y)[:20], 0, 1e-15)
@@ -84,7 +84,7 @@ def test_an_unconverged_result_fails_though_it_is_finite():
     bad = np.asarray(sets.data()[1][:, 0] > 1)
     fits, split = (
         sets.fit(lambda x, y: [solve(x, y)]),
-        sets.bias_variance(solve, X, lambda fit, x: fit.x + 0 * x),
+        sets.bias_variance(lambda *a: [solve(*a)], X, lambda f, x: jnp.nan_to_num(f[0].x) + 0 * x),
     )
     assert_array_equal(np.isnan(fits.values[0].x), bad)
     assert fits.failed == split.failed == bad.sum() > 0
@@ -95,7 +95,7 @@ def test_an_unconverged_result_fails_though_it_is_finite():
 def test_a_million_sets_match_theory_in_the_memory_of_a_thousand(monkeypatch):
     calls, share = [], members._share
     monkeypatch.setattr(members, "_share", lambda *a: calls.append(a) or share(*a))
-    monkeypatch.setattr(members, "core_count", lambda: 2)
+    monkeypatch.setattr(members, "worker_count", lambda: 2)
 
     def memory(count):
         split = ensemble(count).bias_variance(lambda x, y: y.mean(), X, level)

@@ -3,11 +3,13 @@
 These settings change speed only. `docs/architecture.md` says what each one buys.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
 from jax.experimental.xla_metadata import set_xla_metadata
+from jax.flatten_util import ravel_pytree
 
 from jaxfit.drivers.devices import on_cpu
 
@@ -46,6 +48,25 @@ def compiled(
         function = _one_kernel(function)
     options["xla_disable_hlo_passes"] = ",".join(skipped)
     return jax.jit(function, compiler_options=options)
+
+
+def fused(function: Callable[..., Any], *args: Any) -> Any:
+    """`function(*args)` as one kernel, for a loop whose steps cost less than launching them."""
+    if not on_cpu() or jax.__version_info__ >= _FIRST_UNTESTED:
+        return function(*args)
+    # One array in and one out: XLA aborts if an operand of such a kernel is a constant.
+    packed, unpack = ravel_pytree(args)
+    unravels = []
+
+    def flat(packed: jax.Array) -> jax.Array:
+        answer, unravel = ravel_pytree(function(*unpack(packed)))
+        unravels.append(unravel)
+        return answer
+
+    kernel = jax.custom_jvp(_one_kernel(flat))
+    kernel.defjvp(functools.partial(jax.jvp, flat))
+    answer = kernel(packed)
+    return unravels[0](answer)
 
 
 def _one_kernel(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -198,6 +198,8 @@ def regress(
     **settings: Any,
 ) -> R:
     """Run `kernel`. New `numbers` compile nothing, and new `settings` do."""
+    if unknown := settings.keys() - kernel.__annotations__.keys():
+        raise TypeError(f"{min(unknown)!r} is none of weights, intercept and standardise")
     options = bool(intercept), bool(standardise), tuple(settings.items())
     return _regress(kernel, options, *checked(A, y, weights), numbers)
 

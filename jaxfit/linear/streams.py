@@ -207,7 +207,8 @@ def recursive(
 
     It equals the batch answer at every step, with no start-up bias unless `lam` adds the
     penalty forgettingⁿ·λ‖coef‖². Shapes are those of `lstsq`. An `intercept` is a last column
-    of ones that escapes the penalty, and is left out of `history`.
+    of ones that escapes the penalty, and is left out of `history`. Unlike that of `lstsq`, it
+    counts in the norm that decides among equally good solutions.
 
     Example:
         >>> fit = jf.linear.recursive(np.ones((3, 1)), [1.0, 3.0, 8.0], history=True)

@@ -122,10 +122,13 @@ def kl_from_samples(p: Values, q: Values, bins: Values = None, *, floor: Values 
 @jax.jit
 def _binned(p: Array, q: Array, edges: Array, floor: Array) -> tuple[Array, Array]:
     valid = jnp.isfinite(p).all() & jnp.isfinite(q).all() & (jnp.diff(edges) >= 0).all()
-    P, Q = (
-        jnp.bincount(jnp.searchsorted(edges, a, "right"), length=len(edges) + 1).astype(floating(p))
-        for a in (p, q)
-    )
+
+    def counts(a: Array) -> Array:
+        left, right = (jnp.searchsorted(edges, a, side) for side in ("left", "right"))
+        # A value so common that it is several edges gets the bin between them to itself.
+        return jnp.bincount(right - (right > left + 1), length=len(edges) + 1).astype(floating(p))
+
+    P, Q = counts(p), counts(q)
     Q = jnp.where(P > 0, jnp.maximum(Q, floor), Q)
     return rel_entr(P / P.sum(), Q / Q.sum()).sum(), valid & (floor >= 0)
 

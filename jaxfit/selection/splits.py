@@ -36,7 +36,7 @@ def split(
     shares = np.asarray(fractions, float)
     if shares.shape != (3,) or not (shares >= 0).all() or abs(shares.sum() - 1) > 1e-9:
         raise ValueError(f"fractions must be three shares that add up to 1, not {fractions}")
-    sizes = np.diff(np.round(n * shares.cumsum()), prepend=0).astype(int)
+    sizes = np.diff(np.round(_rows(n) * shares.cumsum()), prepend=0).astype(int)
     if np.any((sizes < 1) & (shares > 0)):
         raise ValueError(f"{n} rows are too few to divide as {fractions}")
     return Split(*_parts(sizes, key, shuffle))
@@ -49,7 +49,7 @@ def kfold(n: int, k: int = 10, *, key: Any = None, shuffle: bool = True) -> Fold
         >>> jf.selection.kfold(5, 2, shuffle=False).test.astype(int).tolist()
         [[1, 1, 1, 0, 0], [0, 0, 0, 1, 1]]
     """
-    _check_count(n, k, 2, n)
+    _check_count(_rows(n), k, 2, n)
     test = _parts(n // k + (np.arange(k) < n % k), key, shuffle)
     return Folds(~test, test)
 
@@ -68,12 +68,18 @@ def forward(n: int, k: int = 5, *, gap: int = 0) -> Folds:
         >>> jf.selection.forward(6, 2).train.astype(int).tolist()
         [[1, 1, 0, 0, 0, 0], [1, 1, 1, 1, 0, 0]]
     """
-    _check_count(n, k, 1, n - 1)
+    _check_count(_rows(n), k, 1, n - 1)
     rows, size = np.arange(n), n // (k + 1)
     starts = n - size * np.arange(k, 0, -1)[:, None]
     if not 0 <= gap < starts.min():
         raise ValueError(f"gap must be from 0 to {starts.min() - 1}, to leave a row to train on")
     return Folds(rows < starts - gap, (rows >= starts) & (rows < starts + size))
+
+
+def _rows(n: int) -> int:
+    if not isinstance(n, int | np.integer):
+        raise TypeError(f"n must be the number of rows, such as len(y), not a {type(n).__name__}")
+    return n
 
 
 def _check_count(n: int, k: int, least: int, most: int) -> None:

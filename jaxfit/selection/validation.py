@@ -44,7 +44,7 @@ class CrossValidation:
 
     def one_standard_error(self, values: Values, complexity: Values) -> Array:
         """As `best`, for the least complex candidate within one `stderr` of the least error."""
-        near = self.error <= self.best(self.error + self.stderr)
+        near = self.error <= self.best(self.error + jnp.nan_to_num(self.stderr))  # NaN of one fold
         complexity = jnp.where(near, self._each(complexity, "complexity"), jnp.nan)
         return _least(complexity, self._each(values, "values"))
 
@@ -91,6 +91,8 @@ def cross_validate(
         >>> np.round(cv.error, 9).tolist(), float(cv.best([2.0, 0.0]))
         ([0.25, 0.0], 0.0)
     """
+    if "weights" in getattr(estimator, "keywords", ()):
+        raise ValueError("give weights to cross_validate, which replaces the estimator's own")
     given, missing, y = weights is not None, np.ma.getmask(y), as_array(y, "y")
     if y.ndim not in (1, 2 - batched):
         raise ValueError(f"y must have shape (n,){' or (n, outputs)' * (not batched)}: {y.shape}")

@@ -10,15 +10,17 @@ import numpy as np
 from jax import Array, lax
 
 from jaxfit.criteria import fingerprint
+from jaxfit.drivers.compile import fused
 from jaxfit.drivers.devices import core_count, on_all_cores, on_cpu
 from jaxfit.drivers.tiles import map_tiled
-from jaxfit.linear.data import blank, floating, implicit
+from jaxfit.linear.data import blank, floating, implicit, select
 from jaxfit.status import Status
 from jaxfit.timeseries.kalman import MISSING, Belief, Series, begin, levinson, standardised
 from jaxfit.timeseries.result import Arima, End, ramp
-from jaxfit.timeseries.search import MANY_ROWS, fused, moving_average, search
+from jaxfit.timeseries.search import MANY_ROWS, moving_average, search
 
 _CHUNK_ROWS, _CHUNK_LENGTH = 512, 4096
+_PADDING = MISSING - 1  # the role of a gap that takes no time
 
 
 class Form(NamedTuple):
@@ -31,49 +33,56 @@ class Form(NamedTuple):
 
 
 class _Units(NamedTuple):
-    """y = origin + drift·ramp(t − first) + scale·(the series that is filtered)."""
+    """y = origin + drift·ramp(t) + scale·(what is filtered), with t from 0 to `span` − 1."""
 
     origin: Array
     drift: Array
-    first: Array
+    span: Array
     scale: Array
     points: Array
 
 
 def estimate(y: Any, orders: np.ndarray, form: Form) -> Arima:
-    """Fit each series with each (p, q) in `orders`, whose leading axes follow the batch's."""
-    shape, shown = y.shape[:-1] + orders.shape[:-1], form.p
-    y, orders = y.reshape(-1, y.shape[-1]), orders.reshape(-1, 2)
+    """Fit each series with each (p, q) in `orders`, whose leading axes follow the batch's.
+
+    Unless traced, the fields are NumPy's, since JAX would compile to trim each new length.
+    """
+    shape, length, p = y.shape[:-1] + orders.shape[:-1], y.shape[-1], form.p
+    y, orders = jax.device_get(y).reshape(-1, length), orders.reshape(-1, 2)
     if not form.p + form.q:  # the solver needs an unknown, if only one that is held
         form = form._replace(p=1)
     free = np.hstack([np.arange(form.p) < orders[:, :1], np.arange(form.q) < orders[:, 1:]])
     rows, which = np.divmod(np.arange(len(y) * len(orders)), len(orders))
-    if len(rows) == 1 or isinstance(y, jax.core.Tracer) or not on_cpu():
-        y = y if len(orders) == 1 else y[rows]
-        return _shaped(_fit(y, free[which], None, form), shape, shown)
-
-    y = np.asarray(y)
-    capacity = _CHUNK_ROWS if len(rows) >= MANY_ROWS and y.shape[1] <= _CHUNK_LENGTH else 1
+    many = len(rows) >= MANY_ROWS
+    if eager := isinstance(y, np.ndarray):  # gaps at the end let similar lengths share a program
+        extra = -length % max(16 if many else 128, 2 ** length.bit_length() // 8)
+        y = np.pad(y.astype(floating(y)), ((0, 0), (0, extra)), constant_values=np.nan)
+    capacity = _CHUNK_ROWS if many and length <= _CHUNK_LENGTH else 1
     size = min(capacity, -(-len(rows) // max(2, core_count())))
 
     def run(first: int) -> Arima:
         count = min(size, len(rows) - first)
         places = first + np.minimum(np.arange(capacity), count - 1)
-        fits = _fit(y[rows[places]], free[which[places]], count if capacity > 1 else None, form)
+        used = count if capacity > 1 else None
+        fits = _fit(y[rows[places]], free[which[places]], length, used, form)
         return jax.tree.map(lambda a: np.asarray(a)[:count], fits)
 
-    parts = on_all_cores(run, range(0, len(rows), size))
-    return _shaped(jax.tree.map(lambda *a: np.concatenate(a), *parts), shape, shown)
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _shaped(fits: Arima, shape: tuple[int, ...], p: int) -> Arima:
-    fits = dataclasses.replace(fits, ar=fits.ar[:, :p], ar_stderr=fits.ar_stderr[:, :p])
+    if eager and len(rows) > 1 and on_cpu():
+        parts = on_all_cores(run, range(0, len(rows), size))
+        fits = jax.tree.map(lambda *a: np.concatenate(a), *parts)
+    else:
+        fits = jax.device_get(_fit(y[rows], free[which], length, None, form))
+    fits = dataclasses.replace(
+        fits,
+        ar=fits.ar[:, :p],
+        ar_stderr=fits.ar_stderr[:, :p],
+        residuals=fits.residuals[:, :length],
+    )
     return jax.tree.map(lambda a: a.reshape(shape + a.shape[1:]), fits)
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _fit(y: Array, free: Array, count: Array | None, form: Form) -> Arima:
+@functools.partial(jax.jit, static_argnums=4)
+def _fit(y: Array, free: Array, length: Array, count: Array | None, form: Form) -> Arima:
     """Fit the first `count` rows, or all of them, which also has a reverse derivative."""
 
     def each(function: Any, *arrays: Any) -> Any:
@@ -85,13 +94,13 @@ def _fit(y: Array, free: Array, count: Array | None, form: Form) -> Arima:
         return map_tiled(one, len(y), count, 1)
 
     y = y.astype(floating(y))
-    series, units = each(_prepare, y)
+    series, units = each(functools.partial(_prepare, length=length), y)
     rows = len(y) if count is None else count
     found = search(*lax.stop_gradient((series, units.points)), free, rows, form.p)
     return each(_finish, y, series, units, free, *found)
 
 
-def _prepare(form: Form, y: Array) -> tuple[Series, _Units]:
+def _prepare(form: Form, y: Array, length: Array) -> tuple[Series, _Units]:
     y, d = y.astype(float), form.d  # float32 cannot filter next to a unit root
     seen = ~jnp.isnan(y)
     index = jnp.arange(len(y))
@@ -101,6 +110,7 @@ def _prepare(form: Form, y: Array) -> tuple[Series, _Units]:
     roles = sum((index > mark for mark in marks[:d]), jnp.zeros(len(y), y.dtype))
     # Before the data begin, an integrated series is held at zero, or its variance would grow.
     roles = jnp.where(seen | (index < marks[0]) & (d > 0), roles, MISSING)
+    roles = jnp.where(index < length, roles, _PADDING)
     ahead = 1 + jnp.arange(max(form.p + d, form.q + 1), dtype=y.dtype)
     trends = jnp.ones((d, len(ahead)), y.dtype)
     for j in range(d):
@@ -114,7 +124,7 @@ def _prepare(form: Form, y: Array) -> tuple[Series, _Units]:
     rest = jnp.where(seen, y - origin - drift * regressor, 0)
     scale = lax.stop_gradient(jnp.abs(rest).max())
     columns = jnp.stack([rest / scale, regressor][: 1 + form.constant], 1)
-    units = _Units(origin, drift, marks[0], scale, seen.sum(dtype=y.dtype) - d)
+    units = _Units(origin, drift, length - marks[0], scale, seen.sum(dtype=y.dtype) - d)
     return Series(columns, roles, trends), units
 
 
@@ -124,6 +134,7 @@ def _profile(x: Array, series: Series, points: Array, p: int) -> tuple[Array, An
 
     def step(carry: Any, sample: Any) -> tuple[Any, Array]:
         belief, (errors, log) = standardised(system, carry[0], *sample)
+        belief = select(sample[1] == _PADDING, carry[0], belief)
         return (belief, carry[1] + errors[:, None] * errors, carry[2] + log), carry[0].mean[0]
 
     products = jnp.zeros((series.columns.shape[1],) * 2, x.dtype)
@@ -141,7 +152,7 @@ def _finish(
     form: Form, y: Array, series: Series, units: _Units, free: Array, angles: Array, status: Array
 ) -> Arima:
     p, d, _, constant = form
-    origin, drift, first, scale, points = units
+    origin, drift, span, scale, points = units
 
     def slope(x: Array) -> Array:
         return jnp.where(free, jax.grad(lambda x: _profile(x, series, points, p)[0])(x), x)
@@ -198,7 +209,7 @@ def _finish(
         points=jnp.maximum(points, 0).astype(jnp.int32),
         estimated=estimated.astype(jnp.int32),
         fingerprint=fingerprint(lax.stop_gradient(y), seen) + np.uint32(d),
-        end=End(system, belief, origin, (len(y) - first).astype(x.dtype)),
+        end=End(system, belief, origin, span.astype(x.dtype)),
         d=d,
         **{name: blank(a, status).astype(y.dtype) for name, a in fields.items()},
     )

@@ -3,10 +3,10 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxfit.criteria import namespace
 from jaxfit.linear.data import Outcome, Values, as_array, result_class
 from jaxfit.timeseries.estimate import Form, estimate
 from jaxfit.timeseries.result import Arima, whole
@@ -32,7 +32,7 @@ def arima(y: Values, order: tuple[int, int, int], *, constant: bool | None = Non
         (10, (2,), (5,))
     """
     y, form = _checked(y, [order], constant)[:2]
-    return estimate(y, np.array([form.p, form.q]), form)
+    return jax.device_put(estimate(y, np.array([form.p, form.q]), form))
 
 
 @result_class
@@ -71,20 +71,19 @@ def select_order(
         raise ValueError(f"criterion must be 'aic', 'aicc' or 'bic', not {criterion!r}")
     y, form, orders = _checked(y, orders, constant)
     fits = estimate(y, orders[:, ::2], form)
-    return _choose(fits, getattr(fits, criterion), orders)
-
-
-@jax.jit
-def _choose(fits: Arima, scores: Array, orders: Array) -> OrderChoice:
-    index = jnp.argmin(jnp.nan_to_num(scores, nan=jnp.inf), -1)
-    best = jax.tree.map(lambda a: a[(*jnp.indices(index.shape), index)], fits)
-    order = jnp.where(best.success[..., None], orders[index], -1)
-    return OrderChoice(
-        status=best.status, order=order, best=best, orders=orders, fits=fits, scores=scores
-    )
+    xp, scores = namespace(fits.status), getattr(fits, criterion)
+    index = xp.argsort(scores, axis=-1, stable=True)[..., 0]  # NaN comes last
+    best = jax.tree.map(lambda a: a[(*np.indices(index.shape), index)], fits)
+    order = xp.where(best.success[..., None], xp.asarray(orders)[index], -1)
+    fields = {"order": order, "best": best, "orders": orders, "fits": fits, "scores": scores}
+    return jax.device_put(OrderChoice(status=best.status, **fields))
 
 
 def _checked(y: Values, orders: Any, constant: bool | None) -> tuple[Any, Form, np.ndarray]:
+    if hasattr(y, "columns"):
+        raise TypeError(
+            "y is a table, but time must be the last axis: pass a column, or y.values.T"
+        )
     y, rows = as_array(y, "y"), []
     for order in orders:
         if np.shape(order) != (3,):

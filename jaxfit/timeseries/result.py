@@ -65,34 +65,35 @@ class Arima(Outcome, Criteria):
 
     def forecast(self, h: int) -> Array:
         """The expected next `h` values of y, shape (..., h)."""
-        return _forecast(self, whole(h, "h", 1))[0]
+        return self._ahead(h)[0]
 
     def forecast_stderr(self, h: int) -> Array:
         """The standard deviations of their errors, taking the fitted model as true."""
-        return _forecast(self, whole(h, "h", 1))[1]
+        return self._ahead(h)[1]
 
     def forecast_interval(self, h: int, level: float = 0.95) -> tuple[Array, Array]:
         """`(low, high)`, between which each value falls with probability `level`."""
         if not isinstance(level, jax.core.Tracer) and not 0 < level < 1:
             raise ValueError(f"level must lie between 0 and 1, such as 0.95, not {level!r}")
-        mean, stderr = _forecast(self, whole(h, "h", 1))
+        mean, stderr = self._ahead(h)
         reach = stderr * ndtri(jnp.asarray((1 + level) / 2, stderr.dtype))
         return mean - reach, mean + reach
 
+    def _ahead(self, h: int) -> tuple[Array, Array]:
+        return _forecast(self.end, self.mean, self.sigma, self.d, whole(h, "h", 1))
 
-@functools.partial(jax.jit, static_argnums=1)
-def _forecast(fit: Arima, h: int) -> tuple[Array, Array]:
-    def one(end: End, mean: Array, sigma: Array) -> tuple[Array, Array]:
-        def step(belief: Belief, _: None) -> tuple[Belief, Any]:
-            return advance(end.system, belief, jnp.zeros_like(mean), jnp.asarray(MISSING))
 
-        errors, variances = lax.scan(step, end.belief, length=h)[1]
-        path = end.origin + mean * ramp(end.time + jnp.arange(h), fit.d) - errors[:, 0]
-        return path.astype(sigma.dtype), sigma * jnp.sqrt(variances).astype(sigma.dtype)
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _forecast(end: End, mean: Array, sigma: Array, d: int, h: int) -> tuple[Array, Array]:
+    if mean.ndim:
+        return jax.vmap(lambda *one: _forecast(*one, d, h))(end, mean, sigma)
 
-    for _ in fit.status.shape:
-        one = jax.vmap(one)
-    return one(fit.end, fit.mean.astype(fit.end.time.dtype), fit.sigma)
+    def step(belief: Belief, _: None) -> tuple[Belief, Any]:
+        return advance(end.system, belief, jnp.zeros_like(end.time), jnp.asarray(MISSING))
+
+    errors, variances = lax.scan(step, end.belief, length=h)[1]
+    path = end.origin + mean * ramp(end.time + jnp.arange(h), d) - errors[:, 0]
+    return path.astype(sigma.dtype), sigma * jnp.sqrt(variances).astype(sigma.dtype)
 
 
 def ramp(times: Array, d: int) -> Array:

@@ -14,9 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.flatten_util import ravel_pytree
 
-from jaxfit.drivers.compile import _one_kernel
+from jaxfit.drivers.compile import fused
 from jaxfit.drivers.devices import on_cpu
 from jaxfit.drivers.tiles import run_tiled
 from jaxfit.linalg import Gram, total
@@ -32,25 +31,6 @@ _ORIGIN = 32.0
 # LLVM vectorises a loop over lanes only if it is too long to unroll, so a few gain nothing.
 _LANES, MANY_ROWS = 96, 128
 _BLOCK_SAMPLES = 4096  # XLA declines to make one kernel of much more data
-
-
-def fused(function: Callable[..., Any], *args: Any) -> Any:
-    """`function(*args)` as one kernel: launching each step of a filter costs more than the step."""
-    if not on_cpu():
-        return function(*args)
-    # One array in and one out: XLA aborts if an operand of such a kernel is a constant.
-    packed, unpack = ravel_pytree(args)
-    unravels = []
-
-    def flat(packed: Array) -> Array:
-        answer, unravel = ravel_pytree(function(*unpack(packed)))
-        unravels.append(unravel)
-        return answer
-
-    kernel = jax.custom_jvp(_one_kernel(flat))
-    kernel.defjvp(functools.partial(jax.jvp, flat))
-    answer = kernel(packed)
-    return unravels[0](answer)
 
 
 def moving_average(angles: Array) -> Array:

@@ -114,6 +114,7 @@ def test_a_bad_penalty_fails_alone():
         (lambda: linear.lasso(A, Y, [1, 2]), "lam must be a scalar"),
         (lambda: linear.lasso_path(A, Y, 1), "lams"),
         (lambda: linear.lasso(A, Y, 1, standardize=True), "standardize"),
+        (lambda: linear.ridge(A, Y, 1, sample_weight=Y[:, 0]), "is none of weights"),
         (lambda: linear.lp(A, Y, 0.5), "p must"),
         (lambda: linear.tradeoff(A, Y, 1, np.eye(2)), "F must"),
     ],

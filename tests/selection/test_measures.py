@@ -52,3 +52,6 @@ def test_divergences_of_samples():
     assert_allclose(kl_from_samples(p, flat, edges, floor=0.5), floored)
     with pytest.raises(ValueError, match="must be finite"):
         kl_from_samples(np.where(p > 3, np.nan, p), q, edges)
+    # Mostly zeros: every edge is zero, and the rest must not share their bin.
+    rare, rarer = (1.0 * (np.arange(10_000) < count) for count in (400, 100))
+    assert_allclose(kl_from_samples(rare, rarer), stats.entropy([96, 4], [99, 1]))

@@ -1,3 +1,4 @@
+import dataclasses
 from functools import partial
 
 import jax
@@ -95,6 +96,8 @@ def test_the_choices_follow_their_rules_and_skip_failures():
     near = np.flatnonzero(error <= (error + stderr)[error.argmin()])
     assert cv.best(factors) == factors[error.argmin()] != factors[near[0]]
     assert cv.one_standard_error(factors, factors) == factors[near[0]]
+    single = dataclasses.replace(cv, stderr=jnp.asarray(factors * np.nan))
+    assert single.one_standard_error(factors, factors) == cv.best(factors)
 
     lost = cross_validate(fragile, y, y * np.nan, FOLDS, grid=factors, predict=level)
     assert np.isnan([lost.best(factors), lost.one_standard_error(factors, factors)]).all()
@@ -157,10 +160,12 @@ def test_nonlinear_folds_equal_separate_fits():
         (lambda A, y: kfold(5, 6), "from 2 to 5 folds"),
         (lambda A, y: leave_one_out(10**6), "over the limit"),
         (lambda A, y: forward(10, 4, gap=2), "gap must be"),
+        (lambda A, y: split(y[:3]), "n must be the number of rows"),
         (lambda A, y: split(3), "too few"),
         (lambda A, y: split(50, (70, 20, 10)), "add up to 1"),
         (lambda A, y: cross_validate(mean, A, y, kfold(N + 1)), "masks of shape"),
         (lambda A, y: cross_validate(mean, A, y, Folds(y, y)), "boolean masks"),
+        (lambda A, y: cross_validate(partial(mean, weights=y), A, y), "give weights to"),
         (lambda A, y: cross_validate(mean, A, y, weights=[1]), "weights must have"),
         (lambda A, y: cross_validate(mean, A, y, predict=lambda f, x: x[:, :1]), "must end with"),
         (lambda A, y: cross_validate(partial(jf.fit_batch, "a*x"), y, y), "batched=True"),

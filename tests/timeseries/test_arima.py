@@ -3,6 +3,7 @@ import warnings
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import linalg, signal, stats
 from statsmodels import datasets
@@ -10,6 +11,7 @@ from statsmodels.tsa.arima.model import ARIMA
 from statsmodels.tsa.arima_process import arma_acovf
 
 import jaxfit as jf
+from jaxfit.drivers import compile
 from jaxfit.timeseries import arima, select_order
 
 LENGTH = 309  # of the sunspot record. Shorter series end in gaps, and so share its program
@@ -143,6 +145,32 @@ def test_a_large_offset_or_new_data_change_nothing_else(compilations):
     np.testing.assert_allclose(moved.log_likelihood, fit.log_likelihood, atol=1e-4)
 
 
+def test_similar_lengths_compile_nothing_and_end_where_they_should(compilations):
+    y, counts = draw(1, LENGTH + 1), []
+    for n in LENGTH, LENGTH - 20, LENGTH + 1:
+        fit, best = arima(y[:n], (2, 0, 2)), select_order(y[:n], [(2, 0, 2), (0, 0, 0)]).best
+        ahead, bic = np.asarray(best.forecast(8)), float(fit.bic)
+        counts.append(len(compilations))
+        assert fit.residuals.shape == best.residuals.shape == (n,)
+        fit = jax.device_get(fit)
+        assert bic == pytest.approx(6 * np.log(n) - 2 * fit.log_likelihood, abs=1e-10)
+        peer = ARIMA(y[:n], order=(2, 0, 2))
+        peer = peer.filter(np.hstack([fit.mean, fit.ar, fit.ma, fit.sigma2]), cov_type="none")
+        np.testing.assert_allclose(ahead, peer.forecast(8))
+    assert counts[0] == counts[-1]
+
+
+def test_an_untested_jax_gets_no_hints_for_its_compiler(monkeypatch):
+    def hinted():
+        return (
+            "small_call" in jax.jit(lambda x: compile.fused(lambda a: -a, x)).lower(1.0).as_text()
+        )
+
+    for version, expected in ((99, 0), True), ((0, 0), False):
+        monkeypatch.setattr(compile, "_FIRST_UNTESTED", version)
+        assert hinted() == expected
+
+
 def test_a_series_without_noise_is_no_success():
     fit = arima(np.sin(np.arange(LENGTH)), (2, 0, 2))
     assert not fit.success and np.isnan(fit.ar).all() and np.isnan(fit.forecast(8)).all()
@@ -223,6 +251,7 @@ def test_derivatives_follow_the_maximum():
     [
         (lambda y: arima(y[:5], (2, 0, 1)), r"too short for order \(2, 0, 1\): that needs 6"),
         (lambda y: arima(y[:, None], (1, 0, 0)), "last axis, which is time"),
+        (lambda y: arima(pd.DataFrame(y.reshape(5, 10)), (1, 0, 0)), "y is a table"),
         (lambda y: arima(y, (1, 1)), r"must be \(p, d, q\)"),
         (lambda y: arima(y, (1, -1, 0)), "d must be an integer"),
         (lambda y: arima(y, (1.5, 0, 0)), "p must be an integer"),
@@ -233,5 +262,5 @@ def test_derivatives_follow_the_maximum():
     ],
 )
 def test_bad_arguments_are_named(call, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises((TypeError, ValueError), match=message):
         call(np.arange(50.0))
