@@ -7,7 +7,7 @@ import pytest
 
 import jaxfit as jf
 
-_EXACTING = {f"test_{name}" for name in "batch demo large nist rules sparse squares".split()}
+_EXACTING = {f"test_{name}" for name in "batch demo large nist rules search sparse squares".split()}
 
 # Tests are mostly compilation, which these make cheaper. `make test-all` runs without them.
 _QUICK = "--xla_cpu_parallel_codegen_split_count=1"
@@ -41,7 +41,9 @@ def quick_compilation(request):
 
 
 @pytest.fixture(autouse=True, scope="module")
-def release_compiled_code():
-    """Thousands of live programs would exhaust the process's memory mappings."""
+def release_compiled_code(compilations):
+    """Modules share programs, but thousands would exhaust the process's memory mappings."""
     yield
-    jax.clear_caches()
+    if len(compilations) > 300:
+        compilations.clear()
+        jax.clear_caches()

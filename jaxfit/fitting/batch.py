@@ -15,7 +15,14 @@ from jax import Array
 
 from jaxfit.criteria import namespace
 from jaxfit.drivers.compile import compiled
-from jaxfit.drivers.devices import core_count, free_memory, on_all_cores, on_cpu, worker_count
+from jaxfit.drivers.devices import (
+    core_count,
+    fetched,
+    free_memory,
+    on_all_cores,
+    on_cpu,
+    worker_count,
+)
 from jaxfit.drivers.tiles import map_tiled, run_tiled
 from jaxfit.fitting.data import Column, Observations, filled, raise_fault
 from jaxfit.fitting.kernel import (
@@ -39,7 +46,7 @@ from jaxfit.tracing.program import Program
 
 _TILE_POINTS = 1 << 13  # a tile's columns stay in the second-level cache
 _CHUNK_POINTS = 1 << 18
-_GPU_ROWS, _GPU_REFILLS = 1 << 17, 1
+_GPU_ROWS = 1 << 17
 _FLOAT32_TOLERANCE = 1e-3
 
 
@@ -93,7 +100,7 @@ class Rows(ABC):
                 parts.append(take(bounds, chosen).reshape(-1, 2 * kernel.size))
             controls = np.hstack([np.broadcast_to(a, (len(chosen), a.shape[1])) for a in parts])
             answer = program(settings, len(chosen), padded(controls, capacity), data, *captured)
-            arrays = [np.asarray(array) for array in jax.tree.leaves(answer)]
+            arrays = [fetched(array) for array in jax.tree.leaves(answer)]
             if make is _solver and not kernel.cpu:
                 arrays = [arrays[0].T]
             out[places] = finish(*(array[: len(chosen)] for array in arrays))
@@ -199,7 +206,7 @@ def _sizes(points: int, free: int, fits: int, careful: bool) -> tuple[int, int]:
         each = 16 * (points * (free + 3) + 8 * free**2) * core_count() * (1 + 3 * careful)
         most = min(_GPU_ROWS, power_of_two(free_memory() / each))
         capacity = min(most, 1 << max(8, -(-(fits // worker_count()).bit_length() // 3) * 3))
-        return max(1, capacity // _GPU_REFILLS), capacity
+        return capacity, capacity
     lanes = min(128, power_of_two(_TILE_POINTS / points))
     lanes = min(lanes, 4) if careful else lanes
     return lanes, max(lanes, min(4096, power_of_two(_CHUNK_POINTS / points)))

@@ -109,6 +109,7 @@ def test_every_success_on_pure_noise_is_stationary(start):
         a, k, c = (values[i] for values in batch.params.values())
         shape = np.exp(-k * X)
         residual = a * shape + c - y[i]
+        shape /= shape.max()
         for column in shape, X * shape, np.ones(30):
             assert abs(column @ residual) < 1e-6 * np.linalg.norm(column) * np.linalg.norm(residual)
 

@@ -24,6 +24,8 @@ def make(name, **changes):
     solver = solvers.Optax(ADAM) if name == "Optax" else getattr(solvers, name)()
     if name == "Multistart":
         changes = {"solver": solvers.Newton(**changes), "population": 8}
+    if name in ("NelderMead", "SimulatedAnnealing"):  # a history has a row for each possible step
+        changes.setdefault("max_steps", 2000)
     if hasattr(solver, "fallback"):  # it is slow to compile, and has tests of its own
         changes["fallback"] = None
     return dataclasses.replace(solver, **changes)

@@ -126,6 +126,7 @@ def test_random_box_constrained_quadratics_match_scipy(name):
     np.testing.assert_allclose(solution.x, expected, atol=2e-6)
 
 
+@pytest.mark.thorough
 def test_coordinate_descent_never_vouches_for_a_stuck_l1_fit():
     rng = np.random.default_rng(0)
     A, b = rng.normal(size=(100, 12, 3)) + rng.normal(size=(100, 12, 1)), rng.normal(size=(100, 12))

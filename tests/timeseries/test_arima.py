@@ -160,6 +160,7 @@ def test_similar_lengths_compile_nothing_and_end_where_they_should(compilations)
     assert counts[0] == counts[-1]
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="the hints are for a CPU")
 def test_an_untested_jax_gets_no_hints_for_its_compiler(monkeypatch):
     def hinted():
         return (
