@@ -18,9 +18,7 @@ BASES = {  # nine columns each
 
 def run(figure, rng):
     x = np.sort(rng.random(200))
-    y = np.column_stack([np.sin(2 * np.pi * x), np.cos(2 * np.pi * x)]) + rng.normal(
-        0, 0.2, (200, 2)
-    )
+    y = np.c_[np.sin(2 * np.pi * x), np.cos(2 * np.pi * x)] + rng.normal(0, 0.2, (200, 2))
     figure.set_size_inches(9, 5.4)
     top, bottom = figure.subfigures(2)
     precision, overlap = {}, {}

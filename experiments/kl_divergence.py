@@ -32,12 +32,7 @@ def run(figure, rng):
         for label, curve, samples in ("truth", truth, observed), ("model", density, drawn):
             (line,) = ax.plot(GRID, curve, "-" if label == "truth" else "--", label=label)
             histogram = np.histogram(samples, EDGES, density=True)
-            ax.stairs(
-                *histogram,
-                fill=True,
-                alpha=0.25,
-                color=line.get_color(),
-            )
+            ax.stairs(*histogram, fill=True, alpha=0.25, color=line.get_color())
         ax.set(xlabel="x", ylabel="density", ylim=(0, 0.7), title=f"{name}: KL = {exact[name]:.3g}")
     ax.legend(loc="upper right")
 

@@ -112,6 +112,9 @@ def test_maps_hold_each_parameter_with_failures_masked():
     image = panels[1].images[0].get_array()
     np.testing.assert_array_equal(np.argwhere(image.mask), [[1, 2]])
     np.testing.assert_allclose(image.compressed(), rates[~image.mask], 1e-6)
+    with pytest.warns(jf.FitWarning):
+        (gappy,) = jf.fit_batch(DECAY, X, y[1], START).plot(names=["k"])
+    assert gappy.get_xlabel() == "fit (1 failed)"
     (row,) = jf.fit_batch(DECAY, X, y[0], START).plot(names=["k"])
     np.testing.assert_allclose(row.lines[0].get_ydata().astype(float), rates[0], 1e-6)
     cube = jf.fit_batch(DECAY, X, y[::2].reshape(2, 2, 2, 20), START).plot()
@@ -156,6 +159,16 @@ def test_curves_of_error_mark_their_least_and_use_logarithms_over_decades(ax):
     folds = plots.cross_validation([1, 2, 3], [[4, 1, 5], [6, 3, 5]])
     assert "least at 2" in legend(folds) and folds.get_xscale() == "linear"
     np.testing.assert_allclose(folds.collections[0].get_segments()[0], [[1, 4], [1, 6]])
+
+
+def test_failed_folds_and_diverging_orbits_are_drawn(ax):
+    errors = [[np.nan] * 3, [3, np.inf, 2], [3, 1, 2]]
+    assert "least at 1234 (1 failed)" in legend(plots.cross_validation([1, 2, 1234], errors, ax))
+    for hopeless in [[np.nan] * 2], [[1, np.nan], [np.nan, 1]]:
+        with pytest.raises(ValueError, match="no setting has a finite error"):
+            plots.cross_validation([1, 2], hopeless)
+    web = plots.cobweb(lambda x: np.where(x > 10, np.inf, x + 10), 1)
+    assert web.get_xlim() == (-0.5, 12.5)
 
 
 def test_boxes_leave_out_nans_and_forecasts_follow_their_series(ax):

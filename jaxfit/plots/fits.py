@@ -153,7 +153,7 @@ def maps(
     """One panel for each parameter of a batch. Returns an array of their axes.
 
     A row of fits gives estimates with standard errors, a grid of fits gives images in which
-    failures are grey, and more axes give histograms.
+    failures are grey, and more axes give histograms. Failed fits are never drawn as estimates.
 
     Args:
         names: The parameters to draw; by default all that are not fixed.
@@ -173,16 +173,17 @@ def maps(
     elif (panels := np.ravel(np.array(axes))).size != len(names):
         raise ValueError(f"axes has {panels.size} panels for {len(names)} parameters")
     for ax, name in zip(panels, names, strict=True):
-        _map(ax, name, result.params[name], result.stderr[name])
+        _map(ax, name, np.where(result.success, result.params[name], np.nan), result.stderr[name])
     return panels
 
 
 def _map(ax: Axes, name: str, values: np.ndarray, errors: np.ndarray) -> None:
     found = values[np.isfinite(values)]
+    failed = f" ({values.size - found.size} failed)" if found.size < values.size else ""
     if values.ndim == 1:
         bars = np.where(np.isfinite(errors), errors, np.nan) if values.size <= _MANY else None
         ax.errorbar(np.arange(values.size), values, bars, fmt=".", elinewidth=0.7)
-        finish(ax, "fit", name)
+        finish(ax, f"fit{failed}", name)
     elif values.ndim == 2:
         # A few wild pixels must not take the whole range of colours.
         low, high = np.quantile(found, [0.01, 0.99], method="nearest") if found.size else (0, 1)
@@ -196,4 +197,4 @@ def _map(ax: Axes, name: str, values: np.ndarray, errors: np.ndarray) -> None:
         margin = 1e-9 * np.abs(found).max(initial=0)  # rounding alone cannot be cut into bins
         ends = (found.min() - margin, found.max() + margin) if found.size else None
         ax.hist(found, 50, range=ends)
-        finish(ax, name, "fits")
+        finish(ax, name, f"fits{failed}")

@@ -117,8 +117,9 @@ def cobweb(
     for _ in range(steps):
         orbit.append(float(function(np.float64(orbit[-1]))))
     if limits is None:
-        margin = 0.15 * (np.nanmax(orbit) - np.nanmin(orbit)) or 1.0
-        limits = np.nanmin(orbit) - margin, np.nanmax(orbit) + margin
+        finite = np.ma.masked_invalid(orbit)  # an orbit may diverge
+        margin = 0.15 * finite.ptp() or 1.0
+        limits = finite.min() - margin, finite.max() + margin
     grid, corners = np.linspace(*limits, 200), np.repeat(orbit, 2)
     ax = or_new(ax)
     ax.plot(grid, function(grid), label="map")

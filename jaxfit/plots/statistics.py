@@ -70,15 +70,20 @@ def cross_validation(
     """The mean held-out error, with its standard error, at each of the `values` of a setting.
 
     Args:
-        errors: Shape (folds, values).
+        errors: Shape (folds, values). A fold that failed everywhere is left out. A setting that
+            failed in any other fold is not ranked, and the legend counts those.
     """
     values = shaped("values", values, "k")
     errors = shaped("errors", errors, "folds", len(values))
+    errors = np.where(np.isfinite(errors), errors, np.nan)[np.isfinite(errors).any(1)]
+    if (failed := np.isnan(errors).any(0).sum()) == len(values) or not errors.size:
+        raise ValueError("no setting has a finite error in every fold")
     mean, spread = errors.mean(0), errors.std(0) / np.sqrt(max(len(errors) - 1, 1))
     ax = or_new(ax)
     ax.errorbar(values, mean, spread, fmt=".-", elinewidth=0.7, label="mean ± standard error")
     best = values[np.nanargmin(mean)]
-    ax.axvline(best, color=ink(), linestyle=":", label=f"least at {best:.3g}")
+    label = f"least at {best:g}" + (f" ({failed} failed)" if failed else "")
+    ax.axvline(best, color=ink(), linestyle=":", label=label)
     ax.set(xscale=scale(values), yscale=scale(mean))
     return finish(ax, xlabel, "held-out error")
 
