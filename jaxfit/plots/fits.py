@@ -153,7 +153,7 @@ def maps(
     """One panel for each parameter of a batch. Returns an array of their axes.
 
     A row of fits gives estimates with standard errors, a grid of fits gives images in which
-    failures are grey, and more axes give histograms. Failed fits are never drawn as estimates.
+    failures are grey, and more axes give histograms.
 
     Args:
         names: The parameters to draw; by default all that are not fixed.
@@ -173,7 +173,7 @@ def maps(
     elif (panels := np.ravel(np.array(axes))).size != len(names):
         raise ValueError(f"axes has {panels.size} panels for {len(names)} parameters")
     for ax, name in zip(panels, names, strict=True):
-        _map(ax, name, np.where(result.success, result.params[name], np.nan), result.stderr[name])
+        _map(ax, name, result.params[name], result.stderr[name])
     return panels
 
 
