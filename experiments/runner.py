@@ -73,6 +73,8 @@ def plain(value):
 def configure(device):
     # The data are small, so optimising the compiled code would cost more than it saves.
     jax.config.update("jax_disable_most_optimizations", True)
+    if jax.__version_info__ < (0, 11):  # whose newer code generator takes twice as long
+        os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
     if device == "cpu":
         jax.config.update("jax_platforms", "cpu")
 

@@ -41,7 +41,8 @@ def _option(metavar: str, help: str) -> Any:
     return Option(metavar=metavar, help=help, show_default=False)
 
 
-Text, Texts = str | None, list[str] | None
+Text = str | None
+Texts = list[str] | None
 
 
 @app.command()
@@ -127,7 +128,8 @@ def fit(
     for note in notes:
         _tell(note)
 
-    results, each, asked = {}, {}, (level, intervals) if intervals else None
+    results: dict[str, Any] = {}
+    each, asked = {}, (level, intervals) if intervals else None
     for choice, variables in zip(choices, bound, strict=True):
         data: dict[str, Any] = {key: values[i][kept] for key, i in columns.items()}
         data["x"] = {name: values[i][kept] for name, i in variables.items()}

@@ -157,7 +157,7 @@ def fit_groups(
     classes = np.log2(sizes + 16).astype(int) // 2 * apart
     members, parts = [np.flatnonzero(classes == each) for each in np.unique(classes)], []
     for groups in members:
-        places = np.arange(max(sizes[groups].max(), len(choice.names)))
+        places = np.arange(max(int(sizes[groups].max()), len(choice.names)))
         padding = places >= sizes[groups, None]
         rows = order.take(starts[groups, None] + places * ~padding, mode="clip")
         batch = {key: values[rows] for key, values in data.items() if key != "x"}

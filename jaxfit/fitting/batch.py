@@ -272,15 +272,17 @@ def _checked(short: Program, kernel: Kernel, lanes: int, *given: Any) -> Array:
     """Solve in float32, and pass only the rows whose residuals are the same in float64."""
     settings, count, controls, data, captured, scalars, arrays = given
     rough, narrow = kernel._replace(program=short), (jnp.append(settings[:3], scalars), controls)
-    *narrow32, data32 = jax.tree.map(lambda a: a.astype(np.float32), (*narrow, data))
-    found = _solved(rough, lanes, narrow32[0], count, narrow32[1], data32, arrays)
+    settings32, controls32, data32 = jax.tree.map(lambda a: a.astype(np.float32), (*narrow, data))
+    found = _solved(rough, lanes, settings32, count, controls32, data32, arrays)
 
     def error(row: Array) -> Array:
         x = Vectors.of(found[row], len(kernel.free)).x
-        *head, y, roots = row_arguments(settings, controls, (data, captured), row)
-        exact = kernel.residuals(*head, y.astype(float), roots)
+        _, start, inputs, y, roots = row_arguments(settings, controls, (data, captured), row)
+        exact = kernel.residuals(settings, start, inputs, y.astype(float), roots)
         values = exact.function(x.astype(float))
-        seen = rough.residuals(*row_arguments(*narrow32, (data32, arrays), row)).function(x)
+        seen = rough.residuals(
+            *row_arguments(settings32, controls32, (data32, arrays), row)
+        ).function(x)
         return jnp.linalg.norm((values - seen) * (exact.loss(values).root if exact.loss else 1))
 
     limit, status = FLOAT32_DOUBT * found[:, NOISE], found[:, STATUS]

@@ -15,7 +15,7 @@ from jaxfit.uncertainty import covariance
 
 # Every fit ends at a stationary point, found with exact derivatives on scaled columns.
 _ALREADY_MET = "ftol", "xtol", "gtol", "col_deriv"
-_SAME_AS_OURS = {"loss": "linear", "x_scale": "jac", "verbose": 0}
+_SAME_AS_OURS: dict[str, Any] = {"loss": "linear", "x_scale": "jac", "verbose": 0}
 
 
 def curve_fit(
@@ -90,7 +90,7 @@ def curve_fit(
         curve = model.curve(names, layout, tuple(map(np.shape, arrays)), np.dtype(float))
 
         def residual(p: jax.Array) -> jax.Array:
-            inputs = [*p, *arrays, *curve.captured]
+            inputs: Any = [*p, *arrays, *curve.captured]
             inputs = jax.numpy.broadcast_arrays(*inputs) if curve.pointwise else inputs
             return (curve.program(curve.scalars, inputs, forward=True)[0] - y) / sigma
 
@@ -118,11 +118,11 @@ def _options(method: str | None, nan_policy: str | None, given: dict[str, Any]) 
         raise ValueError(f"method must be 'lm', 'trf' or 'dogbox', not {method!r}")
     if nan_policy not in (None, "raise", "omit"):
         raise ValueError(f"nan_policy must be None, 'raise' or 'omit', not {nan_policy!r}")
-    options = {}
+    options: dict[str, Any] = {}
     for name, value in given.items():
         if name in ("maxfev", "max_nfev"):
             options = {"max_steps": int(value)} if value else options
-        elif name not in _ALREADY_MET and not np.array_equal(value, _SAME_AS_OURS.get(name)):
+        elif name not in _ALREADY_MET and not np.array_equal(value, _SAME_AS_OURS.get(name, ())):
             robust = name in ("loss", "f_scale")
             remedy = (
                 "use jf.fit(..., loss=...), which finds the scale" if robust else "leave it out"
@@ -143,7 +143,7 @@ def _usable(model: Model, xdata: Any, ydata: Any, sigma: Any, omit: bool) -> tup
     if spread.shape not in ((), shape, shape * 2):
         raise ValueError(f"sigma has shape {spread.shape}, but ydata has shape {shape}")
     aligned = [c for c in (y, *variables) if c.values.shape[-len(shape) :] == shape]
-    kept = np.ones(shape, bool)
+    kept: Any = np.ones(shape, bool)
     for _, values, mask in aligned:
         gaps = (omit & np.isnan(values)) | (False if mask is None else mask)
         kept &= ~gaps.reshape(-1, *shape).any(0) if kept.size else True

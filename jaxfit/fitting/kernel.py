@@ -215,6 +215,7 @@ class Origin(IntEnum):
     GIVEN = 0
     SEARCH = 1
     RESCUE = 2
+    MOVED = 3  # from a given start that failed or lost rank
 
 
 # Runs a pass on some rows, from the given starts, and returns their summaries.
@@ -272,6 +273,6 @@ class Vectors(NamedTuple):
     correlation: np.ndarray
 
     @classmethod
-    def of(cls, summary: np.ndarray, free: int) -> "Vectors":
+    def of(cls, summary: Any, free: int) -> "Vectors":
         parts = summary[..., _VECTORS:].reshape(*summary.shape[:-1], free + 3, free)
         return cls(parts[..., 0, :], parts[..., 1, :], parts[..., 2, :], parts[..., 3:, :])

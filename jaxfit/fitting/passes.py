@@ -2,7 +2,19 @@
 
 import numpy as np
 
-from jaxfit.fitting.kernel import NORM, NORMS, RANK, ROUNDING, STATUS, STEPS, Pass, Runner, Vectors
+from jaxfit.fitting.kernel import (
+    NORM,
+    NORMS,
+    ORIGIN,
+    RANK,
+    ROUNDING,
+    STATUS,
+    STEPS,
+    Origin,
+    Pass,
+    Runner,
+    Vectors,
+)
 from jaxfit.fitting.parameters import Parameters, inside, take
 from jaxfit.status import Status
 
@@ -78,6 +90,7 @@ class _Review:
         if chosen.size:
             old, new = summary[chosen], self._from(self.careful, chosen, moved[chosen])
             new[:, STEPS] += old[:, STEPS]
+            new[:, ORIGIN] = Origin.MOVED
             repaired = (old[:, STATUS] != Status.CONVERGED) & (new[:, STATUS] == Status.CONVERGED)
             better = new[:, NORM] < old[:, NORM] * np.where(repaired, 1 + 1e-9, 1 - 1e-9)
             better = np.where(unstarted[chosen], repaired, better)

@@ -103,7 +103,7 @@ def _progress(total: int) -> Iterator[Callable[[np.ndarray], None]]:
 
         def advance(status: np.ndarray) -> None:
             nonlocal failed
-            failed += np.count_nonzero(status)
+            failed += int(np.count_nonzero(status))
             bar.set_postfix_str(f"{failed:,} failed", refresh=False)
             bar.update(len(status))
 

@@ -19,6 +19,7 @@ from jaxfit.status import Status
 from jaxfit.tracing.affine import affine_inputs
 
 _CHUNK_POINTS = 1 << 20
+_BAD_DATA, _MOVED = float(Status.BAD_DATA), float(Origin.MOVED)  # NumPy is slow with enums
 
 
 class Task(NamedTuple):
@@ -26,7 +27,7 @@ class Task(NamedTuple):
 
     curve: Curve
     parameters: Parameters
-    count: int
+    fits: int
     length: int
     # Some rows as a table, and which of them are valid.
     tabulate: Callable[[np.ndarray], tuple[Table, np.ndarray]]
@@ -67,10 +68,10 @@ class _Chosen(NamedTuple):
 
 def from_any_start(task: Task, careful: Pass) -> np.ndarray:
     """The summary of every fit."""
-    parameters, rows = task.parameters, np.arange(task.count)
+    parameters, rows = task.parameters, np.arange(task.fits)
     missing, start = parameters.missing or (), parameters.start
     linear = affine_inputs(task.curve.program, parameters.free) if missing else frozenset()
-    if linear.issuperset(missing) or not task.count:
+    if linear.issuperset(missing) or not task.fits:
         if missing and careful.loss != "poisson":  # from zero, the first step solves for them
             start = start.copy()
             start[:, missing] = 0
@@ -79,15 +80,21 @@ def from_any_start(task: Task, careful: Pass) -> np.ndarray:
     else:
         summary = _searched(task, rows, missing, careful, None)
 
-    if np.count_nonzero(summary[:, STATUS]) and missing != parameters.free:
-        hopeless = [Status.CONVERGED, Status.BAD_DATA, Status.SIGNAL_REJECTED]
+    doubtful = _is_doubtful(summary)
+    if np.count_nonzero(doubtful) and missing != parameters.free:
+        doubtful &= summary[:, STATUS] != Status.SIGNAL_REJECTED
         if careful.max_steps < LevenbergMarquardt.max_steps:  # the caller wants it to stop there
-            hopeless.append(Status.MAX_STEPS)
-        failed = np.flatnonzero(~np.isin(summary[:, STATUS], hopeless))
-        if failed.size:
+            doubtful &= summary[:, STATUS] != Status.MAX_STEPS
+        if (failed := np.flatnonzero(doubtful)).size:
             summary = np.array(summary)
             summary[failed] = _searched(task, failed, parameters.free, careful, summary[failed])
     return summary
+
+
+def _is_doubtful(summary: np.ndarray) -> np.ndarray:
+    """The fits that failed on good data, or converged only from a start that nobody chose."""
+    status = summary[:, STATUS]
+    return (status != 0) & (status != _BAD_DATA) | (summary[:, ORIGIN] == _MOVED)
 
 
 def _searched(
@@ -101,15 +108,17 @@ def _searched(
         summary[:, STEPS] += np.nan_to_num(reached[:, STEPS])
         summary[:, ORIGIN] = Origin.SEARCH
     for start in starts:
-        trying = ~np.isin(summary[:, STATUS], [Status.CONVERGED, Status.BAD_DATA])
+        trying = _is_doubtful(summary)
         if failed is not None:
             trying &= np.isfinite(reached[:, NORM])
-        if careful.loss == "l2" and task.count > 1:  # most would only fail again, and slowly
+        if careful.loss == "l2" and task.fits > 1:  # most would only fail again, and slowly
             trying &= reached[:, STATUS] == Status.CONVERGED
             trying &= ~(reached[:, NORM] > summary[:, NORM] * (1 + 1e-3))
         if (chosen := np.flatnonzero(trying)).size:
             old, new = summary[chosen], np.array(task.solve(rows[chosen], start[chosen]))
-            worse = (new[:, NORM] > old[:, NORM] * (1 + 1e-6)) & (careful.loss in ("l2", "poisson"))
+            margin = np.where(old[:, STATUS] == Status.CONVERGED, -1e-6, 1e-6)
+            worse = new[:, NORM] > old[:, NORM] * (1 + margin)
+            worse &= careful.loss in ("l2", "poisson")
             kept = (new[:, STATUS] == Status.CONVERGED) & ~worse
             new[:, STEPS] += np.nan_to_num(old[:, STEPS])
             new[:, ORIGIN] = Origin.SEARCH if failed is None else Origin.RESCUE

@@ -161,7 +161,7 @@ def as_array(value: Values, name: str, ndim: int | None = None) -> Any:
     return value
 
 
-def floating(*arrays: Array) -> Any:
+def floating(*arrays: Any) -> Any:
     """The dtype to work in: that of the floating arrays, and at least float32."""
     floats = [a.dtype for a in arrays if jnp.issubdtype(a.dtype, jnp.floating)]
     return jnp.result_type(np.float32, *floats) if floats else jnp.result_type(float)

@@ -75,7 +75,7 @@ class Program:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Program) and self._key == other._key
 
-    def __call__(self, scalars: Array, inputs: Sequence[Any], forward: bool = False) -> list[Array]:
+    def __call__(self, scalars: Any, inputs: Sequence[Any], forward: bool = False) -> list[Array]:
         """Evaluate. `forward` swaps in the rules that serve forward-mode derivatives only."""
         results: dict[int, Any] = {}
         sources: dict[str, Any] = {"input": inputs, "scalar": scalars, "result": results}
