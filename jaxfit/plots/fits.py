@@ -58,9 +58,11 @@ def fit(
     ax.set_xscale(scale(x))
 
     # Noise that varies is known only at the data, so that is where a prediction band is drawn.
-    given = {"sigma": data.sigma, "weights": data.weights}.items() if kind == "prediction" else ()
+    given: Any = {"sigma": data.sigma, "weights": data.weights} if kind == "prediction" else {}
     spread = {
-        key: np.where(used, a, np.ma.masked_invalid(a).max()) for key, a in given if np.ndim(a)
+        key: np.where(used, a, np.ma.masked_invalid(a).max())
+        for key, a in given.items()
+        if np.ndim(a)
     }
     if along is fitted:
         ax.plot([x.min(), x.max()], [x.min(), x.max()], label="measured = fitted", zorder=3)
