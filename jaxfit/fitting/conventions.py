@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxfit.fitting.candidates import Axis
+from jaxfit.fitting.parameters import take
 from jaxfit.fitting.table import Table
 from jaxfit.tracing.roles import Role
 
@@ -24,12 +25,18 @@ def conventional(
     parts: Sequence[Sequence[int]],
     linear: Sequence[int],
 ) -> np.ndarray:
-    """`values` with low frequencies, positive signs, small phases, and like `parts` in order."""
-    values, bounds = values.copy(), table.parameters.bounds
+    """`values` with low frequencies, positive signs, small phases, and like `parts` in order.
+
+    Signs and order follow any starts that were given, so a rescued row matches its neighbours.
+    """
+    values, (names, _, start, bounds, _, missing) = values.copy(), table.parameters
+    given = ~np.isin(np.arange(len(names)), missing or ())
+    start = np.where(given, take(start, rows), 0)
+    signs = np.where(start < 0, -1, 1)
 
     def offer(changed: np.ndarray, wanted: np.ndarray) -> None:
         if bounds is not None:
-            limits = bounds if len(bounds) == 1 else bounds[rows]
+            limits = take(bounds, rows)
             wanted = wanted & ((limits[:, 0] <= changed) & (changed <= limits[:, 1])).all(1)
         if (chosen := np.flatnonzero(wanted)).size:
             old, new = (table.residuals(rows[chosen], v[chosen]) for v in (values, changed))
@@ -43,18 +50,14 @@ def conventional(
         turn[phases] = [2 * np.pi * roles[i].factor for i in phases]
         for i in part:
             if roles[i].is_frequency and i not in linear:
-                axis, (_, factor, _, _) = axes[roles[i].variable or 0], roles[i]
-                rate, sampling = (
-                    (values[:, i] / factor) ** -roles[i].power,
-                    2 * np.pi / axis.gap[:, 0],
-                )
+                axis, factor, power = axes[roles[i].variable or 0], roles[i].factor, -roles[i].power
+                rate, sampling = (values[:, i] / factor) ** power, 2 * np.pi / axis.gap[:, 0]
                 folded = np.round(rate / sampling) * sampling
+                turns = folded * axis.quantiles[:, 0] / (2 * np.pi)
                 for sign in 1, -1:
-                    changed = values + sign * np.outer(folded * axis.quantiles[:, 0], turn) / (
-                        2 * np.pi
-                    )
-                    changed[:, i] = factor * (rate - folded) ** -roles[i].power
-                    offer(changed, abs((values[:, i] / factor) ** -roles[i].power) > sampling / 2)
+                    changed = values + sign * np.outer(turns, turn)
+                    changed[:, i] = factor * (rate - folded) ** power
+                    offer(changed, abs((values[:, i] / factor) ** power) > sampling / 2)
 
         # A width's or frequency's sign matters more than an amplitude's.
         weight = np.zeros(values.shape[1])
@@ -64,12 +67,18 @@ def conventional(
                 for shift in (0, 0.5)[: 1 + len(phases)]:
                     changed = values + shift * turn
                     changed[:, flipped] *= -1
-                    offer(changed, (changed < 0) @ weight < (values < 0) @ weight)
+                    offer(changed, (changed * signs < 0) @ weight < (values * signs < 0) @ weight)
+        for i in np.flatnonzero(weight > 1) if linear else ():  # a step, seen from its other end
+            if (wrong := (values * signs)[:, i] < 0).any():
+                changed = values.copy()
+                changed[:, i] *= -1
+                changed[wrong] = _matched(table, rows[wrong], values[wrong], changed[wrong], linear)
+                offer(changed, wrong)
         for i in phases:
             turns = np.round(values[:, i] / turn[i])
             offer(values - np.outer(turns, turn), turns != 0)
 
-    for first, second in itertools.combinations(parts, 2):
+    for first, second in [*itertools.combinations(parts, 2)] * (len(parts) - 1):
         keys = [k for k, i in enumerate(first) if i not in linear and i not in second]
         if len(first) == len(second) and keys:
             key = max(
@@ -77,5 +86,21 @@ def conventional(
             )
             changed = values.copy()
             changed[:, [*first, *second]] = values[:, [*second, *first]]
-            offer(changed, changed[:, first[key]] < values[:, first[key]])
+            i, j = first[key], second[key]
+            here, there = (
+                np.where(given[k], start[:, k], values[:, [i, j]].mean(1)) for k in (i, j)
+            )
+            offer(changed, (values[:, i] > values[:, j]) != (here > there))
     return values
+
+
+def _matched(
+    table: Table, rows: np.ndarray, values: np.ndarray, changed: np.ndarray, linear: Sequence[int]
+) -> np.ndarray:
+    """`changed`, with the `linear` parameters that bring its curve closest to that of `values`."""
+    steps = np.eye(values.shape[1])[list(linear), None] * abs(values[:, linear]).max(1)[:, None]
+    curves = np.stack([table.residuals(rows, v) for v in (changed, values, *changed + steps)], 2)
+    gap, columns = np.split(
+        np.nan_to_num(curves[..., 1:] - curves[..., :1], posinf=0, neginf=0), [1], 2
+    )
+    return changed + np.einsum("rk,krp->rp", (np.linalg.pinv(columns) @ gap)[..., 0], steps)

@@ -30,6 +30,18 @@ class Curve(NamedTuple):
     shape: Shape  # of the output
 
 
+class _Columns(dict[str, Any]):
+    """Named variables, which can also be read as `frame.t`."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"x has no {name!r}: the model is given only {[*self]}")
+        return self[name]
+
+
+jax.tree_util.register_pytree_node(_Columns, lambda x: ([dict(x)], None), lambda _, x: _Columns(*x))
+
+
 class Model:
     """A formula or a function f(x, a, b, ...), ready to be fitted many times.
 
@@ -143,7 +155,7 @@ class Model:
             values, arrays = inputs[: len(names)], inputs[len(names) :]
             x: Any = arrays[0] if layout is None else arrays
             if isinstance(layout, tuple):
-                x = dict(zip(layout, arrays, strict=True))
+                x = _Columns(zip(layout, arrays, strict=True))
             return self._form.evaluate(x, dict(zip(names, values, strict=True)))
 
         try:

@@ -28,6 +28,7 @@ from jaxfit.fitting.kernel import (
 from jaxfit.fitting.parameters import Parameters, take
 from jaxfit.fitting.passes import settle
 from jaxfit.fitting.schur import Complement, Linearised
+from jaxfit.fitting.single import solve_one
 from jaxfit.fitting.starts import solve_batch
 from jaxfit.fitting.stream import Evaluated
 from jaxfit.solvers import LevenbergMarquardt
@@ -37,7 +38,7 @@ from jaxfit.status import Status
 # Each step, and so each further digit, costs a fit of the whole batch.
 _MOST_STEPS, _TOLERANCE, _DAMPING = 200, 1e-6, 1e-6
 _FRESH_ROUNDS, _MOST_ROUNDS = 3, 12
-_SAMPLE = 8
+_SAMPLE, _JUDGES, _POOLED = 8, 64, 1024  # rows
 
 
 def shared_names(shared: str | Iterable[str], parameters: Parameters, loss: str) -> tuple[str, ...]:
@@ -187,16 +188,27 @@ class GlobalFit:
         return values, summary
 
     def _sampled_start(self, given: np.ndarray) -> np.ndarray:
-        """Of `given` and the values that some rows choose alone, what suits those rows best."""
+        """Of `given` and the values that some rows choose, what suits those rows best."""
         y = filled(self.fits.observed.y)[self.rows]
         ranges = np.subtract(np.fmax.reduce(y, 1), np.fmin.reduce(y, 1), dtype=float)
-        # Mostly the rows with the most signal, which will count for most.
-        ranks = np.unique(((len(ranges) - 1) * np.linspace(0, 0.9, _SAMPLE) ** 2).round())
-        sample = np.argsort(-ranges)[ranks.astype(int)]
-        free = list(self.parameters.free)
+
+        def strongest(count: int) -> np.ndarray:
+            """Mostly the rows with the most signal, which will count for most."""
+            ranks = np.unique(((len(ranges) - 1) * np.linspace(0, 0.9, count) ** 2).round())
+            return np.argsort(-ranges)[ranks.astype(int)]
+
+        sample, free = strongest(_SAMPLE), list(self.parameters.free)
+        places = [*map(free.index, self.shared)]
         fits = self._batch(self.rows[sample], self.start[sample], free)
         alone = solve_batch(fits, self.careful, False)
-        found = Vectors.of(alone, len(free)).x[:, [*map(free.index, self.shared)]]
+        found, errors = (vector[:, places] for vector in Vectors.of(alone, len(free))[:2])
+        with np.errstate(all="ignore"):
+            alike = abs(found - found[:, None]) <= 4 * errors * alone[:, NOISE, None]
+            precise = _converged(alone) & (4 * errors * alone[:, NOISE, None] < abs(found)).all(1)
+        if (alike.all(2) & precise).sum(1).max() <= len(sample) / 2 and self.fits.curve.pointwise:
+            # Each row shows too little alone, so fit many as one curve.
+            pooled = Vectors.of(self._pooled(strongest(_POOLED)), len(free)).x[places]
+            found, sample = np.vstack([found, pooled]), strongest(_JUDGES)
         candidates = np.vstack([found[np.isfinite(found).all(1)], given])
         each = np.tile(sample, len(candidates))
         values = self._with(self.start[each], np.repeat(candidates, len(sample), 0))
@@ -205,6 +217,13 @@ class GlobalFit:
         failed = ~np.isfinite(sizes)
         totals = np.hypot.reduce(np.where(failed, 0, sizes), 1)
         return candidates[np.lexsort((totals, failed.sum(1)))[0]]
+
+    def _pooled(self, sample: np.ndarray) -> np.ndarray:
+        """The summary of one fit to these rows, with every parameter shared."""
+        (x, y, roots), _ = self.fits.read(self.rows[sample], len(sample))
+        curve, first = self.fits.curve, self.parameters.rows(self.rows[sample[:1]])
+        inputs = [*(a.reshape(len(a), -1) for a in x), *curve.captured]
+        return solve_one(curve, first, inputs, y, roots, self.careful, False)
 
     def _joined(self, common: np.ndarray, end: _Point) -> tuple[np.ndarray, int]:
         rank, order = (

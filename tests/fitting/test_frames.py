@@ -29,7 +29,9 @@ def slope(result):
 
 
 @pytest.mark.parametrize(
-    "model", ["a*t + b", lambda frame, a, b: a * frame["t"] + b], ids=["expression", "function"]
+    "model",
+    ["a*t + b", lambda frame, a, b: a * frame["t"] + b, lambda frame, a, b: a * frame.t + b],
+    ids=["expression", "function", "attribute"],
 )
 def test_a_frame_gives_the_columns_that_the_model_reads(model):
     result = jf.fit(model, FRAME, FRAME["y"], nan_policy="omit")

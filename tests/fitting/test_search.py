@@ -103,6 +103,26 @@ def test_a_batch_with_its_own_x_and_gaps_keeps_its_parts_in_order():
     assert_same(jf.fit_batch(model, x, y), jf.fit_batch(model, x, y, truth))
 
 
+@pytest.mark.thorough
+def test_steps_keep_one_form_and_a_rescue_follows_the_start():
+    rng, model = np.random.default_rng(4), families.FAMILIES["sigmoid"]
+    limits = [1, 0.2, 20, -5], [3, 1, 80, 5]
+    truth = dict(zip("akmc", rng.uniform(*limits, (40, 4)).T, strict=True))
+    truth["a"][::2] *= -1
+    y = evaluate(model, X, truth) + rng.normal(0, 0.05, (40, 200))
+    assert_same(jf.fit_batch(model, X, y), jf.fit_batch(model, X, y, truth))
+    mirror = {**truth, "a": -truth["a"], "k": -truth["k"], "c": truth["c"] + truth["a"]}
+    assert_same(jf.fit_batch(model, X, y, mirror | {"m": 1e4}), jf.fit_batch(model, X, y, mirror))
+
+
+@pytest.mark.thorough
+def test_a_rescue_keeps_the_labels_of_the_start():
+    model = families.FAMILIES["two peaks"]
+    y = evaluate(PEAK, X, TRUTH) + evaluate(PEAK, X, {**TRUTH, "a": 1, "m": 20}) + 0.02 * NOISE
+    result = jf.fit(model, X, y, [2, 710, 3, 1, 20, 3, 1])
+    assert "rescued" in str(result) and [round(result.params[m]) for m in ("m1", "m2")] == [71, 20]
+
+
 @pytest.mark.parametrize("loss", ["poisson", "huber"])
 def test_other_losses(loss):
     rng, truth = np.random.default_rng(2), {**TRUTH, "a": 20.0, "c": 0.05}

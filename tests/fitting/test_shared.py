@@ -166,6 +166,20 @@ def test_peaks_anywhere_share_a_width_with_no_start():
 
 
 @pytest.mark.thorough
+def test_rows_that_show_too_little_alone_need_no_start():
+    rng, model = np.random.default_rng(0), jf.models.gaussian() + jf.models.constant()
+    x = np.arange(64.0)
+    faint = jf.fit_batch(
+        model, x, rng.normal(model(x, 1, 40, 2, 10), 1, (300, 64)), shared=["centre", "sigma"]
+    )
+    assert abs(faint.params["centre"][0] - 40) < 4 * faint.stderr["centre"][0] < 1
+    x = rng.uniform(0, 3e6, (30, 2))
+    y = decay(rng.uniform(5, 9, (30, 1)), 9e-7, 1, x) + rng.normal(0, 0.02, x.shape)
+    short = jf.fit_batch(DECAY, x, y, shared=["k", "c"])
+    assert abs(short.params["k"][0] - 9e-7) < 4 * short.stderr["k"][0] < 2e-7
+
+
+@pytest.mark.thorough
 def test_a_fit_that_does_not_converge_fails_in_every_row():
     with pytest.warns(jf.FitWarning, match="6 of 6"):
         result = jf.fit_batch(DECAY, X, simulate(), START, shared=["k"], max_steps=1)
