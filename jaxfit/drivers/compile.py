@@ -17,14 +17,16 @@ from jaxfit.drivers.devices import on_cpu
 _FIRST_UNTESTED = (0, 13)
 
 
-def compiled(
-    function: Callable[..., Any], work: Literal["tiny", "plain", "bulk"] = "plain"
-) -> Callable[..., Any]:
+Work = Literal["tiny", "plain", "brief", "bulk"]
+
+
+def compiled(function: Callable[..., Any], work: Work = "plain") -> Callable[..., Any]:
     """Compile `function`, which must not be called from inside another `jit`.
 
     Tiny work takes microseconds, so it becomes one quickly compiled kernel, free of XLA's
     thread hand-offs. It returns one array, and uses no LAPACK, sort, scatter or callback.
-    Bulk work repays a slower compilation, and the drivers spread it over the cores.
+    Bulk work repays a slower compilation, and the drivers spread it over the cores. Brief work
+    has the same form, but is too short to repay that.
     """
     if not on_cpu():
         return jax.jit(function)
@@ -36,16 +38,17 @@ def compiled(
     if work != "plain":  # neither kind can use the threads and library calls of these two
         skipped.append("cpu-parallel-task-assigner")
         options["xla_cpu_experimental_ynn_fusion_type"] = ""
-    if work == "bulk":
-        if old:  # keep the barriers against recomputation, which a hoisted loop cannot hold
-            skipped += ["cse_barrier_expander", "small-while-loop-hoisting"]
-    elif old:
+    if old and work in ("brief", "bulk"):
+        # Keep the barriers against recomputation, which a hoisted loop cannot hold.
+        skipped += ["cse_barrier_expander", "small-while-loop-hoisting"]
+    if old and work != "bulk":
         options["xla_cpu_use_fusion_emitters"] = False  # halves the time to compile
     if work == "tiny":
         skipped += ["simplify-while-loops", "while-loop-constant-sinking"]
         skipped.append("while-loop-invariant-code-motion")
-        options["xla_backend_optimization_level"] = 1
         function = _one_kernel(function)
+    if work in ("tiny", "brief"):
+        options["xla_backend_optimization_level"] = 1
     options["xla_disable_hlo_passes"] = ",".join(skipped)
     return jax.jit(function, compiler_options=options)
 

@@ -2,10 +2,11 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -106,15 +107,25 @@ def on_all_cores(work: Callable[[T], U], items: Iterable[T]) -> list[U]:
     transfers overlap another's computation.
     """
     items, devices = list(items), _local()
-    x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
     if len(items) == 1:
         return [work(items[0])]
+    return list(_pool().map(_placed(work), items, itertools.cycle(devices)))
 
-    def placed(number: int) -> U:
-        with jax.default_device(devices[number % len(devices)]), jax.enable_x64(x64):
-            return work(items[number])
 
-    return list(_pool().map(placed, range(len(items))))
+def meanwhile(work: Callable[[], U]) -> Future[U]:
+    """Begin `work` on another core. It must not spread over the cores itself."""
+    return _pool().submit(_placed(lambda _: work()), None, _local()[0])
+
+
+def _placed(work: Callable[[T], U]) -> Callable[[T, Any], U]:
+    """`work` for another thread, which does not inherit this one's settings."""
+    x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
+
+    def placed(item: T, device: Any) -> U:
+        with jax.default_device(device), jax.enable_x64(x64):
+            return work(item)
+
+    return placed
 
 
 def on_all_hosts(

@@ -1,6 +1,8 @@
 """A user's estimator on each of many data sets or folds: in tiles, and on all cores."""
 
+import contextlib
 import functools
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -8,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from threadpoolctl import ThreadpoolController
 
 from jaxfit.drivers.devices import on_all_hosts, on_cpu, process_count, worker_count
 from jaxfit.solvers.protocol import solver_class, static
@@ -16,6 +19,7 @@ from jaxfit.tracing.program import Instruction, Program, Slot
 _FACTORISATIONS = "cholesky eig eigh geqp3 geqrf lu qr svd triangular_solve".split()
 # jaxlib 0.10 hands a larger batch of them to its thread pool, where two at once deadlock.
 _MOST_FACTORING = 1 << 14
+_limiting = threading.Lock()
 
 
 class _Whole(NamedTuple):
@@ -139,7 +143,25 @@ def shares(each: Members, count: int, tile: int | None, total: Any = None) -> li
             _share(each, first, min(first + size, count), size, tile, total)
         )
 
-    return list(on_all_hosts(work, range(0, count, size)))
+    with _one_blas_thread():
+        return list(on_all_hosts(work, range(0, count, size)))
+
+
+@contextlib.contextmanager
+def _one_blas_thread() -> Iterator[None]:
+    """Each core has its own members, and idle BLAS threads would spin on them."""
+    with contextlib.ExitStack() as stack:
+        if _limiting.acquire(blocking=False):  # or two callers could restore each other's limit
+            stack.callback(_limiting.release)
+            stack.enter_context(_blas().limit(limits=1, user_api="blas"))
+        yield
+
+
+@functools.cache
+def _blas() -> ThreadpoolController:
+    import scipy.linalg  # noqa: F401  JAX takes its LAPACK from here, so it must be loaded
+
+    return ThreadpoolController()
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4, 5))

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 
 from jaxfit.criteria import namespace
-from jaxfit.drivers.compile import compiled
+from jaxfit.drivers.compile import Work, compiled
 from jaxfit.drivers.devices import (
     core_count,
     fetched,
@@ -55,6 +55,7 @@ class Rows(ABC):
 
     def __init__(self, curve: Curve, parameters: Parameters, length: int) -> None:
         self.curve, self.parameters, self.length = curve, parameters, length
+        self.work: Work = "bulk"
         self.short: Curve | None = None  # the model in float32, if that is to take the steps
 
     @abstractmethod
@@ -84,6 +85,7 @@ class Rows(ABC):
         if not len(rows):
             return out
         kernel, bounds = Kernel.of(self.curve, self.parameters, how), self.parameters.bounds
+        kernel = kernel._replace(work=self.work)
         slow = how.careful and make is _solver
         lanes, capacity = _sizes(self.length, len(kernel.free), len(rows), slow)
         settings = np.concatenate([how.settings, self.curve.scalars])
@@ -254,7 +256,7 @@ def _solver(
         found = _checked(short, kernel, lanes, *given) if short else _solved(kernel, lanes, *given)
         return found if kernel.cpu else found.T  # an accelerator transposes faster than its host
 
-    return compiled(solve, "bulk")
+    return compiled(solve, kernel.work)
 
 
 def _solved(

@@ -66,32 +66,32 @@ class Scales(NamedTuple):
 
 
 class Draws:
-    """Random numbers of shape (jobs, candidates) that become each job's trial values."""
+    """Random numbers, `count` for each of some jobs, that become every row's trial values."""
 
     def __init__(self, seed: int, jobs: int, count: int, parameters: int) -> None:
         rng = np.random.default_rng(seed)
         # Each parameter's numbers cover (0, 1) evenly over the candidates of all jobs.
         even = np.broadcast_to(np.arange(jobs * count) + 0.5, (parameters, 4, jobs * count))
-        self.uniform = rng.permuted(even / (jobs * count), axis=-1).reshape(-1, 4, jobs, count)
-        self.normal = rng.standard_normal((parameters, jobs, count))
-        self.hint = rng.integers(_HINTS, size=(jobs, count))
+        self.uniform = rng.permuted(even / (jobs * count), axis=-1).reshape(-1, 4, 1, jobs * count)
+        self.normal = rng.standard_normal((parameters, 1, jobs * count))
+        self.hint = rng.integers(_HINTS, size=jobs * count)
         self.seed, self.luck = seed, rng.random((jobs, parameters))
 
     def parts(self, count: int) -> np.ndarray:
         """Which of `count` parts each job redraws: every one in turn, and at times more."""
-        pairs = np.arange(len(self.hint)) // 2
+        pairs = np.arange(len(self.luck)) // 2
         more = self.luck[pairs, :count] < np.array([0, 0, 0.4, 1])[pairs // count % 4, None]
         return more | ((pairs[:, None] + self.seed) % count == np.arange(count))
 
-    def values(self, i: int, role: Role, jobs: np.ndarray, scales: Scales) -> np.ndarray:
-        """Parameter `i` for each of `jobs`, whose data have these `scales`."""
-        (position, kind, trust, side), noise = self.uniform[i][:, jobs], self.normal[i][jobs]
+    def values(self, i: int, role: Role, scales: Scales) -> np.ndarray:
+        """Parameter `i`, of shape (rows, jobs·count), for rows whose data have these `scales`."""
+        (position, kind, trust, side), noise = self.uniform[i], self.normal[i]
         sign = np.where(side < 0.8, 1, -1)
         lengths = [_length(axis, position, kind > 0.85) for axis in scales.axes]
-        height = np.where(noise > 0, scales.height[:, :1], scales.height[:, 1:])
+        height = scales.height[:, (noise[0] < 0).astype(int)]
         sizes = [1, height, *lengths, *(1 / length for length in lengths)]
         pick = (trust * 997 % 1 * len(sizes)).astype(int)
-        value = sign * 10**noise * sum((pick == k) * size for k, size in enumerate(sizes))
+        value = sign * 10**noise * np.choose(pick, sizes[:32], mode="wrap")
         if role.is_phase:
             value = role.factor * np.pi * (2 * position - 1)
         elif role.powers is not None:
@@ -102,7 +102,7 @@ class Draws:
                 special = _frequency if role.is_frequency else _location
                 if role.is_frequency or role.is_location:
                     near = (scales.hints.tones if role.is_frequency else scales.hints.places)[v]
-                    near = None if near is None else np.take_along_axis(near, self.hint[jobs], 1)
+                    near = None if near is None else near[:, self.hint]
                     sized = special(scales.axes[v], near, position, kind, noise, sized, role.power)
             blind = (trust < _BLIND) & (not role.is_frequency)
             value = np.where(blind, value, role.factor * sized)
@@ -110,8 +110,10 @@ class Draws:
 
 
 def _length(axis: Axis, position: np.ndarray, far: np.ndarray) -> np.ndarray:
-    least, most = np.where(far, axis.span / 4, axis.gap), np.where(far, 20 * axis.reach, axis.span)
-    return np.where(axis.gap < axis.span, least * (most / least) ** position, axis.reach)
+    ends = np.log([axis.gap, axis.span / 4, axis.span, 20 * axis.reach])[..., 0]
+    ends = np.where(axis.gap < axis.span, ends.T, np.log(axis.reach))
+    shares = np.vstack([~far, far] * 2) * np.vstack([1 - position] * 2 + [position] * 2)
+    return np.exp(np.einsum("rk,kc->rc", ends, shares))
 
 
 def _location(
@@ -119,7 +121,7 @@ def _location(
 ) -> Any:
     """Mostly within the data; otherwise beyond either end, or mirrored, as in x + m."""
     rank, part = np.divmod(position * (_QUANTILES - 1), 1)
-    below, above = (np.take_along_axis(axis.quantiles, rank.astype(int) + k, 1) for k in (0, 1))
+    below, above = (axis.quantiles[:, rank[0].astype(int) + k] for k in (0, 1))
     inside = below + part * (above - below)
     if near is not None:
         inside = np.where(kind < 0.25, near + noise * axis.gap, inside)

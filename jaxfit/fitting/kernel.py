@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxfit.drivers.compile import Work
 from jaxfit.drivers.devices import on_cpu
 from jaxfit.fitting.model import Curve
 from jaxfit.fitting.parameters import Parameters
@@ -60,7 +61,8 @@ class Kernel(NamedTuple):
     loss: str
     careful: bool
     mend: bool
-    cpu: bool  # which decides how it is compiled
+    cpu: bool  # this and `work` decide how it is compiled
+    work: Work = "bulk"
 
     @classmethod
     def of(cls, curve: Curve, parameters: Parameters, how: Pass) -> Self:

@@ -1,19 +1,23 @@
 """Finding starts: draw candidates, screen them, run the best as a batch, and draw again."""
 
+from typing import Any
+
 import numpy as np
 
+from jaxfit.drivers.devices import meanwhile
 from jaxfit.fitting.candidates import Axis, Draws, Hints, Scales, hints
 from jaxfit.fitting.conventions import conventional
 from jaxfit.fitting.kernel import NORM, STATUS, STEPS, Pass, Vectors, summary_width
 from jaxfit.fitting.parameters import take
-from jaxfit.fitting.table import Table
+from jaxfit.fitting.table import Linear, Table
 from jaxfit.status import Status
 from jaxfit.tracing.affine import affine_inputs
 from jaxfit.tracing.roles import roles
 
 # A job screens this many candidates for one row. Rows with the same x can share far more.
 _PER_JOB, _SHARED = 64, 1024
-_MOST_JOBS, _JOBS_FOR_ALL = 128, 2048  # in one round: for a row, and for a small batch
+_LEAST_JOBS = 1, 1, 2, 16  # for a row, by the number of parameters to draw
+_MOST_JOBS, _JOBS_FOR_ALL = 128, 1024  # in one round: for a row, and for a small batch
 _FEW_ROWS, _MANY_ROWS = 16, 256
 _MOST_ROUNDS = 24
 _RUN = Pass("l2", False, False, 40, 1e-3)
@@ -34,6 +38,7 @@ class Search:
         self.linear = tuple(sorted(affine_inputs(curve.program, free)))
         self.drawn = [i for i in missing if i not in self.linear]
         self.roles, terms = roles(curve.program, curve.scalars, len(names), len(table.inputs))
+        self.solved = Linear(self.linear, any(term.isdisjoint(self.linear) for term in terms))
         # A part is a set of drawn parameters that act together, with their amplitudes.
         parts: dict[frozenset[int], frozenset[int]] = {}
         for term in terms:
@@ -66,12 +71,20 @@ class Search:
         idle = np.zeros(len(self.rows), int)
         simple = len(self.drawn) <= 1 and not self.periodic
         patience = 0 if not self.drawn else 1 if simple else 2 + len(self.parts)
-        signal = None
+        signal, first = None, rows[:1]
+        # If the solver has yet to be compiled, that overlaps the compilation of the screening.
+        ready = meanwhile(
+            lambda: self.table.run(_RUN._replace(max_steps=0), first, self.start[first])
+        )
         for number in range(_MOST_ROUNDS):
             if not rows.size:
                 break
             before = self.score[rows]
-            self._descend(rows, self._screen(rows, number, signal))
+            finalists = self._screen(rows, number, signal)
+            if not ready.done():
+                self.table.residuals(first, self.start[first])
+            ready.result()
+            self._descend(rows, finalists)
             idle[rows] = np.where(self.score[rows] < before * (1 - 1e-4), 0, idle[rows] + 1)
             rows = rows[idle[rows] < patience]
             if rows.size:
@@ -89,7 +102,7 @@ class Search:
     def _screen(self, rows: np.ndarray, number: int, signal: np.ndarray | None) -> np.ndarray:
         """The most promising candidates of each row: shape (rows, finalists, parameters)."""
         size, table = self.values.shape[1], self.table
-        least = min(16, 4 ** (len(self.drawn) - 1 + self.periodic)) if self.drawn else 1
+        least = _LEAST_JOBS[min(3, len(self.drawn) + self.periodic)]
         most = min(_MOST_JOBS, 16 * least, _MOST_JOBS * 512 // table.length) if self.drawn else 1
         jobs = max(least, min(most, _JOBS_FOR_ALL // len(rows)))
         common = [*table.inputs, table.roots, table.parameters.bounds]
@@ -97,42 +110,35 @@ class Search:
         shared = all(a is None or len(a) == 1 for a in common) and (held == held[0]).all()
         if shared and signal is None and len(rows) > _MANY_ROWS and not self.periodic:
             scales = self.scales._replace(height=np.median(self.scales.height, 0)[None])
-            jobs, count = max(1, least // 8), min(_SHARED, 128 * least)
-            draws = Draws(number, jobs, count, size)
-            candidates = self._drawn(draws, np.arange(jobs), scales, self.start[:1], False)
-            screened = [table.screen(rows, self.linear, each, count)[1] for each in candidates]
-            return np.stack(screened, 1)
+            draws = Draws(number, max(1, least // 8), min(_SHARED, 128 * least**2), size)
+            candidates = self._drawn(draws, scales, self.start[:1], False)
+            return np.stack([table.screen(rows, self.solved, c)[:, 1:] for c in candidates], 1)
 
-        draws, owners = Draws(number, jobs, _PER_JOB, size), np.repeat(np.arange(len(rows)), jobs)
-        found = self._hints(rows, signal)
-        scales = self.scales.rows(rows)._replace(hints=found)
-
-        def candidates_of(part: slice) -> np.ndarray:
-            job, owner = np.arange(part.start, part.start + len(owners[part])) % jobs, owners[part]
-            return self._drawn(draws, job, scales.rows(owner), self.values[rows[owner]], number > 0)
-
-        cost, values = table.screen(rows[owners], self.linear, candidates_of, _PER_JOB)
+        draws, found = Draws(number, jobs, _PER_JOB, size), []
+        scales = self.scales.rows(rows)._replace(hints=self._hints(rows, signal))
+        for block in np.array_split(np.arange(len(rows)), -(-len(rows) * jobs // _JOBS_FOR_ALL)):
+            candidates = self._drawn(
+                draws, scales.rows(block), self.values[rows[block]], number > 0
+            )
+            found.append(table.screen(np.repeat(rows[block], jobs), self.solved, candidates))
         # Neighbouring jobs redraw the same parameters, so the finalists stay diverse.
         group = min(4, jobs) if len(self.drawn) < 3 or jobs <= 16 else 2
-        cost = cost.reshape(len(rows), jobs)[:, : jobs - jobs % group].reshape(len(rows), -1, group)
-        winners = cost.argmin(2) + group * np.arange(cost.shape[1])
-        return values.reshape(len(rows), jobs, size)[np.arange(len(rows))[:, None], winners]
+        best = np.concatenate(found).reshape(len(rows), jobs, -1)[:, : jobs - jobs % group]
+        best = best.reshape(len(rows), -1, group, size + 1)
+        return np.take_along_axis(best, best[..., :1].argmin(2, keepdims=True), 2)[:, :, 0, 1:]
 
-    def _drawn(
-        self, draws: Draws, jobs: np.ndarray, scales: Scales, base: np.ndarray, partly: bool
-    ) -> np.ndarray:
-        """For each job, `base` with every drawn parameter new, or only those of some parts."""
-        candidates = np.empty((len(jobs), draws.hint.shape[1], base.shape[1]))
-        candidates[:] = base[:, None]
+    def _drawn(self, draws: Draws, scales: Scales, base: np.ndarray, partly: bool) -> np.ndarray:
+        """For each row of `base` and each job: all drawn parameters new, or some parts."""
+        jobs = len(draws.luck)
+        candidates = np.empty((len(base), jobs, draws.hint.size // jobs, base.shape[1]))
+        candidates[:] = base[:, None, None]
         for i in self.drawn:
-            new = np.ones(len(jobs), bool)
+            new: Any = slice(None)
             if partly and len(self.parts) > 1:
-                mine = np.array([i in part for part in self.parts])
-                new = (draws.parts(len(self.parts))[jobs] & mine).any(1)
-            with np.errstate(all="ignore"):
-                values = draws.values(i, self.roles[i], jobs, scales)
-            candidates[new, :, i] = values[new]
-        return candidates
+                new = (draws.parts(len(self.parts)) & [i in part for part in self.parts]).any(1)
+            values = draws.values(i, self.roles[i], scales)
+            candidates[..., i][:, new] = values.reshape(-1, *candidates.shape[1:3])[:, new]
+        return candidates.reshape(-1, *candidates.shape[2:])
 
     def _hints(self, rows: np.ndarray, signal: np.ndarray | None) -> Hints:
         wanted = [self.roles[i] for i in self.drawn]

@@ -19,7 +19,6 @@ from jaxfit.status import Status
 from jaxfit.tracing.affine import affine_inputs
 
 _CHUNK_POINTS = 1 << 20
-_BAD_DATA, _MOVED = float(Status.BAD_DATA), float(Origin.MOVED)  # NumPy is slow with enums
 
 
 class Task(NamedTuple):
@@ -80,9 +79,9 @@ def from_any_start(task: Task, careful: Pass) -> np.ndarray:
     else:
         summary = _searched(task, rows, missing, careful, None)
 
-    doubtful = _is_doubtful(summary)
-    if np.count_nonzero(doubtful) and missing != parameters.free:
-        doubtful &= summary[:, STATUS] != Status.SIGNAL_REJECTED
+    eventful = np.count_nonzero(summary[:, STATUS]) or np.count_nonzero(summary[:, ORIGIN])
+    if eventful and missing != parameters.free:
+        doubtful = _is_doubtful(summary) & (summary[:, STATUS] != Status.SIGNAL_REJECTED)
         if careful.max_steps < LevenbergMarquardt.max_steps:  # the caller wants it to stop there
             doubtful &= summary[:, STATUS] != Status.MAX_STEPS
         if (failed := np.flatnonzero(doubtful)).size:
@@ -93,8 +92,8 @@ def from_any_start(task: Task, careful: Pass) -> np.ndarray:
 
 def _is_doubtful(summary: np.ndarray) -> np.ndarray:
     """The fits that failed on good data, or converged only from a start that nobody chose."""
-    status = summary[:, STATUS]
-    return (status != 0) & (status != _BAD_DATA) | (summary[:, ORIGIN] == _MOVED)
+    failed = ~np.isin(summary[:, STATUS], [Status.CONVERGED, Status.BAD_DATA])
+    return failed | (summary[:, ORIGIN] == Origin.MOVED)
 
 
 def _searched(

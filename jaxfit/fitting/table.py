@@ -2,14 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxfit.drivers.compile import compiled
+from jaxfit.drivers.compile import Work, compiled
 from jaxfit.drivers.devices import on_all_cores
 from jaxfit.drivers.tiles import map_tiled
 from jaxfit.fitting.batch import Rows, padded, power_of_two
@@ -20,6 +20,13 @@ from jaxfit.linalg import matmul
 from jaxfit.tracing.program import Program
 
 _LEAST_INDEPENDENT = 1e-10  # the part of a column that the earlier ones must leave
+
+
+class Linear(NamedTuple):
+    """The parameters in which a model is affine, and whether any term is free of them."""
+
+    places: tuple[int, ...]
+    offset: bool
 
 
 class Table(Rows):
@@ -33,6 +40,7 @@ class Table(Rows):
     ) -> None:
         super().__init__(curve, parameters, data[1][0].size)
         (self.inputs, self.y, self.roots), self.whole = data, whole
+        self.work = "brief" if len(self.y) == 1 else "bulk"
 
     def per_point(self, array: np.ndarray) -> Any:
         """Shape (rows, length), with NaN at the points left out; None unless it lines up with y."""
@@ -93,53 +101,48 @@ class Table(Rows):
     def residuals(self, rows: np.ndarray, values: np.ndarray) -> np.ndarray:
         """The weighted residuals of each row, at its `values` of all the parameters."""
         capacity = power_of_two((1 << 16) / self.length)
-        program = _evaluator(self.curve.program, capacity)
-        return self._chunked(program, rows, capacity, lambda part: padded(values[part], capacity))
+        program = _evaluator(self.curve.program, self.work, capacity)
+        return self._chunked(program, rows, capacity, values)
 
-    def screen(
-        self,
-        rows: np.ndarray,
-        linear: tuple[int, ...],
-        candidates: np.ndarray | Callable[[slice], np.ndarray],
-        count: int,
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """For each row, the least sum of squares among `count` candidates, and that candidate.
+    def screen(self, rows: np.ndarray, linear: Linear, candidates: np.ndarray) -> np.ndarray:
+        """For each row, the least sum of squares among its candidates, and then that candidate.
 
-        The `linear` parameters are solved for. `candidates` gives those of a slice of `rows`, or
-        is one array for all, which are then matched with the data in a matrix product.
+        The `linear` parameters are solved for. `candidates` has shape (rows, count, parameters).
+        Without the first axis they serve all rows, and are matched with them in a matrix product.
         """
-        lanes = power_of_two((1 << 14) / (count * self.length)) if callable(candidates) else 256
-        capacity, bounds = lanes * (32 if callable(candidates) else 2), self.parameters.bounds
-        if bounds is not None and not np.isfinite(bounds[..., linear]).any():
+        shared, bounds = candidates.ndim == 2, self.parameters.bounds
+        lanes = 256 if shared else power_of_two((1 << 14) / (candidates.shape[1] * self.length))
+        if bounds is not None and not np.isfinite(bounds[..., linear.places]).any():
             bounds = None
-
-        def arguments(part: slice) -> Any:
-            limits = bounds
-            if bounds is not None and len(bounds) > 1:
-                limits = padded(bounds[rows[part]], capacity)
-            each = padded(candidates(part), capacity) if callable(candidates) else candidates[None]
-            return each, limits
-
-        program = _screener(self.curve.program, linear, capacity, lanes)
-        best = self._chunked(program, rows, capacity, arguments)
-        return best[:, 0], best[:, 1:]
+        capacity = lanes * (4 if shared else 32)
+        program = _screener(self.curve.program, self.work, linear, capacity, lanes)
+        if shared:
+            return self._chunked(program, rows, capacity, None, (candidates, bounds))
+        if bounds is not None:
+            bounds = np.broadcast_to(take(bounds, rows), (len(rows), *bounds.shape[1:]))
+        return self._chunked(program, rows, capacity, (candidates, bounds))
 
     def _chunked(
-        self, program: Any, rows: np.ndarray, capacity: int, arguments: Callable[[slice], Any]
+        self, program: Any, rows: np.ndarray, capacity: int, arguments: Any, common: Any = None
     ) -> np.ndarray:
+        """`arguments` are arrays with a row for each of `rows`, and `common` ones serve all."""
+
         def run(part: slice) -> np.ndarray:
             data, count = self.read(rows[part], capacity)[0], len(rows[part])
-            answer = program(self.curve.scalars, self.curve.captured, count, arguments(part), data)
+            each = jax.tree.map(lambda a: padded(a[part], capacity), arguments)
+            answer = program(self.curve.scalars, self.curve.captured, count, common, each, data)
             return np.asarray(answer)[:count]
 
         parts = (slice(i, i + capacity) for i in range(0, len(rows), capacity))
         return np.concatenate(on_all_cores(run, parts))
 
 
-def _over_rows(program: Program, work: Callable[..., Array], capacity: int, lanes: int) -> Any:
-    """Compile `work(model, y, arguments)` for each row, with the model and y weighted."""
+def _over_rows(
+    program: Program, task: Callable[..., Array], work: Work, capacity: int, lanes: int
+) -> Any:
+    """Compile `task(model, y, common, arguments)` for each row, with the model and y weighted."""
 
-    def run(scalars: Array, captured: Any, count: Array, *arrays: Any) -> Array:
+    def run(scalars: Array, captured: Any, count: Array, common: Any, *arrays: Any) -> Array:
         def one(row: Array) -> Array:
             arguments, (inputs, y, roots) = jax.tree.map(
                 lambda a: a[0] if len(a) == 1 else a[row], arrays
@@ -149,55 +152,55 @@ def _over_rows(program: Program, work: Callable[..., Array], capacity: int, lane
                 (output,) = program(scalars, [*values, *inputs, *captured], forward=True)
                 return weighted_by(roots, y.shape, output.astype(y.dtype))
 
-            return work(model, weighted_by(roots, y.shape, y), arguments)
+            return task(model, weighted_by(roots, y.shape, y), common, arguments)
 
         return map_tiled(one, capacity, count, lanes)
 
-    return compiled(run, "bulk")
+    return compiled(run, work)
 
 
 @functools.lru_cache(maxsize=64)
-def _evaluator(program: Program, capacity: int) -> Callable[..., Array]:
-    def residuals(model: Callable[..., Array], y: Array, values: Array) -> Array:
+def _evaluator(program: Program, work: Work, capacity: int) -> Callable[..., Array]:
+    def residuals(model: Callable[..., Array], y: Array, _: None, values: Array) -> Array:
         return model(list(values)) - y
 
-    return _over_rows(program, residuals, capacity, min(capacity, 32))
+    return _over_rows(program, residuals, work, capacity, min(capacity, 32))
 
 
 @functools.lru_cache(maxsize=64)
-def _screener(program: Program, linear: tuple[int, ...], capacity: int, lanes: int) -> Any:
-    def best(model: Callable[..., Array], y: Array, arguments: Any) -> Array:
-        (candidates, bounds), places = arguments, np.array(linear, int)
-        basis, recipes = jax.vmap(functools.partial(_orthogonal_basis, model, linear), 0, 1)(
-            candidates
-        )
-        overlap = matmul(basis, y)
-        cost = jnp.sum(basis[-1] ** 2, -1) - 2 * overlap[-1] - jnp.sum(overlap[:-1] ** 2, 0)
+def _screener(program: Program, work: Work, linear: Linear, capacity: int, lanes: int) -> Any:
+    def best(model: Callable[..., Array], y: Array, shared: Any, own: Any) -> Array:
+        (candidates, bounds), places = shared or own, np.array(linear.places, int)
+        vectors, scales, recipes = jax.vmap(lambda c: _orthogonal(model, linear, c))(candidates)
+        overlaps = [matmul(v, y) if shared else jnp.sum(v * y, 1) for v in vectors]
+        cost = jnp.sum(vectors[-1] ** 2, 1) - 2 * overlaps[-1] if linear.offset else 0
+        parts = list(zip(overlaps, scales, recipes, strict=False))
+        cost -= sum(overlap**2 * scale for overlap, scale, _ in parts)
 
         def amplitudes(which: Any) -> Array:
-            return jnp.sum(overlap[:-1, which, None] * recipes[:-1, which], 0) + recipes[-1, which]
+            fitted = sum(o[which, None] * s[which, None] * r[which] for o, s, r in parts)
+            return fitted + recipes[-1][which] if linear.offset else fitted
 
         if bounds is not None:  # add the cost of the worst bound, were it the only one
             wanted = amplitudes(slice(None))
-            excess = wanted - jnp.clip(wanted, *bounds[:, places])
-            variance = jnp.sum(recipes[:-1] ** 2, 0)
+            excess = wanted - jnp.clip(wanted, *bounds.reshape(2, -1)[:, places])
+            variance = sum(scale[:, None] * recipe**2 for _, scale, recipe in parts)
             cost += jnp.max(jnp.where(variance > 0, excess**2 / variance, 0), -1)
-        cost = jnp.where(jnp.isfinite(cost), cost, jnp.inf)
-        winner = jnp.argmin(cost)
+        cost = lax.optimization_barrier(jnp.where(jnp.isfinite(cost), cost, jnp.inf))
+        least, order = cost.min(), jnp.arange(len(cost), dtype=np.int32)
+        winner = jnp.where(cost == least, order, order[-1]).min()  # faster than argmin
         values = candidates[winner].at[places].set(amplitudes(winner))
-        return jnp.append(cost[winner] + jnp.sum(y * y), values)
+        return jnp.append(least + jnp.sum(y * y), values)
 
-    return _over_rows(program, best, capacity, lanes)
+    return _over_rows(program, best, work, capacity, lanes)
 
 
-def _orthogonal_basis(
-    model: Callable[..., Array], linear: tuple[int, ...], candidate: Array
-) -> tuple[Array, Array]:
-    """Gram–Schmidt on the linear parameters' columns, and last on the part that has none.
+def _orthogonal(model: Callable[..., Array], linear: Linear, candidate: Array) -> Any:
+    """Gram–Schmidt on the linear parameters' columns, and last on any part that has none.
 
-    Also returns each vector's recipe: how much of each column it holds.
+    Returns the vectors, each column's 1/length², and how much of each column a vector holds.
     """
-    values = [0 * value if i in linear else value for i, value in enumerate(candidate)]
+    values = [0 * value if i in linear.places else value for i, value in enumerate(candidate)]
 
     def column(i: int) -> Array:
         def along(value: Array) -> Array:
@@ -205,15 +208,15 @@ def _orthogonal_basis(
 
         return jax.jvp(along, (values[i],), (jnp.ones_like(values[i]),))[1]
 
-    vectors = lax.optimization_barrier(jnp.stack([*map(column, linear), model(values)]))
-    least = _LEAST_INDEPENDENT**2 * jnp.sum(vectors**2, 1)
-    order = jnp.arange(len(vectors))
-
-    def eliminate(k: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        products = jnp.sum(carry[0] * carry[0][k], 1)
-        scale = jnp.where(products[k] > least[k], lax.rsqrt(products[k]), 0)
-        share = jnp.where(order == k, scale, jnp.where(order > k, -products * scale**2, 0))
-        return jax.tree.map(lambda a: a * (order != k)[:, None] + share[:, None] * a[k], carry)
-
-    recipes = jnp.eye(len(vectors), len(linear), dtype=vectors.dtype)
-    return lax.fori_loop(0, len(linear), eliminate, (vectors, recipes))
+    vectors = [*map(column, linear.places), *([model(values)] if linear.offset else [])]
+    vectors, scales = lax.optimization_barrier(vectors), []
+    recipes = list(np.eye(len(vectors), len(linear.places)))
+    removed: list[Any] = [0] * len(vectors)
+    for k in range(len(linear.places)):
+        square = jnp.sum(vectors[k] ** 2)
+        scales.append(jnp.where(square > _LEAST_INDEPENDENT**2 * removed[k], 1 / square, 0))
+        for j in range(k + 1, len(vectors)):
+            share = lax.optimization_barrier(jnp.sum(vectors[k] * vectors[j]) * scales[k])
+            vectors[j] = lax.optimization_barrier(vectors[j] - share * vectors[k])
+            recipes[j], removed[j] = recipes[j] - share * recipes[k], removed[j] + share**2 * square
+    return vectors, scales, recipes

@@ -28,7 +28,7 @@ from jaxfit.timeseries.kalman import MISSING, Series, begin, levinson, standardi
 
 # The solver is wary of steps across zero, which is nothing special here, so zero is moved away.
 _ORIGIN = 32.0
-# LLVM vectorises a loop over lanes only if it is too long to unroll, so a few gain nothing.
+# LLVM vectorises a loop over lanes only if it is too long to unroll. A few only hide latency.
 _LANES, MANY_ROWS = 96, 128
 _BLOCK_SAMPLES = 4096  # XLA declines to make one kernel of much more data
 
@@ -155,7 +155,7 @@ def search(series: Series, points: Array, free: Array, count: Any, p: int) -> tu
         return jnp.vstack([state.x, state.model.norms[-1], state.status.astype(dtype)])
 
     first = jnp.tile(jnp.asarray(_ORIGIN + tries, dtype), (capacity, 1))
-    lanes = (_LANES if capacity >= MANY_ROWS else 1) if on_cpu() else len(first)
+    lanes = (_LANES if capacity >= MANY_ROWS else len(tries)) if on_cpu() else len(first)
     tasks = count * len(tries)
     ends = run_tiled(solver, jnp.asarray, first, tasks, lanes, keep, size + 2, tile_of)
     ends = ends.reshape(capacity, len(tries), -1)
