@@ -226,7 +226,8 @@ def _recomputed(columns: Array, y: Array, active: _Active, segment: _Segment) ->
         return matmul(basis, y - matmul(coef, chosen)) - segment.level * pull
 
     def solved(_: Array, coef: Array) -> Array:
-        square = matmul(basis, chosen.T) * (push != 0) + jnp.diag(push == 0)
+        rows, coef = lax.optimization_barrier((basis, coef))  # or XLA hoists the work, and does it
+        square = matmul(rows, chosen.T) * (push != 0) + jnp.diag(push == 0)
         return coef + jnp.linalg.solve(square, misfit(coef))
 
     coef = jnp.where(push != 0, segment.coef, 0)
