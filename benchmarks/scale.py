@@ -41,9 +41,9 @@ def print_row(path, fits):
 
 def print_growth():
     x, y = DECAY.data()
-    for power in range(1, 241):
+    for power in range(1, 161):
         jf.fit(f"a*exp(-k*x) + c*(x/6)^{power}", x, y, DECAY.start)
-        if power % 60 == 0:
+        if power % 40 == 0:
             row(power, f"{megabytes():.0f} MB")
 
 
