@@ -89,7 +89,7 @@ class Draws:
         sign = np.where(side < 0.8, 1, -1)
         lengths = [_length(axis, position, kind > 0.85) for axis in scales.axes]
         height = scales.height[:, (noise[0] < 0).astype(int)]
-        sizes = [1, height, *lengths, *(1 / length for length in lengths)]
+        sizes: Any = [1, height, *lengths, *(1 / length for length in lengths)]
         pick = (trust * 997 % 1 * len(sizes)).astype(int)
         value = sign * 10**noise * np.choose(pick, sizes[:32], mode="wrap")
         if role.is_phase:

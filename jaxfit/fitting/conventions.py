@@ -68,7 +68,7 @@ def conventional(
                     changed = values + shift * turn
                     changed[:, flipped] *= -1
                     offer(changed, (changed * signs < 0) @ weight < (values * signs < 0) @ weight)
-        for i in np.flatnonzero(weight > 1) if linear else ():  # a step, seen from its other end
+        for i in np.flatnonzero(weight > 1).tolist() if linear else ():  # a step, from its far end
             if (wrong := (values * signs)[:, i] < 0).any():
                 changed = values.copy()
                 changed[:, i] *= -1

@@ -25,6 +25,7 @@ class FitData(NamedTuple):
         """Which entries of `y` were fitted."""
         x = self.x.values() if isinstance(self.x, dict) else self.x
         x = [self.x] if isinstance(self.x, np.ndarray) else x
+        x = [row for a in x for row in (a if a.shape[1:] == self.y.shape else [a])]  # a stack
         used = np.broadcast_to(self.weights is None or self.weights != 0, self.y.shape)
         for array in self.y, self.sigma, self.weights, *x:
             if array is not None and broadcasts(array.shape, self.y.shape):

@@ -14,7 +14,7 @@ from jaxfit.fitting.batch import Batch
 from jaxfit.fitting.data import Column, Observations, filled, variables
 from jaxfit.fitting.estimate import estimate
 from jaxfit.fitting.kernel import NORM, ROUNDING, Pass
-from jaxfit.fitting.model import Curve, Shape
+from jaxfit.fitting.model import Curve, Model, Shape
 from jaxfit.fitting.parameters import Parameters, take
 from jaxfit.fitting.slices import as_rows
 from jaxfit.solvers import LevenbergMarquardt
@@ -26,8 +26,10 @@ if TYPE_CHECKING:
 _MOST_VALUES = 1 << 22  # in one array
 
 
-def curve_at(result: "FitResult", x: Any) -> tuple[Curve, list[np.ndarray]]:
-    """The traced model, and each variable with a first axis of fits, or of one if shared."""
+def curve_at(
+    result: "FitResult", x: Any, part: Model | None = None
+) -> tuple[Curve, list[np.ndarray]]:
+    """The traced model or `part`, and each variable with a first axis of fits, or of one."""
     model, batch = result.model, result._batch
     layout, columns = variables(model, x)
     if model.names(layout, result.names) != result.names:
@@ -36,6 +38,8 @@ def curve_at(result: "FitResult", x: Any) -> tuple[Curve, list[np.ndarray]]:
     shapes = tuple(a.shape[1:] for a in inputs)
     curve = model.curve(result.names, layout, shapes, np.dtype(float))
     shape = curve.shape or np.broadcast_shapes(*shapes)
+    if part is not None:  # which, even if it is constant, has a value at each point
+        curve = part.curve(result.names, layout, shapes, np.dtype(float))
     return curve._replace(shape=shape), [a.astype(float, copy=False) for a in inputs]
 
 
@@ -77,8 +81,6 @@ class Sample:
         self.y = np.asarray(data.y, float).reshape(-1, math.prod(self.curve.shape))
         self.used = data.used.reshape(self.y.shape)
         # Variables may be the rows of one array.
-        for stack in (a[0] for a in self.x if a.shape[2:] == self.curve.shape):
-            self.used = self.used & ~np.isnan(stack).any(0).ravel()
         self.weighted = data.sigma is not None or data.weights is not None
         sd = np.broadcast_to(relative_noise(data.sigma, data.weights), data.y.shape)
         self.sd = np.where(self.used, sd.reshape(self.y.shape), 1)

@@ -13,13 +13,12 @@ import numpy as np
 
 from jaxfit.criteria import Criteria, fingerprint
 from jaxfit.fitting import export, intervals
-from jaxfit.fitting.data import filled, variables
 from jaxfit.fitting.kernel import NOISE, NORM, RANK, STATUS, STEPS, Vectors
 from jaxfit.fitting.model import Model
 from jaxfit.fitting.parameters import Parameters
 from jaxfit.fitting.record import FitData, Record
+from jaxfit.fitting.refit import curve_at, table
 from jaxfit.fitting.report import report
-from jaxfit.fitting.slices import as_rows
 from jaxfit.status import Status
 from jaxfit.tracing.program import Program
 
@@ -187,23 +186,9 @@ class FitResult(Criteria):
         return {name: self._evaluate(part, x) for name, part in self.model.components.items()}
 
     def _evaluate(self, part: Model, x: Any) -> np.ndarray:
-        layout, columns = variables(self.model, x)
-        if self.model.names(layout, self.names) != self.names:
-            raise ValueError("x must have the same variables as in the fit")
-        if self._batch:
-            inputs = [filled(as_rows(source, self._batch)) for source in columns]
-        else:
-            inputs = [filled(source)[None] for source in columns]
-        shapes = tuple(a.shape[1:] for a in inputs)
-        whole, curve = (
-            model.curve(self.names, layout, shapes, np.dtype(float)) for model in (self.model, part)
-        )
-        values = np.reshape([self.params[name] for name in self.names], (len(self.names), -1))
-        # A constant model still has a value at each point.
-        predictor = _predictor(
-            curve.program, curve.pointwise, whole.shape or np.broadcast_shapes(*shapes)
-        )
-        inputs = [a.astype(float, copy=False) for a in inputs]
+        curve, inputs = curve_at(self, x, part)
+        values = table(self.params).T
+        predictor = _predictor(curve.program, curve.pointwise, curve.shape)
         predicted = np.array(predictor(curve.scalars, values, inputs, curve.captured), float)
         return predicted.reshape(self._batch + predicted.shape[1:])
 

@@ -177,7 +177,7 @@ def _screener(program: Program, work: Work, linear: Linear, capacity: int, lanes
         parts = list(zip(overlaps, scales, recipes, strict=False))
         cost -= sum(overlap**2 * scale for overlap, scale, _ in parts)
 
-        def amplitudes(which: Any) -> Array:
+        def amplitudes(which: Any) -> Any:
             fitted = sum(o[which, None] * s[which, None] * r[which] for o, s, r in parts)
             return fitted + recipes[-1][which] if linear.offset else fitted
 

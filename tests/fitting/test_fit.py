@@ -157,6 +157,14 @@ def test_masks_nans_and_zero_weights_all_drop_points():
         assert_same(jf.fit(DECAY, x, y, **options), expected)
 
 
+def test_a_gap_in_a_stack_of_variables_marks_its_point_unused():
+    x = np.stack([X / 2, np.where(np.arange(40) == 3, np.nan, X / 2)])
+    result = jf.fit(
+        lambda x, a, k, c: decay(x[0] + x[1], a, k, c), x, Y, [1, 1, 1], nan_policy="omit"
+    )
+    assert np.flatnonzero(~result.data.used).tolist() == [3] and result.points == 39
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_shuffled_rows_change_nothing(seed):
     order = np.random.default_rng(seed).permutation(40)
