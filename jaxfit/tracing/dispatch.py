@@ -64,7 +64,8 @@ def converting(names: dict[str, Any]) -> Iterator[bool]:
 def _convert(real: Any, value: Any, dtype: Any = None, **options: Any) -> Any:
     if not _has_proxy(value):
         return real(value, dtype, **options)
-    array = jnp.array(_unwrapped(value), ndmin=options.get("ndmin", 0))
+    array = jnp.asarray(_unwrapped(value))
+    array = array.reshape((1,) * (options.get("ndmin", 0) - array.ndim) + array.shape)
     if dtype is not None and not array.dtype.kind == np.dtype(dtype).kind == "f":
         return Proxy(array.astype(dtype))  # a float keeps the precision of the fit
     shared = isinstance(value, Proxy) and not options.get("copy", real is np.array)

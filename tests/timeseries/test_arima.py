@@ -154,9 +154,10 @@ def test_similar_lengths_compile_nothing_and_end_where_they_should(compilations)
         assert fit.residuals.shape == best.residuals.shape == (n,)
         fit = jax.device_get(fit)
         assert bic == pytest.approx(6 * np.log(n) - 2 * fit.log_likelihood, abs=1e-10)
-        peer = ARIMA(y[:n], order=(2, 0, 2))
-        peer = peer.filter(np.hstack([fit.mean, fit.ar, fit.ma, fit.sigma2]), cov_type="none")
-        np.testing.assert_allclose(ahead, peer.forecast(8))
+        with warnings.catch_warnings(action="ignore"):
+            peer = ARIMA(y[:n], order=(2, 0, 2))
+            peer = peer.filter(np.hstack([fit.mean, fit.ar, fit.ma, fit.sigma2]), cov_type="none")
+            np.testing.assert_allclose(ahead, peer.forecast(8))
     assert counts[0] == counts[-1]
 
 
