@@ -32,7 +32,7 @@ class Search:
     """
 
     def __init__(self, table: Table, count: int, missing: tuple[int, ...]) -> None:
-        self.table, self.rows, self.missing = table, np.arange(count), missing
+        self.table, self.rows = table, np.arange(count)
         curve, (names, free, start, bounds, *_) = table.curve, table.parameters
         self.free, self.how = list(free), _RUN
         self.linear = tuple(sorted(affine_inputs(curve.program, free)))
