@@ -240,10 +240,15 @@ def _gathered(array: Array, rows: np.ndarray) -> Array:
 _take = jax.jit(operator.getitem)
 
 
+def at_row(arrays: Any, row: Array) -> Any:
+    """One fit's part of arrays that each have a row for every fit, or one for all."""
+    return jax.tree.map(lambda a: a[0] if len(a) == 1 else a[row], arrays)
+
+
 def row_arguments(settings: Array, controls: Array, arrays: Any, row: Array) -> Any:
     """The arguments of a kernel's methods for one fit."""
     data, captured = arrays
-    inputs, y, roots = jax.tree.map(lambda a: a[0] if len(a) == 1 else a[row], data)
+    inputs, y, roots = at_row(data, row)
     return settings, controls[row], [*inputs, *captured], y, roots
 
 

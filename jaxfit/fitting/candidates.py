@@ -99,11 +99,12 @@ class Draws:
             for size, power in zip([*lengths, height], role.powers, strict=True):
                 sized = sized * size**power if power else sized
             if (v := role.variable) is not None:
-                special = _frequency if role.is_frequency else _location
-                if role.is_frequency or role.is_location:
-                    near = (scales.hints.tones if role.is_frequency else scales.hints.places)[v]
-                    near = None if near is None else near[:, self.hint]
-                    sized = special(scales.axes[v], near, position, kind, noise, sized, role.power)
+                known = scales.hints.tones if role.is_frequency else scales.hints.places
+                axis, near = scales.axes[v], None if (a := known[v]) is None else a[:, self.hint]
+                if role.is_frequency:
+                    sized = _frequency(axis, near, position, kind, noise, sized, role.power)
+                elif role.is_location:
+                    sized = _location(axis, near, position, kind, noise, sized)
             blind = (trust < _BLIND) & (not role.is_frequency)
             value = np.where(blind, value, role.factor * sized)
         return value if scales.bounds is None else _within(value, scales.bounds[..., i], position)
@@ -116,9 +117,7 @@ def _length(axis: Axis, position: np.ndarray, far: np.ndarray) -> np.ndarray:
     return np.exp(np.einsum("rk,kc->rc", ends, shares))
 
 
-def _location(
-    axis: Axis, near: Any, position: Any, kind: Any, noise: Any, length: Any, _: Any
-) -> Any:
+def _location(axis: Axis, near: Any, position: Any, kind: Any, noise: Any, length: Any) -> Any:
     """Mostly within the data; otherwise beyond either end, or mirrored, as in x + m."""
     rank, part = np.divmod(position * (_QUANTILES - 1), 1)
     below, above = (axis.quantiles[:, rank[0].astype(int) + k] for k in (0, 1))

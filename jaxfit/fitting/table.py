@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxfit.drivers.compile import Work, compiled
 from jaxfit.drivers.devices import on_all_cores
 from jaxfit.drivers.tiles import map_tiled
-from jaxfit.fitting.batch import Rows, padded, power_of_two
+from jaxfit.fitting.batch import Rows, at_row, padded, power_of_two
 from jaxfit.fitting.kernel import weighted_by
 from jaxfit.fitting.model import Curve, broadcasts
 from jaxfit.fitting.parameters import Parameters, take
@@ -144,9 +144,7 @@ def _over_rows(
 
     def run(scalars: Array, captured: Any, count: Array, common: Any, *arrays: Any) -> Array:
         def one(row: Array) -> Array:
-            arguments, (inputs, y, roots) = jax.tree.map(
-                lambda a: a[0] if len(a) == 1 else a[row], arrays
-            )
+            arguments, (inputs, y, roots) = at_row(arrays, row)
 
             def model(values: list[Array]) -> Array:
                 (output,) = program(scalars, [*values, *inputs, *captured], forward=True)
