@@ -14,6 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxfit.arrays import as_array, is_traced, whole
+
 
 def polynomial(x: Any, degree: int) -> Array:
     """Every monomial of total degree up to `degree`, lowest first, starting with 1.
@@ -25,7 +27,7 @@ def polynomial(x: Any, degree: int) -> Array:
         >>> jf.basis.polynomial([[2, 3]], 2).tolist()
         [[1.0, 2.0, 3.0, 4.0, 6.0, 9.0]]
     """
-    return _polynomial(_points(x), _whole(degree, "degree"))
+    return _polynomial(_points(x), whole(degree, "degree"))
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -48,11 +50,12 @@ def chebyshev(x: Any, degree: int, domain: Any = (-1.0, 1.0)) -> Array:
     if len(domain) != 2:
         raise ValueError(f"domain must be (low, high), but it has {len(domain)} entries")
     low, high = (_each(end, "each end of domain", x.shape[1], x) for end in domain)
-    return _chebyshev(((x - low) - (high - x)) / (high - low), _whole(degree, "degree"))
+    return _chebyshev(x, low, high, whole(degree, "degree"))
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _chebyshev(t: Array, degree: int) -> Array:
+@functools.partial(jax.jit, static_argnums=3)
+def _chebyshev(x: Array, low: Array, high: Array, degree: int) -> Array:
+    t = ((x - low) - (high - x)) / (high - low)
     return _products(t, degree, lambda terms: 2 * t * terms[-1] - terms[-2])
 
 
@@ -92,8 +95,7 @@ def gaussian(x: Any, centres: Any, width: Any, *, constant: bool = False) -> Arr
         >>> np.round(jf.basis.gaussian([0.0], [0.0, 1.0], 1.0), 4).tolist()
         [[1.0, 0.6065]]
     """
-    offsets = _offsets(_points(x), centres, width)
-    return _with_constant(jnp.exp(-jnp.sum(offsets**2, -1) / 2), constant)
+    return _bumps(*_placed(_points(x), centres, width), bool(constant), False)
 
 
 def sigmoidal(x: Any, centres: Any, width: Any, *, constant: bool = False) -> Array:
@@ -103,8 +105,14 @@ def sigmoidal(x: Any, centres: Any, width: Any, *, constant: bool = False) -> Ar
         >>> jf.basis.sigmoidal([2.0], [2.0], 0.1, constant=True).tolist()
         [[1.0, 0.5]]
     """
-    offsets = _offsets(_numbers(x, "x"), centres, width)
-    return _with_constant(jax.nn.sigmoid(offsets[..., 0]), constant)
+    return _bumps(*_placed(_numbers(x, "x"), centres, width), bool(constant), True)
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _bumps(x: Array, centres: Array, width: Array, constant: bool, steps: bool) -> Array:
+    offsets = (x[:, None] - centres) / jnp.where(width == 0, jnp.nan, width)[..., None]
+    columns = jax.nn.sigmoid(offsets[..., 0]) if steps else jnp.exp(-jnp.sum(offsets**2, -1) / 2)
+    return _with_constant(columns, constant)
 
 
 def fourier(x: Any, harmonics: int, period: Any = 1.0) -> Array:
@@ -115,10 +123,14 @@ def fourier(x: Any, harmonics: int, period: Any = 1.0) -> Array:
         [[1.0, 0.0, 1.0]]
     """
     x = _numbers(x, "x")
-    period = _nonzero(period, "period", 1, x)
+    return _fourier(x, _nonzero(period, "period", 1, x), whole(harmonics, "harmonics"))
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _fourier(x: Array, period: Array, harmonics: int) -> Array:
     # The remainder is exact, so the phase keeps its digits when x is far from zero.
     angles = 2 * jnp.pi * jnp.fmod(x, period) / period
-    angles *= jnp.arange(1, _whole(harmonics, "harmonics") + 1, dtype=x.dtype)
+    angles *= jnp.arange(1, harmonics + 1, dtype=x.dtype)
     waves = jnp.stack([jnp.cos(angles), jnp.sin(angles)], -1).reshape(len(x), 2 * harmonics)
     return _with_constant(waves, True)
 
@@ -133,19 +145,24 @@ def lagged(u: Any, delays: int, *, trim: bool = False) -> Array:
         >>> jf.basis.lagged([1, 2, 3], 1).tolist()
         [[1.0, 0.0], [2.0, 1.0], [3.0, 2.0]]
     """
-    u, delays = _points(u, "u"), _whole(delays, "delays")
+    u, delays = _points(u, "u"), whole(delays, "delays")
     if trim and delays >= len(u):
         raise ValueError(f"{delays} delays leave no rows of u, which has {len(u)}")
-    times = np.arange(delays if trim else 0, len(u))[:, None] - np.arange(delays + 1)
+    return _lagged(u, delays, bool(trim))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _lagged(u: Array, delays: int, trim: bool) -> Array:
+    times = jnp.arange(delays if trim else 0, len(u))[:, None] - jnp.arange(delays + 1)
     return jnp.pad(u, ((delays, 0), (0, 0)))[times + delays].reshape(len(times), -1)
 
 
 def _points(x: Any, name: str = "x") -> Array:
     """Floating, with shape (n, d)."""
-    x = jnp.asarray(x)
+    x = as_array(x, name)
     if x.ndim not in (1, 2) or x.size == 0:
         raise ValueError(f"{name} must have shape (n,) or (n, variables), not {x.shape}")
-    x = x if jnp.issubdtype(x.dtype, jnp.inexact) else x.astype(float)
+    x = x if x.dtype.kind == "f" else x.astype(float)
     return x.reshape(len(x), -1)
 
 
@@ -157,7 +174,7 @@ def _numbers(x: Any, name: str) -> Array:
 
 
 def _each(value: Any, name: str, count: int, like: Array) -> Array:
-    value = jnp.asarray(value, like.dtype)
+    value = as_array(value, name).astype(like.dtype)
     if value.shape not in ((), (count,)):
         raise ValueError(f"{name} must be a scalar or have shape ({count},), not {value.shape}")
     return value
@@ -165,25 +182,16 @@ def _each(value: Any, name: str, count: int, like: Array) -> Array:
 
 def _nonzero(value: Any, name: str, count: int, like: Array) -> Array:
     """A divisor. A zero that is traced cannot raise, so it gives NaN."""
-    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
-    if not traced and not np.all(value):
+    if not is_traced(value) and not np.asarray(value).all():
         raise ValueError(f"{name} must not be zero")
-    value = _each(value, name, count, like)
-    return jnp.where(value == 0, jnp.nan, value)
+    return _each(value, name, count, like)
 
 
-def _whole(value: Any, name: str) -> int:
-    if not isinstance(value, int | np.integer) or value < 0:
-        raise ValueError(f"{name} must be a non-negative integer, not {value!r}")
-    return int(value)
-
-
-def _offsets(x: Array, centres: Any, width: Any) -> Array:
-    """(x − centre)/width, shape (n, k, d)."""
+def _placed(x: Array, centres: Any, width: Any) -> tuple[Array, Array, Array]:
     centres = _points(centres, "centres").astype(x.dtype)
     if centres.shape[1] != x.shape[1]:
         raise ValueError(f"centres must have shape (k, {x.shape[1]}), not {centres.shape}")
-    return (x[:, None] - centres) / _nonzero(width, "width", len(centres), x)[..., None]
+    return x, centres, _nonzero(width, "width", len(centres), x)
 
 
 def _with_constant(columns: Array, wanted: bool) -> Array:

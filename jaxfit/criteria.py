@@ -2,9 +2,9 @@
 
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
+
+from jaxfit.arrays import namespace
 
 
 class Criteria:
@@ -45,11 +45,3 @@ def fingerprint(y: Any, used: Any = True) -> Any:
     words = values[..., None].view(np.uint32) * np.uint32(0x9E3779B1)
     words = (words ^ (words >> 15)) * np.uint32(0x85EBCA6B)
     return (words ^ (words >> 13)).sum((-2, -1), dtype=np.uint32)
-
-
-def namespace(*values: Any) -> Any:
-    """NumPy, unless one of the values is JAX's."""
-    for value in values:
-        if type(value) is not np.ndarray and isinstance(value, jax.Array):
-            return jnp
-    return np

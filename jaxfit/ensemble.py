@@ -10,15 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxfit.arrays import Values, as_array, floating, pytree_class
 from jaxfit.drivers.devices import using
 from jaxfit.drivers.members import members, predicted, shares, sound, stacked
-from jaxfit.linear.data import Outcome, Values, as_array, blank, floating, result_class
+from jaxfit.linear.data import Outcome, blank
 from jaxfit.tracing.program import without_jit
 
 __all__ = ["BiasVariance", "Box", "Ensemble", "Fits", "bias_variance", "box"]
 
 
-@result_class
+@pytree_class
 class BiasVariance:
     """Averages over the data sets that succeeded, with a leading axis for a grid or a path.
 
@@ -86,7 +87,9 @@ def _screened(predictions: Array, truth: Array, success: Any = True) -> tuple[Ar
 
 @jax.jit
 def _decomposed(parts: list[_Moments], truth: Array, noise: Array, count: Array) -> BiasVariance:
-    total, points = functools.reduce(_Moments.join, parts), _last(truth.ndim)
+    each, points = jax.tree.map(lambda *a: jnp.stack(a), *parts), _last(truth.ndim)
+    nothing = jax.tree.map(jnp.zeros_like, parts[0])
+    total = jax.lax.scan(lambda so_far, part: (so_far.join(part), None), nothing, each)[0]
     mean = jnp.where(total.size > 0, total.mean, jnp.nan)
     bias2, variance = (mean - truth) ** 2, total.squares / total.size
     noise = jnp.mean(jnp.where(noise >= 0, noise**2, jnp.nan)).astype(mean.dtype)

@@ -16,6 +16,7 @@ from jax import Array, lax
 from jax.scipy.special import gammaln
 from jax.typing import ArrayLike
 
+from jaxfit.arrays import one_call
 from jaxfit.linalg import matmul
 
 Axis = int | tuple[int, ...] | None
@@ -28,7 +29,7 @@ def lp_norm(r: Any, p: ArrayLike = 2, axis: Axis = None) -> Array:
         >>> [float(jf.losses.lp_norm(jnp.array([3.0, -4.0]), p)) for p in (1, 2, np.inf)]
         [7.0, 5.0, 4.0]
     """
-    return _power_mean(jnp.sum, r, p, axis)
+    return _power_mean(r, _in_range("p", p, 1, np.inf), axis, False)
 
 
 def lp_error(r: Any, p: ArrayLike = 2, axis: Axis = None) -> Array:
@@ -38,9 +39,10 @@ def lp_error(r: Any, p: ArrayLike = 2, axis: Axis = None) -> Array:
         >>> float(jf.losses.lp_error(jnp.array([3.0, -4.0]), 1))
         3.5
     """
-    return _power_mean(jnp.mean, r, p, axis)
+    return _power_mean(r, _in_range("p", p, 1, np.inf), axis, True)
 
 
+@one_call("axis")
 def huber(r: Any, scale: ArrayLike = 1.0, axis: Axis = None) -> Array:
     """Σρ(r), with ρ = r²/2 for |r| ≤ s and s(|r| − s/2) beyond, where s is `scale`.
 
@@ -51,6 +53,7 @@ def huber(r: Any, scale: ArrayLike = 1.0, axis: Axis = None) -> Array:
     return _robust(lambda r, s: r * r / 2, lambda r, s: s * (r - s / 2), r, scale, axis)
 
 
+@one_call("axis")
 def soft_l1(r: Any, scale: ArrayLike = 1.0, axis: Axis = None) -> Array:
     """Σs²(√(1 + (r/s)²) − 1), where s is `scale`: a smooth Huber loss.
 
@@ -65,6 +68,7 @@ def soft_l1(r: Any, scale: ArrayLike = 1.0, axis: Axis = None) -> Array:
     )
 
 
+@one_call("axis")
 def cauchy(r: Any, scale: ArrayLike = 1.0, axis: Axis = None) -> Array:
     """Σ(s²/2)·log(1 + (r/s)²), where s is `scale`.
 
@@ -79,6 +83,7 @@ def cauchy(r: Any, scale: ArrayLike = 1.0, axis: Axis = None) -> Array:
     )
 
 
+@one_call("axis")
 def bisquare(r: Any, scale: ArrayLike = 1.0, axis: Axis = None) -> Array:
     """Tukey's Σρ(r), with ρ = (s²/6)(1 − (1 − (r/s)²)³) for |r| ≤ s and s²/6 beyond.
 
@@ -101,8 +106,12 @@ def penalty(w: Any, q: ArrayLike = 2, axis: Axis = None) -> Array:
         >>> float(jf.losses.penalty(jnp.array([4.0, 0.0, -9.0]), 0.5))
         5.0
     """
-    w = _values(w, axis)
-    return jnp.sum(_power(w, q), axis) * _in_range("q", q, 0, np.inf, w.dtype)
+    return _penalty(w, _in_range("q", q, 0, np.inf), axis)
+
+
+@one_call("axis")
+def _penalty(w: Any, q: Any, axis: Axis) -> Array:
+    return _only_if(q >= 0, jnp.sum(_power(_values(w, axis), q), axis))
 
 
 def elastic_net(w: Any, l1_ratio: ArrayLike = 0.5, axis: Axis = None) -> Array:
@@ -112,12 +121,17 @@ def elastic_net(w: Any, l1_ratio: ArrayLike = 0.5, axis: Axis = None) -> Array:
         >>> float(jf.losses.elastic_net(jnp.array([1.0, -3.0])))
         4.5
     """
+    return _elastic_net(w, _in_range("l1_ratio", l1_ratio, 0, 1), axis)
+
+
+@one_call("axis")
+def _elastic_net(w: Any, ratio: Any, axis: Axis) -> Array:
     sparse, smooth = penalty(w, 1, axis), penalty(w, 2, axis)
-    ratio = jnp.asarray(l1_ratio, sparse.dtype)
-    valid = _in_range("l1_ratio", l1_ratio, 0, 1, sparse.dtype)
-    return (ratio * sparse + (1 - ratio) * smooth / 2) * valid
+    ratio = jnp.asarray(ratio, sparse.dtype)
+    return _only_if((ratio >= 0) & (ratio <= 1), ratio * sparse + (1 - ratio) * smooth / 2)
 
 
+@one_call()
 def tikhonov(w: ArrayLike, F: ArrayLike | None = None, g: ArrayLike = 0.0) -> Array:
     """‖Fw − g‖², for w of shape (n,), F of (m, n) or the identity, and g of (m,) or ().
 
@@ -149,6 +163,7 @@ def penalised(
     return objective
 
 
+@one_call("axis")
 def gaussian_nll(
     y: ArrayLike, mean: ArrayLike, sigma: ArrayLike | None = None, axis: Axis = None
 ) -> Array:
@@ -174,6 +189,7 @@ def gaussian_nll(
     return jnp.sum(z * z / 2 + log_sigma + constant, axis)
 
 
+@one_call("axis")
 def poisson_nll(counts: ArrayLike, rate: ArrayLike, axis: Axis = None) -> Array:
     """Σ[rate − counts·log(rate) + log(counts!)]. A zero count may have a zero rate.
 
@@ -188,6 +204,7 @@ def poisson_nll(counts: ArrayLike, rate: ArrayLike, axis: Axis = None) -> Array:
     return jnp.sum(_only_if((counts >= 0) & (rate >= 0), terms), axis)
 
 
+@one_call("axis")
 def binary_cross_entropy(logits: ArrayLike, labels: ArrayLike, axis: Axis = None) -> Array:
     """−Σ[y log σ(z) + (1 − y) log σ(−z)], for logits z and labels or probabilities y in [0, 1].
 
@@ -201,6 +218,7 @@ def binary_cross_entropy(logits: ArrayLike, labels: ArrayLike, axis: Axis = None
     return jnp.sum(_only_if((y >= 0) & (y <= 1), terms), axis)
 
 
+@one_call("axis")
 def cross_entropy(logits: ArrayLike, labels: ArrayLike, axis: Axis = None) -> Array:
     """−Σ y·log softmax(z), for logits z of shape (..., K).
 
@@ -285,9 +303,9 @@ def _spline_weights(knots: Array, x: Array) -> tuple[Array, Array]:
     return cell + np.array([0, 1, count, count + 1]), _only_if(inside, weights)
 
 
-def _power_mean(reduce: Callable[..., Array], r: Any, p: Any, axis: Axis) -> Array:
-    r = _values(r, axis)
-    valid = _in_range("p", p, 1, np.inf, r.dtype)
+@one_call("axis", "mean")
+def _power_mean(r: Any, p: Any, axis: Axis, mean: bool) -> Array:
+    r, reduce = _values(r, axis), jnp.mean if mean else jnp.sum
     largest = jnp.max(_power(r, 1), axis, keepdims=True, initial=0)
     usable = (largest > 0) & (largest < np.inf)
     unit = lax.stop_gradient(jnp.where(usable, largest, 1))
@@ -297,7 +315,7 @@ def _power_mean(reduce: Callable[..., Array], r: Any, p: Any, axis: Axis) -> Arr
         finite_p = jnp.where(p == np.inf, 1, p).astype(r.dtype)
     total = reduce(_power(r / unit, finite_p), axis, keepdims=True)
     root = unit * jnp.where(usable, total, 1) ** (1 / finite_p)
-    return jnp.squeeze(jnp.where(usable & (p != np.inf), root, largest), axis) * valid
+    return _only_if(p >= 1, jnp.squeeze(jnp.where(usable & (p != np.inf), root, largest), axis))
 
 
 def _power(r: Array, q: Any) -> Array:
@@ -305,7 +323,10 @@ def _power(r: Array, q: Any) -> Array:
     if isinstance(q, int | float) and q == 2:
         return r * r  # keeps the curvature at zero
     size = jnp.where(r == 0, 1, jnp.abs(r))
-    power = size ** (q if isinstance(q, int | float) else jnp.asarray(q, r.dtype))
+    if isinstance(q, int | float):
+        power = size ** (int(q) if q % 1 == 0 else float(q))
+    else:
+        power = size ** jnp.asarray(q, r.dtype)
     return jnp.where(r == 0, jnp.where(q == 2, r, 0) ** 2, _only_if(r == r, power))
 
 
@@ -346,11 +367,18 @@ def _only_if(valid: Array, terms: Array) -> Array:
     return terms * jnp.where(valid, 1.0, jnp.nan)
 
 
-def _in_range(name: str, value: Any, low: float, high: float, dtype: Any) -> Array:
-    """One if `value` is in range. Otherwise raise, or give NaN if it is an array."""
-    if isinstance(value, int | float) and not low <= value <= high:
+@jax.tree_util.register_static
+class _Compiled(float):
+    """A number that selects a program, since it is worth one of its own."""
+
+
+def _in_range(name: str, value: Any, low: float, high: float) -> Any:
+    """Raise for a number out of range. An array cannot raise, so its caller gives NaN."""
+    if not isinstance(value, int | float):
+        return value
+    if not low <= value <= high:
         raise ValueError(f"{name} must be between {low} and {high}, not {value}")
-    return _only_if((value >= low) & (value <= high), jnp.ones((), dtype))
+    return _Compiled(value) if value in (1, 2, np.inf) else float(value)
 
 
 def _check_shapes(**arrays: Any) -> None:

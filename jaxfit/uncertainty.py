@@ -1,18 +1,22 @@
 """Standard errors that know about rank and bounds."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from jaxfit.drivers.implicit import moving_part, with_still_zeros
 from jaxfit.linalg import Solved, Triangle, diagonal
 from jaxfit.solve.arguments import start_and_bounds
-from jaxfit.solve.compiled import Solution, flat_bounds, on_flat, split
+from jaxfit.solve.compiled import Inputs, Solution, flat_bounds, on_flat, split
 from jaxfit.solvers.residuals import Residuals
+from jaxfit.status import Status
+from jaxfit.tracing.program import Program
 
 
 class Errors(NamedTuple):
@@ -57,9 +61,7 @@ def covariance(
         >>> jf.uncertainty.covariance(residual, jf.least_squares(residual, 0.0)).round(6)
         Array([[2.333333]], dtype=float64)
     """
-    (stderr, correlation), _ = _errors_at(residual, x, args, bounds, absolute)
-    same = jnp.eye(len(stderr), dtype=bool)
-    return jnp.where(same, 1, correlation) * stderr * stderr[:, None]
+    return _call(residual, x, args, bounds, absolute, matrix=True)
 
 
 def standard_errors(
@@ -77,18 +79,36 @@ def standard_errors(
         >>> jf.uncertainty.standard_errors(residual, {"mean": 2.0})["mean"].round(6)
         Array(1., dtype=float64)
     """
-    found, unravel = _errors_at(residual, x, args, bounds, absolute)
-    return unravel(found.stderr)
+    return _call(residual, x, args, bounds, absolute, matrix=False)
 
 
-def _errors_at(
-    residual: Callable[..., Any], x: Any, args: tuple[Any, ...], bounds: Any, absolute: bool
-) -> tuple[Errors, Callable[[Array], Any]]:
-    x, success = (x.x, x.success) if isinstance(x, Solution) else (x, True)
+def _call(
+    residual: Callable[..., Any], x: Any, args: Any, bounds: Any, absolute: bool, matrix: bool
+) -> Any:
+    x, status = (x.x, x.status) if isinstance(x, Solution) else (x, np.int32(Status.CONVERGED))
     x, bounds = start_and_bounds(x, bounds)
-    flat, unravel = ravel_pytree(x)
-    limits = flat_bounds(bounds)
     program, inputs = split(residual, x, args)
+    return _compiled(program, matrix)(inputs, x, bounds, status, absolute)
+
+
+@functools.lru_cache(maxsize=64)
+def _compiled(program: Program, matrix: bool) -> Callable[..., Any]:
+    @jax.jit
+    def uncertainty(inputs: Inputs, x: Any, bounds: Any, status: Array, absolute: Array) -> Any:
+        (flat, unravel), limits = ravel_pytree(x), flat_bounds(bounds)
+        lower, upper = limits or (-jnp.inf, jnp.inf)
+        columns = _columns(program, unravel, flat, inputs, limits)
+        on_bound, success = (flat <= lower) | (flat >= upper), status == Status.CONVERGED
+        stderr, correlation = _scaled_errors(columns, on_bound, success, absolute)
+        if not matrix:
+            return unravel(stderr)
+        return jnp.where(jnp.eye(len(flat), dtype=bool), 1, correlation) * stderr * stderr[:, None]
+
+    return uncertainty
+
+
+def _columns(program: Program, unravel: Callable[[Array], Any], *values: Any) -> Array:
+    """[J r] at `(flat, inputs, limits)`, with derivatives."""
 
     def columns_at(flat: Array, inputs: Any, limits: Any) -> Any:
         function = on_flat(program, inputs, unravel, squares=True, forward=True)
@@ -110,13 +130,9 @@ def _errors_at(
 
     mended = jax.custom_jvp(columns_at)
     mended.defjvp(rule, symbolic_zeros=True)
-    columns = mended(flat, inputs, limits)
-    lower, upper = limits or (-jnp.inf, jnp.inf)
-    on_bound = (flat <= lower) | (flat >= upper)
-    return _scaled_errors(columns, on_bound, success, absolute), unravel
+    return mended(*values)
 
 
-@jax.jit
 def _scaled_errors(columns: Array, on_bound: Array, success: Array, absolute: Array) -> Errors:
     model = Triangle.scale(Triangle.compress(columns))
     solved = model.solve(~on_bound & (model.norms[:-1] > 0))

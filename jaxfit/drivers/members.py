@@ -12,13 +12,15 @@ import numpy as np
 from jax import Array, lax
 from threadpoolctl import ThreadpoolController
 
+from jaxfit.arrays import is_traced, pytree_class, static
 from jaxfit.drivers.devices import on_all_hosts, on_cpu, process_count, worker_count
-from jaxfit.solvers.protocol import solver_class, static
+from jaxfit.drivers.progress import progress
 from jaxfit.tracing.program import Instruction, Program, Slot
 
 _FACTORISATIONS = "cholesky eig eigh geqp3 geqrf lu qr svd triangular_solve".split()
 # jaxlib 0.10 hands a larger batch of them to its thread pool, where two at once deadlock.
 _MOST_FACTORING = 1 << 14
+_MOST_ROUNDS = 16  # between which progress shows, and Ctrl-C takes effect
 _limiting = threading.Lock()
 
 
@@ -40,7 +42,7 @@ class _Whole(NamedTuple):
         return self.primitive.bind(*operands, **params)
 
 
-@solver_class
+@pytree_class
 class Members:
     """`function(index)`, or `function(index, value)` over a grid, as a pytree.
 
@@ -130,20 +132,22 @@ def _joined(parts: list[Any], count: int) -> Any:
 
 
 def shares(each: Members, count: int, tile: int | None, total: Any = None) -> list[Any]:
-    """Each core's members or, given a class with `of(values, live)` and `join`, their total."""
+    """Runs of members or, given a class with `of(values, live)` and `join`, their total."""
     if tile is not None and (not isinstance(tile, int | np.integer) or tile < 1):
         raise ValueError(f"tile must be a positive integer, not {tile!r}")
-    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(each))
-    if traced:
+    if is_traced(each):
         return [_share(each, 0, count, count, tile, total)]
-    size = -(-count // (worker_count() * process_count()))
+    workers = worker_count() * process_count()
+    rounds = min(_MOST_ROUNDS, count // (workers * (1 << 8 if on_cpu() else 1 << 18))) or 1
+    size = -(-count // (workers * rounds))
+    with _one_blas_thread(), progress(count // process_count()) as advance:
 
-    def work(first: int) -> Any:
-        return jax.block_until_ready(
-            _share(each, first, min(first + size, count), size, tile, total)
-        )
+        def work(first: int) -> Any:
+            end = min(first + size, count)
+            part = jax.block_until_ready(_share(each, first, end, size, tile, total))
+            advance(end - first)
+            return part
 
-    with _one_blas_thread():
         return list(on_all_hosts(work, range(0, count, size)))
 
 

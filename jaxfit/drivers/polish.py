@@ -3,11 +3,11 @@
 import dataclasses
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxfit.arrays import select
 from jaxfit.drivers.loop import resume
 from jaxfit.solvers.protocol import Solver
 from jaxfit.status import Status
@@ -40,7 +40,7 @@ def polished(solver: Solver, problem: Any, state: Any, wanted: Array | bool = Tr
         # The user's own step limit was not reached, so raising it would not help.
         status = jnp.where(later.status == Status.MAX_STEPS, np.int32(Status.STALLED), later.status)
         later = End(later.x, jnp.fmin(later.value, end.value), status)
-        end = jax.tree.map(lambda a, b, needed=needed: jnp.where(needed, a, b), later, end)
+        end = select(needed, later, end)
     # A solver whose path is the point of using it may keep its own end, and take only the status.
     if (stands := getattr(solver, "stands", None)) is not None:
         kept = stands(state, end.x)

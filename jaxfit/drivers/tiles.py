@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxfit.arrays import select
 from jaxfit.drivers.devices import on_cpu
 from jaxfit.drivers.loop import is_running
 from jaxfit.solvers.protocol import Solver
@@ -53,7 +54,7 @@ def run_tiled(
         kept = kept.at[rows].set(answers.T, mode="drop", unique_indices=True)
         done = lax.optimization_barrier(~is_running(states))
         rows = jnp.where(done, rows.max() + jnp.cumsum(done, dtype=rows.dtype), rows)
-        return rows, jax.tree.map(functools.partial(jnp.where, done), begin(rows), states), kept
+        return rows, select(done, begin(rows), states), kept
 
     rows = jnp.arange(lanes, dtype=jnp.int32)
     start = rows, begin(rows), jnp.zeros((len(starts), width), starts.dtype)

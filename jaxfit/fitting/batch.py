@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxfit.criteria import namespace
+from jaxfit.arrays import namespace
 from jaxfit.drivers.compile import Work, compiled
 from jaxfit.drivers.devices import (
     core_count,
@@ -43,9 +43,11 @@ from jaxfit.fitting.reweighting import ROBUST
 from jaxfit.solvers.residuals import Residuals, Tile
 from jaxfit.status import Status
 from jaxfit.tracing.program import Program
+from jaxfit.tracing.reuse import shared_length
 
 _TILE_POINTS = 1 << 13  # a tile's columns stay in the second-level cache
 _CHUNK_POINTS = 1 << 18
+_MOST_PADDING = 1 << 22  # points, which take a small part of the time of a compilation
 _GPU_ROWS = 1 << 17
 _FLOAT32_TOLERANCE = 1e-3
 
@@ -111,6 +113,7 @@ class Rows(ABC):
         # Equal chunks, in a whole number of rounds over the cores. A full one needs no padding.
         workers = min(worker_count(), math.ceil(len(rows) / min(4 * lanes, capacity)))
         size = math.ceil(len(rows) / (workers * math.ceil(len(rows) / (workers * capacity))))
+        size = min(size, 16 * lanes) if slow else size  # or Ctrl-C could leave minutes to run
         size = size if kernel.cpu else capacity
         on_all_cores(run_chunk, (slice(i, i + size) for i in range(0, len(rows), size)))
         return out
@@ -124,9 +127,14 @@ class Batch(Rows):
     """
 
     def __init__(self, curve: Curve, parameters: Parameters, observed: Observations) -> None:
-        super().__init__(curve, parameters, observed.y.values.shape[1])
+        count, length = observed.y.values.shape
+        sources = [source.values for source in (observed.y, *observed.x, observed.spread) if source]
+        self.on_device = namespace(*sources) is not np
+        if curve.any_length and not self.on_device:
+            length = shared_length(curve.program, length, _MOST_PADDING / max(count, 1))
+        super().__init__(curve, parameters, length)
         self.observed = observed
-        self.points, self.constants = np.full((2, len(observed.y.values)), np.nan)
+        self.points, self.constants = np.full((2, count), np.nan)
 
     @functools.cached_property
     def _shares_weights(self) -> bool:
@@ -137,8 +145,8 @@ class Batch(Rows):
     def read(self, rows: np.ndarray, capacity: int) -> tuple[Any, np.ndarray]:
         """A fault in shared data raises."""
         (y, x, spread, _, _), count = self.observed, len(rows)
-        xp = namespace(*(source.values for source in (y, *x, spread) if source))
-        if xp is not np:  # checked on the device, where each new shape would be compiled
+        xp = jnp if self.on_device else np
+        if self.on_device:  # checked on the device, where each new shape would be compiled
             rows = np.pad(rows, (0, capacity - count), "edge")
         good = np.ones(len(rows), bool)
         if self.parameters.invalid is not None:
@@ -165,14 +173,22 @@ class Batch(Rows):
             self.points[index], self.constants[index] = chunk.likelihood_terms(y.values, roots)
         good &= self.points[index] >= len(self.parameters.free)
 
+        def widened(a: np.ndarray) -> np.ndarray:
+            if self.length == length or a.shape[1:] != (length,):
+                return a
+            return np.hstack([a, np.zeros((len(a), self.length - length), a.dtype)])
+
         dtype = np.float32 if self.short else np.float64
         if not self._shares_weights:  # one program for every chunk, with or without gaps
             roots = xp.broadcast_to(1.0 if roots is None else roots, y.values.shape)
-            roots = padded(roots, capacity, dtype)
+            roots = padded(widened(roots), capacity, dtype)
+        elif self.length > length:
+            roots = np.broadcast_to(1.0 if roots is None else roots, (1, length))
+            roots = padded(widened(roots), 1, dtype)
         elif roots is not None:  # a bare 1 comes from a bad row, and is worth no second program
             roots = padded(np.asarray(roots), 1, dtype) if roots.ndim else None
-        inputs = [padded(filled(c), 1 if c.name in shared else capacity) for c in x]
-        return (inputs, padded(y.values, capacity, dtype), roots), good[:count]
+        inputs = [padded(widened(filled(c)), 1 if c.name in shared else capacity) for c in x]
+        return (inputs, padded(widened(y.values), capacity, dtype), roots), good[:count]
 
 
 class Float32Batch(Batch):

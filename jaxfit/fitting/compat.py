@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxfit.fitting import data
+from jaxfit.fitting.curves import flat_values
 from jaxfit.fitting.front import fit
 from jaxfit.fitting.model import Model, as_model
 from jaxfit.tracing.program import without_jit
@@ -15,6 +16,7 @@ from jaxfit.uncertainty import covariance
 
 # Every fit ends at a stationary point, found with exact derivatives on scaled columns.
 _ALREADY_MET = "ftol", "xtol", "gtol", "col_deriv"
+_UNBOUNDED = -np.inf, np.inf
 _SAME_AS_OURS: dict[str, Any] = {"loss": "linear", "x_scale": "jac", "verbose": 0}
 
 
@@ -26,7 +28,7 @@ def curve_fit(
     sigma: Any = None,
     absolute_sigma: bool = False,
     check_finite: bool | None = None,
-    bounds: Any = (-np.inf, np.inf),
+    bounds: Any = _UNBOUNDED,
     method: str | None = None,
     jac: Any = None,
     *,
@@ -55,7 +57,7 @@ def curve_fit(
         ([3.0, 0.5], (2, 2))
     """
     options = _options(method, nan_policy, kwargs)
-    function, p0 = without_jit(f), None if p0 is None else list(np.ravel(p0))
+    function, p0 = without_jit(f), None if p0 is None else np.ravel(p0).tolist()
     model = as_model(function)
     if p0 is not None and len(p0) != len(model.parameters):  # the rest keep their defaults
         model = as_model(lambda x, *p: function(x, *p))
@@ -66,9 +68,9 @@ def curve_fit(
         whiten, zeros = _whitening(sigma), np.zeros(y.size)
         model = as_model(lambda x, *p: whiten @ (function(x, *p) + zeros))
         y, sigma = whiten @ y, np.ones(())
-    sigma = abs(sigma)
-    if (bad := ~(sigma > 0)).any():
-        data.raise_fault(data.Column("sigma", sigma), bad, "zero or NaN entries", "correct them")
+    if not (sigma := abs(sigma)).min(initial=1) > 0:
+        source = data.Column("sigma", sigma)
+        data.raise_fault(source, ~(sigma > 0), "zero or NaN entries", "correct them")
     if absolute_sigma:  # an infinite sigma leaves its point out
         options["sigma"] = np.ma.masked_invalid(sigma) if np.isinf(sigma).any() else sigma
     elif sigma.ndim:
@@ -76,23 +78,23 @@ def curve_fit(
 
     layout, variables = data.variables(model, x)
     names = model.names(layout, p0)
-    result = fit(model, x, y, p0, bounds=_by_name(bounds, names), **options)
+    result = fit(model, x, y, p0, bounds=(limits := _by_name(bounds, names)), **options)
     popt, pcov = np.array(list(result.params.values())), result.covariance
     fvec = _residuals(model, x, y, sigma, popt)
     traced = result.rss**0.5 / (1 if absolute_sigma else sigma.min())
-    if not abs(np.linalg.norm(fvec) - traced) <= 1e-4 * (traced + np.linalg.norm(y / sigma)):
+    gap = abs(np.linalg.norm(fvec) - traced)
+    if not (gap <= 1e-4 * traced or gap <= 1e-4 * (traced + np.linalg.norm(y / sigma))):
         raise TypeError(
             "f gives other values for plain arrays than when it is traced: take out any "
             "try/except, isinstance, random numbers or change to an array in place"
         )
-    if any(result.at_bound.values()):  # SciPy's covariance takes no notice of bounds
+    if limits and any(result.at_bound.values()):  # SciPy's covariance takes no notice of bounds
         arrays = [source.values for source in variables]
         curve = model.curve(names, layout, tuple(map(np.shape, arrays)), np.dtype(float))
 
         def residual(p: jax.Array) -> jax.Array:
-            inputs: Any = [*p, *arrays, *curve.captured]
-            inputs = jax.numpy.broadcast_arrays(*inputs) if curve.pointwise else inputs
-            return (curve.program(curve.scalars, inputs, forward=True)[0] - y) / sigma
+            values = flat_values(*curve[:2], y.shape, curve.scalars, p, [*arrays, *curve.captured])
+            return (values.reshape(y.shape) - y) / sigma
 
         pcov = np.array(covariance(residual, popt, absolute=absolute_sigma))
     if not np.isfinite(pcov).all():
@@ -101,15 +103,17 @@ def curve_fit(
         pcov = np.where(np.isnan(pcov), np.inf, pcov)
         message = "Covariance of the parameters could not be estimated"
         warnings.warn(message, OptimizeWarning, stacklevel=2)
-    more = {"nfev": result.steps, "fvec": fvec}, result.status.advice, 1
-    return (popt, pcov, *more) if full_output else (popt, pcov)
+    if full_output:
+        return popt, pcov, {"nfev": result.steps, "fvec": fvec}, result.status.advice, 1
+    return popt, pcov
 
 
 def _residuals(model: Model, x: Any, y: np.ndarray, sigma: np.ndarray, p: np.ndarray) -> Any:
     """As SciPy would find them, on a copy of x."""
     with np.errstate(all="ignore"):
-        values = np.asarray(model(jax.tree.map(lambda a: a.astype(float), x), *p))
-        return np.where(np.isinf(sigma), 0, (values - y) / sigma)
+        copy = {k: a.astype(float) for k, a in x.items()} if type(x) is dict else x.astype(float)
+        misfit = (np.asarray(model(copy, *p)) - y) / sigma
+        return np.where(np.isinf(sigma), 0, misfit) if sigma.ndim else misfit
 
 
 def _options(method: str | None, nan_policy: str | None, given: dict[str, Any]) -> dict[str, Any]:
@@ -138,10 +142,14 @@ def _usable(model: Model, xdata: Any, ydata: Any, sigma: Any, omit: bool) -> tup
         _, stacked, hidden = data.column("xdata", xdata)
         xdata = stacked if hidden is None else np.ma.array(stacked, mask=hidden)
     layout, variables = data.variables(model, xdata)
-    spread = data.filled(data.column("sigma", 1.0 if sigma is None else sigma)).astype(float)
+    spread = (
+        np.ones(()) if sigma is None else data.filled(data.column("sigma", sigma)).astype(float)
+    )
     spread, shape = spread.reshape(()) if spread.size == 1 else spread, y.values.shape
     if spread.shape not in ((), shape, shape * 2):
         raise ValueError(f"sigma has shape {spread.shape}, but ydata has shape {shape}")
+    if not omit and all(c.mask is None for c in (y, *variables)) and np.isfinite(y.values).all():
+        return _arranged(layout, [c.values for c in variables]), y.values, spread
     aligned = [c for c in (y, *variables) if c.values.shape[-len(shape) :] == shape]
     kept: Any = np.ones(shape, bool)
     for _, values, mask in aligned:
@@ -157,7 +165,11 @@ def _usable(model: Model, xdata: Any, ydata: Any, sigma: Any, omit: bool) -> tup
         y_kept = y.values[kept]
         if spread.ndim:
             spread = spread[kept] if spread.shape == shape else spread[np.ix_(kept, kept)]
-    return dict(zip(layout, x, strict=True)) if isinstance(layout, tuple) else x[0], y_kept, spread
+    return _arranged(layout, x), y_kept, spread
+
+
+def _arranged(layout: Any, x: list[np.ndarray]) -> Any:
+    return dict(zip(layout, x, strict=True)) if isinstance(layout, tuple) else x[0]
 
 
 def _whitening(matrix: np.ndarray) -> np.ndarray:
@@ -170,7 +182,9 @@ def _whitening(matrix: np.ndarray) -> np.ndarray:
         raise ValueError("a 2-D sigma must be finite and positive definite") from None
 
 
-def _by_name(bounds: Any, names: tuple[str, ...]) -> dict[str, Any]:
+def _by_name(bounds: Any, names: tuple[str, ...]) -> dict[str, Any] | None:
+    if bounds is _UNBOUNDED:
+        return None
     try:
         low, high = (bounds.lb, bounds.ub) if hasattr(bounds, "lb") else bounds
         low, high = (np.broadcast_to(np.asarray(side, float), len(names)) for side in (low, high))
@@ -179,4 +193,4 @@ def _by_name(bounds: Any, names: tuple[str, ...]) -> dict[str, Any]:
             f"bounds must be (lower, upper), each a number or one for each of {', '.join(names)}"
         ) from None
     pairs = zip(names, zip(low, high, strict=True), strict=True)
-    return {name: pair for name, pair in pairs if pair != (-np.inf, np.inf)}
+    return {name: pair for name, pair in pairs if pair != _UNBOUNDED}

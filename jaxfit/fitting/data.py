@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxfit.criteria import namespace
+from jaxfit.arrays import namespace
 from jaxfit.fitting.model import Layout, Model, broadcasts
 from jaxfit.fitting.reweighting import saturated_poisson
 

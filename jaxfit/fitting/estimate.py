@@ -12,12 +12,10 @@ from jaxfit.status import Status
 LOSSES = ("l2", *ROBUST, "poisson", *NORMS)
 
 
-def estimate(
-    fits: Fits, parameters: Parameters, rows: np.ndarray, careful: Pass, sigma_given: bool
-) -> np.ndarray:
+def estimate(fits: Fits, parameters: Parameters, rows: np.ndarray, careful: Pass) -> np.ndarray:
     """The summary of every fit under `careful.loss`. `rows` numbers them from zero."""
     if careful.loss in ROBUST:
-        return RobustFit(fits, parameters, rows, careful).solve(sigma_given)
+        return RobustFit(fits, parameters, rows, careful).solve()
     if careful.loss in NORMS:
         return _least_norm(fits, parameters, rows, careful)
     summary = settle(fits.run, parameters, rows, careful)
@@ -34,8 +32,8 @@ def estimate(
 
 def _least_norm(fits: Fits, parameters: Parameters, rows: np.ndarray, careful: Pass) -> np.ndarray:
     """Each step solves a linear programme, so start from the answer of a cheaper, similar loss."""
-    similar = careful._replace(loss="huber" if careful.loss == "l1" else "l2")
-    rough = estimate(fits, parameters, rows, similar, sigma_given=False)
+    similar = careful._replace(loss="huber" if careful.loss == "l1" else "l2", sigma_given=False)
+    rough = estimate(fits, parameters, rows, similar)
     found = rough[:, STATUS] == Status.CONVERGED
     near = restarted(parameters, rows[found], rough[found], len(rows))
     summary = np.array(settle(fits.run, near, rows, careful))

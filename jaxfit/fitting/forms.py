@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxfit.fitting.expression import Expression
-from jaxfit.tracing.snapshot import UNKNOWN, snapshot
+from jaxfit.tracing.snapshot import SIZED, UNKNOWN, snapshot
 
 # How x was given: None for one array, the length of a tuple, or a mapping's keys.
 Layout = None | int | tuple[str, ...]
@@ -127,7 +127,9 @@ class Function:
 
     def state(self) -> tuple[Any, ...]:
         state = snapshot(self.function)
-        return tuple([self if part is UNKNOWN else part for part in state]) if self.pure else state
+        if self.pure and UNKNOWN in state:
+            return self, SIZED, *(part for part in state if part is not UNKNOWN)
+        return state
 
     def evaluate(self, x: Any, values: Mapping[str, Any]) -> Any:
         own, _, keywords, star = self.signature

@@ -20,14 +20,14 @@ from jaxfit.fitting.record import Record
 from jaxfit.fitting.report import failure_counts
 from jaxfit.fitting.result import FitError, FitResult, FitWarning
 from jaxfit.fitting.shared import GlobalFit, shared_names
-from jaxfit.fitting.single import solve_one
-from jaxfit.fitting.slices import Solved, as_rows, solve_slices
+from jaxfit.fitting.single import OneCurve, solve_one
+from jaxfit.fitting.slices import Solved, as_rows, rows_per_slice, solve_slices
 from jaxfit.fitting.starts import solve_batch
 from jaxfit.solvers import LevenbergMarquardt
 from jaxfit.status import Status
 
 _FLOAT64 = np.dtype(np.float64)
-_BATCH_TOLERANCE = 1e-8
+_TOLERANCE, _BATCH_TOLERANCE = LevenbergMarquardt.tolerance, 1e-8
 
 
 def fit(
@@ -74,7 +74,7 @@ def fit(
         >>> round(result.params["k"], 9)
         0.5
     """
-    model, careful = as_model(model), _careful_pass(loss, max_steps, LevenbergMarquardt.tolerance)
+    model, careful = as_model(model), _careful_pass(loss, max_steps, _TOLERANCE, sigma)
     layout, variables = data.variables(model, x)
     measured = data.column("y", y)
     shape, shapes = measured.values.shape, tuple([source.values.shape for source in variables])
@@ -97,9 +97,7 @@ def fit(
 
     inputs = [*map(data.filled, variables), *curve.captured]
     with using(devices):
-        summary = solve_one(
-            curve, unknowns, inputs, measured.values, roots, careful, sigma is not None
-        )
+        summary = solve_one(OneCurve(curve, inputs, measured.values, roots), unknowns, careful)
     record = Record(layout, variables, observed)
     result = FitResult(model, loss, unknowns, summary, points, constant, sigma is not None, record)
     if summary[STATUS]:
@@ -143,7 +141,7 @@ def fit_batch(
         >>> maps.params["k"].round(6).tolist()
         [[0.5, 1.0], [1.5, 2.0]]
     """
-    model, careful = as_model(model), _careful_pass(loss, max_steps, _BATCH_TOLERANCE)
+    model, careful = as_model(model), _careful_pass(loss, max_steps, _BATCH_TOLERANCE, sigma)
     if (dtype := np.dtype(dtype)) not in (np.float32, np.float64):
         raise ValueError(f"dtype must be float64 or float32, not {dtype}")
     lazy = not len(shared)  # a global fit reads every row in every step
@@ -181,18 +179,16 @@ def fit_batch(
 
     def solve(rows: slice) -> Solved:
         fits = batch_of(rows)
-        return solve_batch(fits, careful, sigma is not None), fits.points, fits.constants
+        return solve_batch(fits, careful), fits.points, fits.constants
 
     with using(devices):
         if shared:
             joint = GlobalFit(batch_of(slice(None)), shared, careful)
-            (summary, rank), points, constants = (
-                joint.solve(),
-                joint.fits.points,
-                joint.fits.constants,
-            )
+            summary, rank = joint.solve()
+            points, constants = joint.fits.points, joint.fits.constants
         else:
-            (summary, points, constants), rank = solve_slices(solve, math.prod(batch), length), 0
+            rank, size = 0, rows_per_slice(curve, unknowns, loss, length)
+            summary, points, constants = solve_slices(solve, math.prod(batch), size)
     failed = summary[:, STATUS] != Status.CONVERGED
     summary[failed, STEPS + 1 :] = np.nan
     summary = summary.reshape(*batch, summary.shape[1])
@@ -207,7 +203,7 @@ def fit_batch(
     return result
 
 
-def _careful_pass(loss: str, max_steps: int, tolerance: float) -> Pass:
+def _careful_pass(loss: str, max_steps: int, tolerance: float, sigma: Any) -> Pass:
     if not jax.config.jax_enable_x64:  # type: ignore[attr-defined]
         raise ValueError(
             "fitting needs float64, but JAX's 64-bit mode is off: unset JAX_ENABLE_X64, or call "
@@ -217,7 +213,7 @@ def _careful_pass(loss: str, max_steps: int, tolerance: float) -> Pass:
         raise ValueError(f"loss must be one of {', '.join(LOSSES)}, not {loss!r}")
     if not isinstance(max_steps, int | np.integer) or max_steps < 1:
         raise ValueError(f"max_steps must be a positive integer, not {max_steps!r}")
-    return Pass(loss, True, True, max_steps, tolerance)
+    return Pass(loss, True, True, max_steps, tolerance, sigma_given=sigma is not None)
 
 
 def _curve(

@@ -11,14 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxfit.fitting.bootstrap import bootstrap, schemes
+from jaxfit.fitting.curves import curve_at
 from jaxfit.fitting.data import column, filled
 from jaxfit.fitting.expression import Expression
 from jaxfit.fitting.kernel import NORMS
 from jaxfit.fitting.model import Curve, broadcasts
 from jaxfit.fitting.profile import profile
 from jaxfit.fitting.propagation import noise_level, propagate
-from jaxfit.fitting.refit import Sample, curve_at, limits, relative_noise, table
+from jaxfit.fitting.refit import Sample, limits, relative_noise, table
 from jaxfit.tracing.program import trace
+from jaxfit.tracing.reuse import recall
+from jaxfit.tracing.snapshot import snapshot
 
 if TYPE_CHECKING:
     from jaxfit.fitting.result import FitResult
@@ -156,8 +159,10 @@ def derived(result: "FitResult", quantity: str | Callable[..., Any]) -> Derived:
             raise TypeError("quantity must be real: take its real and imaginary parts in turn")
         return value
 
-    traced = trace(evaluate, *[jax.ShapeDtypeStruct((), float)] * len(result.names))
-    curve = Curve(traced.program, False, traced.scalars, traced.arrays, traced.outputs[0].shape)
+    scalars = [jax.ShapeDtypeStruct((), float)] * len(result.names)
+    traced = recall(snapshot(quantity), (names, result.names), lambda: trace(evaluate, *scalars))
+    captured = [np.asarray(array) for array in traced.arrays]
+    curve = Curve(traced.program, False, traced.scalars, captured, traced.outputs[0].shape)
     values, errors, slopes = propagate(result, curve, [])
     held = table(result.at_bound) & (np.diff(limits(result), axis=1)[:, 0] > 0)
     errors[(held[:, result._parameters.free, None] & (slopes != 0)).any(1)] = np.nan

@@ -40,6 +40,7 @@ class Pass(NamedTuple):
     max_steps: int
     tolerance: float = LevenbergMarquardt.tolerance
     damping: float = LevenbergMarquardt.damping
+    sigma_given: bool = False  # so a robust loss need not estimate its scale
 
     @property
     def settings(self) -> tuple[Any, ...]:

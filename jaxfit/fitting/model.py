@@ -11,9 +11,10 @@ import numpy as np
 from jaxfit.fitting.expression import Expression
 from jaxfit.fitting.forms import Combination, Form, Formula, Function
 from jaxfit.fitting.forms import Layout as Layout
-from jaxfit.solve.arguments import recall
 from jaxfit.tracing.pointwise import pointwise
 from jaxfit.tracing.program import Program, trace, without_jit
+from jaxfit.tracing.reuse import recall
+from jaxfit.tracing.snapshot import SIZED, UNKNOWN
 
 Shape = tuple[int, ...]
 
@@ -28,6 +29,11 @@ class Curve(NamedTuple):
     scalars: np.ndarray
     captured: list[np.ndarray]
     shape: Shape  # of the output
+
+    @property
+    def any_length(self) -> bool:
+        """Whether the program serves x of other lengths too."""
+        return self.pointwise and all(array.size == 1 for array in self.captured)
 
 
 class _Columns(dict[str, Any]):
@@ -145,8 +151,26 @@ class Model:
         self, names: tuple[str, ...], layout: Layout, shapes: tuple[Shape, ...], dtype: np.dtype
     ) -> Curve:
         """Trace the model, or recall a trace that is known to be current."""
-        key = names, layout, shapes, dtype
-        return recall(self._form.state(), key, functools.partial(self._trace, *key))
+        state, key = self._form.state(), (names, layout, shapes, dtype)
+        return recall(state, key, lambda: self._resized(state, *key) or self._trace(*key))
+
+    def _resized(self, state: Any, names: Any, layout: Layout, shapes: Any, dtype: Any) -> Any:
+        """A pointwise model that reads no size has one trace for all lengths."""
+        if SIZED in state or UNKNOWN in state:
+            return None
+        sizes = [size for shape in shapes for size in shape]
+        pattern = tuple(tuple(n if n < 2 else -1 - sizes.index(n) for n in s) for s in shapes)
+        curve, traced_sizes = recall(
+            state,
+            (names, layout, pattern, dtype, "any size"),
+            lambda: (self._trace(names, layout, shapes, dtype), sizes),
+        )
+        if traced_sizes == sizes:
+            return curve
+        new = dict(zip(traced_sizes, sizes, strict=True))
+        if curve.any_length and new.keys() >= set(curve.shape):
+            return curve._replace(shape=tuple(new[size] for size in curve.shape))
+        return None
 
     def _trace(
         self, names: tuple[str, ...], layout: Layout, shapes: tuple[Shape, ...], dtype: np.dtype

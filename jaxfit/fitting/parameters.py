@@ -1,6 +1,7 @@
 """Starts, bounds and fixed values, from the forms that users give to arrays."""
 
 import difflib
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -36,6 +37,12 @@ def parameters(
 ) -> Parameters:
     """Check and arrange. A bad value that all fits share raises; one of a single fit is marked."""
     given = _starts(names, p0)
+    if bounds is None and fixed is None and names:  # the usual call, for which checks are dear
+        plain = [given.get(name) for name in names]
+        if all(isinstance(value, (float, int)) and math.isfinite(value) for value in plain):
+            return Parameters(
+                names, (*range(len(names)),), np.array([plain], float), None, None, ()
+            )
     fixed = _by_name("fixed", fixed, names, '{"c": 0.0}')
     bounds = _by_name("bounds", bounds, names, '{"k": (0, None)}')
     free = tuple([i for i, name in enumerate(names) if name not in fixed])
@@ -72,11 +79,8 @@ def parameters(
                 "{argument} for {name} is {value}, outside its bounds ({low}, {high}): move either",
             )
         else:
-            value = (
-                inside(defaults.get(name, 1.0), low, high)
-                if name in bounds
-                else defaults.get(name, 1.0)
-            )
+            value = defaults.get(name, 1.0)
+            value = inside(value, low, high) if name in bounds else value
         starts.append(value)
         lows.append(low)
         highs.append(high)

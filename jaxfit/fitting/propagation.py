@@ -1,19 +1,15 @@
 """The delta method: the standard error √(gᵀCg) of a function with gradient g."""
 
-import functools
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-import jax
 import numpy as np
 
+from jaxfit.fitting.curves import evaluate
 from jaxfit.fitting.kernel import NOISE
-from jaxfit.fitting.model import Curve, Shape
+from jaxfit.fitting.model import Curve
 from jaxfit.fitting.parameters import take
-from jaxfit.fitting.refit import Sample, flat_values, pieces, table
+from jaxfit.fitting.refit import Sample, pieces, table
 from jaxfit.linalg import rank_tolerance
-from jaxfit.solvers.residuals import Residuals
-from jaxfit.tracing.program import Program
 
 if TYPE_CHECKING:
     from jaxfit.fitting.result import FitResult
@@ -69,21 +65,5 @@ def _from_jacobian(sample: Sample, rows: np.ndarray, slopes: Any, stderr: Any) -
 
 
 def _linearised(result: "FitResult", curve: Curve, x: list[np.ndarray], rows: Any) -> Any:
-    linearise = _lineariser(curve.program, curve.pointwise, curve.shape)
-    x, values = [take(a, rows) for a in x], table(result.params)[rows]
-    columns = np.asarray(linearise(curve.scalars, values, x, curve.captured))
+    columns = evaluate(curve, table(result.params)[rows], [take(a, rows) for a in x], True)
     return columns[:, -1], columns[:, result._parameters.free]
-
-
-@functools.lru_cache(maxsize=64)
-def _lineariser(program: Program, pointwise: bool, shape: Shape) -> Callable[..., Any]:
-    @jax.jit
-    def linearise(scalars: Any, values: Any, x: list[Any], captured: list[Any]) -> Any:
-        def one(values: Any, x: list[Any]) -> Any:
-            model = functools.partial(flat_values, program, pointwise, shape, scalars)
-            return Residuals(lambda p: model(p, [*x, *captured]), 0, separate=True).columns(values)
-
-        axes = [None if len(a) == 1 else 0 for a in x]
-        return jax.vmap(one, (0, axes))(values, [a[0] if len(a) == 1 else a for a in x])
-
-    return linearise

@@ -6,17 +6,16 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxfit.fitting.batch import Batch
-from jaxfit.fitting.data import Column, Observations, filled, variables
+from jaxfit.fitting.curves import curve_at, flat_values
+from jaxfit.fitting.data import Column, Observations
 from jaxfit.fitting.estimate import estimate
 from jaxfit.fitting.kernel import NORM, ROUNDING, Pass
-from jaxfit.fitting.model import Curve, Model, Shape
+from jaxfit.fitting.model import Curve, Shape
 from jaxfit.fitting.parameters import Parameters, take
-from jaxfit.fitting.slices import as_rows
 from jaxfit.solvers import LevenbergMarquardt
 from jaxfit.tracing.program import Program, Traced, trace
 
@@ -24,32 +23,6 @@ if TYPE_CHECKING:
     from jaxfit.fitting.result import FitResult
 
 _MOST_VALUES = 1 << 22  # in one array
-
-
-def curve_at(
-    result: "FitResult", x: Any, part: Model | None = None
-) -> tuple[Curve, list[np.ndarray]]:
-    """The traced model or `part`, and each variable with a first axis of fits, or of one."""
-    model, batch = result.model, result._batch
-    layout, columns = variables(model, x)
-    if model.names(layout, result.names) != result.names:
-        raise ValueError("x must have the same variables as in the fit")
-    inputs = [filled(as_rows(c, batch)) if batch else filled(c)[None] for c in columns]
-    shapes = tuple(a.shape[1:] for a in inputs)
-    curve = model.curve(result.names, layout, shapes, np.dtype(float))
-    shape = curve.shape or np.broadcast_shapes(*shapes)
-    if part is not None:  # which, even if it is constant, has a value at each point
-        curve = part.curve(result.names, layout, shapes, np.dtype(float))
-    return curve._replace(shape=shape), [a.astype(float, copy=False) for a in inputs]
-
-
-def flat_values(
-    program: Program, pointwise: bool, shape: Shape, scalars: Any, values: Any, arrays: Any
-) -> Array:
-    """A program's output on one axis."""
-    arrays = [jnp.broadcast_to(a, shape) if pointwise else a for a in arrays]
-    output = program(scalars, [*values, *arrays], forward=True)[0]
-    return jnp.broadcast_to(output, shape).ravel().astype(float)
 
 
 def table(by_name: dict[str, Any]) -> np.ndarray:
@@ -80,7 +53,6 @@ class Sample:
         self.curve = curve._replace(shape=data.y.shape[len(result._batch) :])
         self.y = np.asarray(data.y, float).reshape(-1, math.prod(self.curve.shape))
         self.used = data.used.reshape(self.y.shape)
-        # Variables may be the rows of one array.
         self.weighted = data.sigma is not None or data.weights is not None
         sd = np.broadcast_to(relative_noise(data.sigma, data.weights), data.y.shape)
         self.sd = np.where(self.used, sd.reshape(self.y.shape), 1)
@@ -134,10 +106,11 @@ class Sample:
         parameters = Parameters(result.names, result._parameters.free, start, bounds, None)
         fits = Batch(curve, parameters, Observations(measured, x, spread, False, False))
         # These fits start close to their answers, so they need little damping.
-        how = Pass(result.loss, True, True, LevenbergMarquardt.max_steps, tolerance, 1e-6)
+        steps = LevenbergMarquardt.max_steps
+        how = Pass(result.loss, True, True, steps, tolerance, 1e-6, result._sigma_given)
         if quick:
             return fits.run(how._replace(careful=False, mend=False, max_steps=30), rows, start)
-        return estimate(fits, parameters, rows, how, result._sigma_given)
+        return estimate(fits, parameters, rows, how)
 
 
 def relative_noise(sigma: Any, weights: Any) -> np.ndarray:

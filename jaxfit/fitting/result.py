@@ -1,26 +1,22 @@
 """What a fit returns."""
 
-import functools
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxfit.criteria import Criteria, fingerprint
 from jaxfit.fitting import export, intervals
+from jaxfit.fitting.curves import curve_at, evaluate
 from jaxfit.fitting.kernel import NOISE, NORM, RANK, STATUS, STEPS, Vectors
 from jaxfit.fitting.model import Model
 from jaxfit.fitting.parameters import Parameters
 from jaxfit.fitting.record import FitData, Record
-from jaxfit.fitting.refit import curve_at, table
+from jaxfit.fitting.refit import table
 from jaxfit.fitting.report import report
 from jaxfit.status import Status
-from jaxfit.tracing.program import Program
 
 
 @dataclass(repr=False, eq=False)
@@ -80,14 +76,14 @@ class FitResult(Criteria):
     @cached_property
     def covariance(self) -> np.ndarray:
         """Shape (..., p, p), in the order of `names`. Its diagonal is `stderr` squared."""
-        size, free = len(self.names), np.array(self._parameters.free)
-        full = np.zeros((*self._batch, size, size))
+        stderr, free = self._stderr, self._parameters.free
         with np.errstate(all="ignore"):
-            scaled = (
-                self._vectors.correlation * self._stderr[..., None] * self._stderr[..., None, :]
-            )
-            full[..., free[:, None], free] = scaled
-            full[..., free, free] = self._stderr**2
+            scaled = self._vectors.correlation * stderr[..., None] * stderr[..., None, :]
+            np.einsum("...ii->...i", scaled)[:] = stderr**2
+        if len(free) == len(self.names):
+            return scaled
+        full = np.zeros((*self._batch, len(self.names), len(self.names)))
+        full[..., np.array(free)[:, None], free] = scaled
         return full
 
     @cached_property
@@ -187,10 +183,7 @@ class FitResult(Criteria):
 
     def _evaluate(self, part: Model, x: Any) -> np.ndarray:
         curve, inputs = curve_at(self, x, part)
-        values = table(self.params).T
-        predictor = _predictor(curve.program, curve.pointwise, curve.shape)
-        predicted = np.array(predictor(curve.scalars, values, inputs, curve.captured), float)
-        return predicted.reshape(self._batch + predicted.shape[1:])
+        return evaluate(curve, table(self.params), inputs, False).reshape(self._batch + curve.shape)
 
     confidence_intervals = intervals.confidence_intervals
     band = intervals.band
@@ -240,7 +233,7 @@ class FitResult(Criteria):
         return np.asarray(value)[()] if self._batch else np.asarray(value).item()
 
     def _count(self, value: Any) -> Any:
-        return self._plain(np.nan_to_num(value).astype(int))
+        return self._plain(np.where(np.isnan(value), 0, value).astype(int))
 
 
 class FitError(RuntimeError):
@@ -258,19 +251,3 @@ class FitError(RuntimeError):
 
 class FitWarning(RuntimeWarning):
     """Some fits of a batch failed."""
-
-
-@functools.lru_cache(maxsize=64)
-def _predictor(program: Program, pointwise: bool, shape: tuple[int, ...]) -> Callable[..., Any]:
-    @jax.jit
-    def predict(scalars: Any, values: Any, inputs: list[Any], captured: list[Any]) -> Any:
-        def one(values: Any, inputs: list[Any]) -> Any:
-            arrays = [*inputs, *captured]
-            if pointwise:  # such a program has lost its own broadcasts
-                arrays = [jnp.broadcast_to(array, shape) for array in arrays]
-            return jnp.broadcast_to(program(scalars, [*values, *arrays])[0], shape)
-
-        axes = [None if len(a) == 1 else 0 for a in inputs]
-        return jax.vmap(one, (1, axes))(values, [a[0] if len(a) == 1 else a for a in inputs])
-
-    return predict

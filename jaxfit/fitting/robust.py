@@ -41,7 +41,8 @@ class RobustFit:
         self.steps, self.rounding = np.zeros((2, len(rows)))
         self.spread = fits.measure(careful, rows, self.start)
 
-    def solve(self, sigma_given: bool) -> np.ndarray:
+    def solve(self) -> np.ndarray:
+        sigma_given = self.careful.sigma_given
         # Huber's loss ignores no point, so it finds the way for those that do.
         guide = (
             self.careful._replace(loss="huber") if self.careful.loss in _FADING else self.careful

@@ -28,7 +28,7 @@ from jaxfit.fitting.kernel import (
 from jaxfit.fitting.parameters import Parameters, take
 from jaxfit.fitting.passes import settle
 from jaxfit.fitting.schur import Complement, Linearised
-from jaxfit.fitting.single import solve_one
+from jaxfit.fitting.single import OneCurve, solve_one
 from jaxfit.fitting.starts import solve_batch
 from jaxfit.fitting.stream import Evaluated
 from jaxfit.solvers import LevenbergMarquardt
@@ -176,9 +176,7 @@ class GlobalFit:
             fits, order = self._batch(rows, values, self.own), np.arange(len(rows))
             how = self.careful
             summary = (
-                solve_batch(fits, how, False)
-                if afresh
-                else estimate(fits, fits.parameters, order, how, False)
+                solve_batch(fits, how) if afresh else estimate(fits, fits.parameters, order, how)
             )
             values[:, self.own] = Vectors.of(summary, len(self.own)).x
         else:
@@ -200,7 +198,7 @@ class GlobalFit:
         sample, free = strongest(_SAMPLE), list(self.parameters.free)
         places = [*map(free.index, self.shared)]
         fits = self._batch(self.rows[sample], self.start[sample], free)
-        alone = solve_batch(fits, self.careful, False)
+        alone = solve_batch(fits, self.careful)
         found, errors = (vector[:, places] for vector in Vectors.of(alone, len(free))[:2])
         with np.errstate(all="ignore"):
             alike = abs(found - found[:, None]) <= 4 * errors * alone[:, NOISE, None]
@@ -223,7 +221,7 @@ class GlobalFit:
         (x, y, roots), _ = self.fits.read(self.rows[sample], len(sample))
         curve, first = self.fits.curve, self.parameters.rows(self.rows[sample[:1]])
         inputs = [*(a.reshape(len(a), -1) for a in x), *curve.captured]
-        return solve_one(curve, first, inputs, y, roots, self.careful, False)
+        return solve_one(OneCurve(curve, inputs, y, roots), first, self.careful)
 
     def _joined(self, common: np.ndarray, end: _Point) -> tuple[np.ndarray, int]:
         rank, order = (

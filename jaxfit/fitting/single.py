@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -29,6 +29,7 @@ from jaxfit.fitting.stream import BLOCK, Stream
 from jaxfit.fitting.table import Table
 from jaxfit.linalg import MOST_PAIRED_COLUMNS
 from jaxfit.status import Status
+from jaxfit.tracing.reuse import padded_length
 
 _LARGEST_WHOLE = 1 << 16  # points; a larger pointwise fit is streamed
 _SAMPLE = 1 << 13
@@ -38,31 +39,31 @@ _STREAM_TOLERANCE = 1e-6
 _ONE_ROW, _ONE = np.zeros(1, int), np.ones(())
 
 
-def solve_one(
-    curve: Curve,
-    parameters: Parameters,
-    inputs: list[np.ndarray],
-    y: np.ndarray,
-    roots: np.ndarray | None,
-    careful: Pass,
-    sigma_given: bool,
-) -> np.ndarray:
-    """The summary of one fit. `roots`, and a pointwise model's `inputs`, broadcast to `y`."""
+class OneCurve(NamedTuple):
+    """A model and its data. `roots`, and a pointwise model's `inputs`, broadcast to `y`."""
+
+    curve: Curve
+    inputs: list[np.ndarray]  # the variables, and then what the model captured
+    y: np.ndarray
+    roots: np.ndarray | None
+
+
+def solve_one(one: OneCurve, parameters: Parameters, careful: Pass) -> np.ndarray:
+    """The summary of one fit."""
 
     def tabulate(rows: np.ndarray) -> tuple[Table, np.ndarray]:
-        return _table(curve, parameters, inputs, y, roots), np.ones(1, bool)
+        return _table(one, parameters), np.ones(1, bool)
 
     def solve(rows: np.ndarray, start: np.ndarray) -> np.ndarray:
         started = parameters if start is parameters.start else parameters._replace(start=start)
-        return _from_start(curve, started, inputs, y, roots, careful, sigma_given)[None]
+        return _from_start(one, started, careful)[None]
 
-    return from_any_start(Task(curve, parameters, 1, y.size, tabulate, solve), careful)[0]
+    return from_any_start(Task(one.curve, parameters, 1, one.y.size, tabulate, solve), careful)[0]
 
 
-def _table(
-    curve: Curve, parameters: Parameters, inputs: list[np.ndarray], y: np.ndarray, roots: Any
-) -> Table:
+def _table(one: OneCurve, parameters: Parameters) -> Table:
     """The data to search on: if they are large, a sample with the points that stand out most."""
+    curve, inputs, y, roots = one
     if not curve.pointwise:
         data = inputs[: len(inputs) - len(curve.captured)], y, roots
         return Table(curve, parameters, jax.tree.map(lambda a: a.astype(float)[None], data))
@@ -79,21 +80,15 @@ def _table(
         extreme = np.argpartition(abs(level - level.mean()), -_EXTREMES)[-_EXTREMES:]
         spread = _stratified(len(picks), _SEARCHED - _EXTREMES)[0]
         picks = picks[np.union1d(extreme, spread)]
-    spare = _padded_length(len(picks)) - len(picks)
+    spare = padded_length(len(picks)) - len(picks)
     return table([np.pad(a[picks], (0, spare)) if a.ndim else a for a in columns])
 
 
-def _from_start(
-    curve: Curve,
-    parameters: Parameters,
-    inputs: list[np.ndarray],
-    y: np.ndarray,
-    roots: np.ndarray | None,
-    careful: Pass,
-    sigma_given: bool,
-) -> np.ndarray:
+def _from_start(one: OneCurve, parameters: Parameters, careful: Pass) -> np.ndarray:
+    curve, inputs, y, roots = one
+
     def solve(source: Any, start: Parameters, how: Pass) -> np.ndarray:
-        return estimate(_OneFit(curve, parameters, source), start, _ONE_ROW, how, sigma_given)[0]
+        return estimate(_OneFit(curve, parameters, source), start, _ONE_ROW, how)[0]
 
     if not curve.pointwise:
         x = [a.astype(float, copy=False) for a in inputs[: len(inputs) - len(curve.captured)]]
@@ -119,7 +114,7 @@ def _from_start(
         # The sample must not have changed which minimum is found. It did not if it saw
         # every feature that the start describes, and came as close as it claimed.
         at_start = Pass("l2", False, False, 0), _ONE_ROW, parameters.start
-        one, other = (
+        first, second = (
             Vectors.of(_OneFit(curve, parameters, s).run(*at_start), free).norms for s in samples
         )
         guess, found = Vectors.of(rough, free), Vectors.of(summary, free)
@@ -128,7 +123,7 @@ def _from_start(
         if (
             summary[STATUS] == Status.CONVERGED
             and not missed.any()
-            and np.all(abs(one - other) < 0.1 * one)
+            and np.all(abs(first - second) < 0.1 * first)
         ):
             return summary
     return solve(stream, parameters, careful)
@@ -176,14 +171,8 @@ def _stratified(count: int, size: int) -> np.ndarray:
     return np.random.default_rng(0).integers(edges[:-1], edges[1:], (2, size))
 
 
-def _padded_length(count: int) -> int:
-    """Weightless points pad the data to one of a few lengths, so a new length rarely compiles."""
-    bits = max(6, (count - 1).bit_length())
-    return 1 << (bits + bits % 2 if bits < 10 else bits)
-
-
 def _padded(columns: Sequence[np.ndarray], count: int) -> _InMemory:
-    table = np.zeros((len(columns), _padded_length(count)))
+    table = np.zeros((len(columns), padded_length(count)))
     for row, values in enumerate(columns):
         table[row, :count] = values
     return _InMemory(table, table.shape[1])

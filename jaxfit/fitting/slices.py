@@ -1,16 +1,14 @@
 """A batch a slice at a time: in flat memory, over any processes, and with a progress bar."""
 
-import contextlib
 import itertools
 import math
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 from jax import Array
 
-from jaxfit.criteria import namespace
+from jaxfit.arrays import namespace
 from jaxfit.drivers.devices import (
     core_count,
     on_all_cores,
@@ -18,32 +16,45 @@ from jaxfit.drivers.devices import (
     on_cpu,
     process_count,
 )
+from jaxfit.drivers.progress import progress
 from jaxfit.fitting.data import Column, column, is_elsewhere
 from jaxfit.fitting.kernel import STATUS
-from jaxfit.fitting.model import Shape, broadcasts
+from jaxfit.fitting.model import Curve, Shape, broadcasts
+from jaxfit.fitting.parameters import Parameters
 
 _CPU_POINTS, _GPU_POINTS = 1 << 21, 1 << 27  # in a slice: for each core, and in all
-_BAR = {"unit": " fits", "unit_scale": True, "leave": False, "delay": 2}
+_LEAST_ROWS = 128  # for each core
+_OPEN_ENDED = ("conv_general_dilated", "pure_callback", "scan", "while")
 
 # The summaries of some rows, and two more values for each.
 Solved = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
-def solve_slices(solve: Callable[[slice], Solved], count: int, length: int) -> Solved:
-    """`solve` for `count` rows of `length` points."""
-    size = _CPU_POINTS * core_count() if on_cpu() else _GPU_POINTS
+def rows_per_slice(curve: Curve, parameters: Parameters, loss: str, length: int) -> float:
+    """A guess at a second's work. A timing would make a search depend on the machine's load."""
+    if not on_cpu():
+        return _GPU_POINTS / length
+    effort = max(1, len(parameters.free) / 8) ** 2 * (4 if parameters.missing else 1)
+    effort *= {"l2": 1, "poisson": 1, "l1": 32, "linf": 32}.get(loss, 2)
+    if any(step.primitive.name in _OPEN_ENDED for step in curve.program.instructions):
+        effort *= 128
+    return core_count() * max(_CPU_POINTS / length / effort, min(_LEAST_ROWS, _CPU_POINTS / length))
+
+
+def solve_slices(solve: Callable[[slice], Solved], count: int, size: float) -> Solved:
+    """`solve` for `count` rows, about `size` at a time."""
     # A lone row would pass for data that all rows share.
-    slices = min(max(math.ceil(count * length / size), process_count()), count // 2)
+    slices = min(max(math.ceil(count / size), process_count()), count // 2)
     if slices <= 1:
         return solve(slice(0, count))
     edges = np.linspace(0, count, slices + 1).astype(int).tolist()
     parts = [slice(*ends) for ends in itertools.pairwise(edges)]
     whole: Any = None
-    with _progress(count // process_count()) as advance:
+    with progress(count // process_count()) as advance:
 
         def reported(part: slice) -> Solved:
             solved = solve(part)
-            advance(solved[0][:, STATUS])
+            advance(part.stop - part.start, int(np.count_nonzero(solved[0][:, STATUS])))
             return solved
 
         for part, solved in zip(parts, on_all_hosts(reported, parts, map), strict=True):
@@ -92,19 +103,3 @@ def _pieces(array: Any, prefix: tuple[int, ...], first: int, end: int) -> Iterat
         )
     if kept and head <= tail:
         yield from _pieces(array, (*prefix, tail), 0, kept)
-
-
-@contextlib.contextmanager
-def _progress(total: int) -> Iterator[Callable[[np.ndarray], None]]:
-    from tqdm import tqdm
-
-    failed, hidden = 0, False if "ipykernel" in sys.modules else None  # None: unless a terminal
-    with tqdm(total=total, disable=hidden, **_BAR) as bar:
-
-        def advance(status: np.ndarray) -> None:
-            nonlocal failed
-            failed += int(np.count_nonzero(status))
-            bar.set_postfix_str(f"{failed:,} failed", refresh=False)
-            bar.update(len(status))
-
-        yield advance

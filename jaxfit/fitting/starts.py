@@ -34,7 +34,7 @@ class Task(NamedTuple):
     solve: Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
-def solve_batch(fits: Batch, careful: Pass, sigma_given: bool) -> np.ndarray:
+def solve_batch(fits: Batch, careful: Pass) -> np.ndarray:
     """The summary of every fit of a batch."""
     curve, parameters, count = fits.curve, fits.parameters, len(fits.points)
 
@@ -47,7 +47,7 @@ def solve_batch(fits: Batch, careful: Pass, sigma_given: bool) -> np.ndarray:
     def solve(rows: np.ndarray, start: np.ndarray) -> np.ndarray:
         chosen = fits if len(rows) == count else _Chosen(fits, rows)
         restarted = (parameters if chosen is fits else parameters.rows(rows))._replace(start=start)
-        return estimate(chosen, restarted, np.arange(len(rows)), careful, sigma_given)
+        return estimate(chosen, restarted, np.arange(len(rows)), careful)
 
     return from_any_start(Task(curve, parameters, count, fits.length, tabulate, solve), careful)
 

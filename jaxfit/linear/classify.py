@@ -8,25 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxfit.linalg import matmul
+from jaxfit.arrays import Values, as_array, only_when, pytree_class
+from jaxfit.linalg import matmul, norm
 from jaxfit.linear import newton, simplex
-from jaxfit.linear.data import (
-    Data,
-    Options,
-    Regression,
-    Values,
-    as_array,
-    implicit,
-    is_penalty,
-    regress,
-    result_class,
-)
+from jaxfit.linear.data import Data, Options, Regression, implicit, is_penalty, regress
 from jaxfit.linear.factor import whiten
-from jaxfit.losses import cross_entropy
+from jaxfit.linear.lapack import in_turn
 from jaxfit.status import Status
 
 
-@result_class
+@pytree_class
 class Classifier(Regression):
     """`predict` gives logits.
 
@@ -112,43 +103,74 @@ def _fit(data: Data, lam: Array, contrasts: Array) -> tuple[Array, Array, Array,
     penalised = jnp.eye(size, columns.shape[1], dtype=lam.dtype)
     stacked = jnp.vstack([columns * data.root[:, None], jnp.sqrt(lam) * penalised])
     _, whitener, kept = whiten(lax.stop_gradient(stacked))
-    # The margins are the logits of each row, less that of its label, then the penalised terms.
-    relative = contrasts - matmul(labels.astype(lam.dtype), contrasts)[:, None]
+    # The margins are each rival's logit less that of the row's label, then the penalised terms.
+    own, rivals = jnp.argmax(labels, 1), count * (classes - 1)
+    relative = contrasts[(own[:, None] + np.arange(1, classes)) % classes] - contrasts[own, None]
+    relative *= (weights > 0)[:, None, None]
     logits = matmul(columns, whitener)[:, None, :, None] * relative[:, :, None]
-    logits = logits.reshape(count, classes, -1) * (weights > 0)[:, None, None]
+    logits = logits.reshape(count, classes - 1, -1)
     shrunk = jnp.kron(matmul(penalised, whitener), jnp.eye(free, dtype=lam.dtype))
-    design = jnp.vstack([logits.reshape(count * classes, -1), shrunk])
+    design = jnp.vstack([logits.reshape(rivals, -1), shrunk])
 
-    def chances(margins: Array) -> Array:
-        return jax.nn.softmax(margins[: count * classes].reshape(count, classes))
+    def with_own(margins: Array) -> Array:
+        """Shape (classes, rows), with the row's own class first."""
+        return jnp.pad(margins[:rivals].reshape(count, -1).T, ((1, 0), (0, 0)))
 
     def slopes(margins: Array) -> Array:
-        return jnp.append(weights[:, None] * chances(margins), lam * margins[count * classes :])
+        chances = jax.nn.softmax(with_own(margins), 0)[1:]
+        return jnp.append((weights * chances).T, lam * margins[rivals:])
 
     def near(margins: Array) -> newton.Local:
-        chance = chances(margins)[..., None]
-        centred = logits - jnp.sum(chance * logits, 1, keepdims=True)
-        spread = jnp.sqrt(weights[:, None, None] * chance) * centred
-        root = jnp.vstack([spread.reshape(count * classes, -1), jnp.sqrt(lam) * shrunk])
+        # With chances q of the rivals, √q·(I − 1qᵀ/(1 + √(1 − Σq))) is a root of diag(q) − qqᵀ.
+        chances = lax.optimization_barrier(jax.nn.softmax(with_own(margins), 0))
+        if classes == 2:
+            spread = jnp.sqrt(weights * chances[0] * chances[1])[:, None] * logits[:, 0]
+        else:
+            shares = chances[1:] / (1 + jnp.sqrt(chances[0]))
+            centre = sum(share[:, None] * logits[:, k] for k, share in enumerate(shares))
+            spread = jnp.sqrt(weights * chances[1:]).T[..., None] * (logits - centre[:, None])
+        root = jnp.vstack([spread.reshape(rivals, -1), jnp.sqrt(lam) * shrunk])
         return newton.Local(lambda m: lax.stop_gradient(slopes(m)), lax.stop_gradient(root), 0)
 
     def gradient(x: Array) -> Array:
         return jnp.where(jnp.repeat(kept, free), matmul(slopes(matmul(design, x)), design), x)
 
-    fixed = lax.stop_gradient(design)
-    separable, stuck = _separable(-fixed[: count * classes] * (lam == 0))
+    fixed, usable = lax.stop_gradient(design), valid & data.valid
     absent = data.intercept & jnp.any(matmul(weights, labels.astype(lam.dtype)) == 0)
-    separable = (absent | separable) & valid & data.valid
     start = newton.Point(jnp.zeros_like(fixed[0]), jnp.zeros_like(fixed[:, 0]), jnp.array(0))
-    point = newton.minimise(fixed * ~separable, start, near)
+    point = newton.minimise(fixed * ~absent, start, near)
+
+    def decide(flags: Array) -> Array:
+        local = near(point.margins)
+        doubt = ~_has_minimum(
+            fixed, local.slopes(point.margins), local.root, jnp.repeat(kept, free)
+        )
+        return only_when(doubt, lambda _: _separable(-fixed[:rivals]), flags)
+
+    separable, stuck = only_when(usable & (lam == 0), decide, jnp.zeros(2, bool))
+    separable = (absent | separable) & usable
     x = implicit(gradient, point.x)
-    likelihood = -matmul(weights, cross_entropy(matmul(logits, x), labels, axis=()))
+    likelihood = matmul(weights, jax.nn.log_softmax(with_own(matmul(design, x)), 0)[0])
     status = jnp.select([separable, stuck], [Status.UNBOUNDED, Status.MAX_STEPS], point.status)
     coef = matmul(contrasts, matmul(whitener, x.reshape(-1, free)).T)
     return coef, status, valid, {"log_likelihood": likelihood, "separable": separable}
 
 
-def _separable(leads: Array) -> tuple[Array, Array]:
+def _has_minimum(design: Array, slopes: Array, root: Array, kept: Array) -> Array:
+    """A proof from the gradient g and the Hessian H = rootᵀroot at any point.
+
+    Along a unit direction d that raises no margin, dᵀHd ≤ |g·d|·max‖row‖. So there is no such
+    direction if the least eigenvalue of H exceeds ‖g‖·max‖row‖.
+    """
+    eps, hessian = jnp.finfo(design.dtype).eps, matmul(root.T, root)
+    rows = jnp.sqrt(jnp.sum(design * design, 1))
+    steepest = norm(matmul(slopes, design)) + 16 * eps * matmul(jnp.abs(slopes), rows)
+    least = 2 * steepest * rows.max() + eps**0.75 * jnp.trace(hessian)
+    excess = hessian + jnp.diag(jnp.where(kept, -least, 1))
+    return jnp.isfinite(in_turn(jnp.linalg.cholesky, excess)).all()
+
+
+def _separable(leads: Array) -> Array:
     """Whether some x puts no label behind a rival class and some ahead; and if that is unknown.
 
     A linear program decides this. Newton's method cannot, as its gradient vanishes either way.
@@ -159,4 +181,4 @@ def _separable(leads: Array) -> tuple[Array, Array]:
     vertex = simplex.minimise(kinks, jnp.zeros_like(rows[0]))
     rounding = jnp.finfo(rows.dtype).eps ** 0.7 * jnp.abs(rows).sum(1) * jnp.abs(vertex.x).max()
     enough = matmul(rows, vertex.x) >= jnp.where(limits > 0, 0.5, -rounding)
-    return enough.all(), vertex.status != Status.CONVERGED
+    return jnp.stack([enough.all(), vertex.status != Status.CONVERGED])

@@ -14,13 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxfit.arrays import Values, as_array, floating, is_traced, one_call, pytree_class, static
 from jaxfit.linalg import matmul
 from jaxfit.losses import lp_norm
-from jaxfit.solvers.protocol import solver_class as result_class
-from jaxfit.solvers.protocol import static
 from jaxfit.status import Status
-
-Values = Any  # a JAX or NumPy array, a number, or nested lists of numbers
+from jaxfit.tracing.reuse import shared_length
 
 
 class Options(TypedDict, total=False):
@@ -31,7 +29,7 @@ class Options(TypedDict, total=False):
     standardise: bool
 
 
-@result_class
+@pytree_class
 class Outcome:
     """A pytree of arrays with a `Status`, as an integer."""
 
@@ -43,7 +41,7 @@ class Outcome:
         return self.status == Status.CONVERGED
 
 
-@result_class
+@pytree_class
 class Regression(Outcome):
     """A fitted linear model. With several outputs, every estimate gains a last axis.
 
@@ -61,13 +59,20 @@ class Regression(Outcome):
         A, size = as_array(A, "A"), self.coef.shape[-1 - self.several_outputs]
         if A.ndim != 2 or A.shape[1] != size:
             raise ValueError(f"A must have shape (n, {size}), not {A.shape}")
-        if self.several_outputs:
-            return matmul(A, self.coef) + self.intercept[..., None, :]
-        return matmul(self.coef, A.T) + self.intercept[..., None]
+        return _predicted(A, self.coef, self.intercept, self.several_outputs)
+
+
+@one_call("several_outputs")
+def _predicted(A: Array, coef: Array, intercept: Array, several_outputs: bool) -> Array:
+    if several_outputs:
+        return matmul(A, coef) + intercept[..., None, :]
+    return matmul(coef, A.T) + intercept[..., None]
 
 
 R = TypeVar("R", bound=Regression)
 _DIRECT: set[Callable] = set()
+_PER_ROW = "loo_residuals", "weights"
+_MOST_PADDING = 1 << 28  # multiplications
 
 
 class Data(NamedTuple):
@@ -136,35 +141,8 @@ def succeeded(condition: Array, otherwise: Status | Array) -> Array:
     return jnp.where(condition, Status.CONVERGED, otherwise)
 
 
-def select(condition: Array, a: Any, b: Any) -> Any:
-    return jax.tree.map(functools.partial(jnp.where, condition), a, b)
-
-
 def is_penalty(lam: Array) -> Array:
     return (lam >= 0) & (lam < jnp.inf)
-
-
-def as_array(value: Values, name: str, ndim: int | None = None) -> Any:
-    """A real array; NumPy where possible, since an eager JAX operation costs as much as a fit."""
-    if isinstance(value, np.ma.MaskedArray):
-        value = np.ma.filled(value.astype(np.result_type(value, np.float32)), np.nan)
-    if not isinstance(value, Array):
-        try:
-            value = np.asarray(value)
-        except jax.errors.TracerArrayConversionError:
-            value = jnp.asarray(value)
-    if value.dtype.kind not in "biuf":
-        raise TypeError(f"{name} must hold real numbers, not {value.dtype}")
-    if ndim is not None and (value.ndim != ndim or value.size == 0):
-        wanted = ("a scalar", "a non-empty vector", "a non-empty matrix")[ndim]
-        raise ValueError(f"{name} must be {wanted}, but it has shape {value.shape}")
-    return value
-
-
-def floating(*arrays: Any) -> Any:
-    """The dtype to work in: that of the floating arrays, and at least float32."""
-    floats = [a.dtype for a in arrays if jnp.issubdtype(a.dtype, jnp.floating)]
-    return jnp.result_type(np.float32, *floats) if floats else jnp.result_type(float)
 
 
 def checked(A: Values, y: Values, weights: Values | None) -> tuple[Any, Any, Any]:
@@ -195,16 +173,47 @@ def regress(
     weights: Values | None = None,
     intercept: bool = False,
     standardise: bool = False,
+    every_row: bool = False,
     **settings: Any,
 ) -> R:
-    """Run `kernel`. New `numbers` compile nothing, and new `settings` do."""
+    """Run `kernel`. New `numbers` compile nothing, and new `settings` do.
+
+    Weightless rows may be added to share a program, unless `every_row` counts.
+    """
     if unknown := settings.keys() - kernel.__annotations__.keys():
         raise TypeError(f"{min(unknown)!r} is none of weights, intercept and standardise")
     options = bool(intercept), bool(standardise), tuple(settings.items())
-    return _regress(kernel, options, *checked(A, y, weights), numbers)
+    data = given = checked(A, y, weights)
+    if not every_row:
+        data = with_shared_length((kernel, options), *given)
+    result = _compiled(kernel, options, data[0].shape)(*data, numbers)
+    if len(data[0]) == (count := len(given[0])):
+        return result
+    rows = (..., slice(count), *[slice(None)] * result.several_outputs)
+    per_row = {name: value for name, value in vars(result).items() if name in _PER_ROW}
+    trim = (lambda a: a[rows]) if is_traced(per_row) else (lambda a: np.asarray(a)[rows])
+    return dataclasses.replace(result, **jax.device_put(jax.tree.map(trim, per_row)))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+def with_shared_length(key: Any, A: Any, y: Any, weights: Any) -> tuple[Any, Any, Any]:
+    """A tall problem in NumPy's arrays, with any weightless rows that spare a compilation."""
+    count, size = A.shape
+    if count <= size + 1 or not all(a is None or type(a) is np.ndarray for a in (A, y, weights)):
+        return A, y, weights
+    spare = shared_length((key, size), count, _MOST_PADDING / (size * max(size, 32))) - count
+    if not spare:
+        return A, y, weights
+    arrays = A, y, np.ones(count) if weights is None else weights
+    A, y, weights = (np.concatenate([a, np.zeros((spare, *a.shape[1:]), a.dtype)]) for a in arrays)
+    return A, y, weights
+
+
+# The shape is in the key so that the cache also bounds the shapes for which code is kept.
+@functools.lru_cache(maxsize=256)
+def _compiled(kernel: Callable[..., R], options: Any, shape: Any) -> Callable[..., R]:
+    return jax.jit(functools.partial(_regress, kernel, options))
+
+
 def _regress(
     kernel: Callable[..., R], options: Any, A: Array, y: Array, weights: Any, numbers: Any
 ) -> R:

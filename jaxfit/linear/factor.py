@@ -17,16 +17,9 @@ _LEAST_GRAM_WORK = 1_000_000
 @jax.custom_jvp
 def compress(design: Array, target: Array) -> tuple[Array, Array]:
     """R and b, of min(n, p) + 1 rows, with ‖Rw − b‖ = ‖design·w − target‖ for all w."""
-    count, size = design.shape
-    if count < 4 * size or count * size**2 < _LEAST_GRAM_WORK:
+    if not _worth_a_gram(design):
         return _householder(design, target)[1]
-    # Cholesky's factor is good to eps·trace(gram⁻¹) on unit columns, which is checked.
-    limits = jnp.finfo(design.dtype)
-    gram = matmul(design.T, design)
-    norms = jnp.sqrt(jnp.diag(gram))
-    factor = in_turn(jnp.linalg.cholesky, gram / norms / norms[:, None], upper=True)
-    inverse = solve_upper(factor, jnp.eye(size, dtype=design.dtype))
-    sound = (jnp.sum(inverse**2) < limits.eps**-0.42) & (norms.min() > limits.tiny**0.4)
+    factor, inverse, norms, sound = _cholesky(design)
 
     def refined() -> tuple[Array, Array]:
         def project(residual: Array) -> Array:
@@ -41,6 +34,33 @@ def compress(design: Array, target: Array) -> tuple[Array, Array]:
         return jnp.pad(factor * norms, ((0, 1), (0, 0))), jnp.append(first + second, left)
 
     return lax.cond(sound, refined, lambda: _householder(design, target)[1])
+
+
+def triangle(design: Array) -> Array:
+    """The R of `compress`, without a target or a derivative."""
+
+    def householder() -> Array:
+        return in_turn(jnp.linalg.qr, design, mode="r")
+
+    if not _worth_a_gram(design):
+        return householder()
+    factor, _, norms, sound = _cholesky(design)
+    return lax.cond(sound, lambda: factor * norms, householder)
+
+
+def _worth_a_gram(design: Array) -> bool:
+    count, size = design.shape
+    return count >= 4 * size and count * size**2 >= _LEAST_GRAM_WORK
+
+
+def _cholesky(design: Array) -> tuple[Array, Array, Array, Array]:
+    """R on unit columns, its inverse, their norms, and whether eps·trace(gram⁻¹) is small."""
+    limits, gram = jnp.finfo(design.dtype), matmul(design.T, design)
+    norms = jnp.sqrt(jnp.diag(gram))
+    factor = in_turn(jnp.linalg.cholesky, gram / norms / norms[:, None], upper=True)
+    inverse = solve_upper(factor, jnp.eye(len(gram), dtype=design.dtype))
+    sound = (jnp.sum(inverse**2) < limits.eps**-0.42) & (norms.min() > limits.tiny**0.4)
+    return factor, inverse, norms, sound
 
 
 @compress.defjvp
@@ -137,7 +157,7 @@ def whiten(design: Array) -> tuple[Array, Array, Array]:
     A product is accurate row by row, where Householder's Q is accurate only as a whole.
     """
     fixed = lax.stop_gradient(design)
-    factors = factorise(compress(fixed, jnp.zeros_like(fixed[:, 0]))[0][:-1])
+    factors = factorise(triangle(fixed))
     return matmul(design, whitener := factors.whitener), whitener, factors.kept
 
 

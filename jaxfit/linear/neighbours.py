@@ -7,22 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxfit.arrays import Values, as_array, floating, pytree_class
 from jaxfit.linalg import matmul
-from jaxfit.linear.data import (
-    Outcome,
-    Values,
-    as_array,
-    blank,
-    checked,
-    floating,
-    prepare,
-    result_class,
-    succeeded,
-)
+from jaxfit.linear.data import Outcome, blank, checked, prepare, succeeded
+from jaxfit.linear.factor import lengths
 from jaxfit.status import Status
 
+_TILE = 64  # queries
 
-@result_class
+
+@pytree_class
 class Neighbours(Outcome):
     """One row for each query.
 
@@ -69,15 +63,44 @@ def _nearest(
     A, y, weights, queries = jax.tree.map(lambda a: a.astype(dtype), (A, y, weights, queries))
     data = prepare(A, y.reshape(len(y), -1).sum(1), weights, standardise, standardise)
 
-    def one(query: Array) -> tuple[Array, Array]:
-        offsets = lax.stop_gradient((A - query) / data.scale)
+    fixed, targets, scale = lax.stop_gradient((A, queries, data.scale))
+    used, every, count = data.weights > 0, jnp.arange(len(A), dtype=np.int32), 2 * k + 8
+
+    def closest(query: Array, rows: Array) -> tuple[Array, Array]:
+        """The k nearest of these rising `rows`, and the distance of the last."""
+        offsets = (fixed[rows] - query) / scale
         # Scaling by a power of two avoids overflow, and leaves equal distances equal.
         unit = jnp.ldexp(jnp.ones((), dtype), jnp.frexp(jnp.abs(offsets).max(1))[1] - 1)
         distances = unit * jnp.linalg.norm(offsets / unit[:, None], axis=1)
-        indices = lax.top_k(jnp.where(data.weights > 0, -distances, -jnp.inf), k)[1]
-        return matmul(data.weights[indices] / data.weights[indices].sum(), y[indices]), indices
+        least, places = lax.top_k(jnp.where(used[rows], -distances, -jnp.inf), k)
+        return rows[places], -least[-1]
 
-    prediction, indices = lax.map(one, queries, batch_size=64)
+    def exhaustive(tile: Array) -> Array:
+        return lax.map(lambda query: closest(query, every)[0], tile)
+
+    centre = fixed[jnp.argmax(used)]
+    centred = jnp.where(used[:, None], (fixed - centre) / scale, 0)
+    size = lengths(centred.ravel())
+    points = (centred / size).astype(np.float32)
+    squares = jnp.where(used, jnp.sum(points**2, 1), jnp.inf)
+
+    def screened(tile: Array) -> Array:
+        """A matrix product picks candidates, which suffice if no other row could be as near."""
+        near = ((tile - centre) / scale / size).astype(np.float32)
+        nearness, rows = lax.top_k(matmul(2 * near, points.T) - squares, count)
+        nearness, rows = lax.optimization_barrier((nearness, rows))
+        found, furthest = jax.vmap(closest)(tile, jnp.sort(rows))
+        own, furthest = jnp.sum(near**2, 1), (furthest / size) ** 2
+        rounding = 8 * (A.shape[1] + 8) * np.finfo(np.float32).eps * (own + furthest) + 1e-30
+        sure = own - nearness[:, -1] - rounding > furthest
+        return lax.cond(sure.all(), lambda: found, lambda: exhaustive(tile))
+
+    tiles = jnp.pad(targets, ((0, -len(targets) % min(_TILE, len(targets))), (0, 0)), "edge")
+    tiles = tiles.reshape(-1, min(_TILE, len(targets)), A.shape[1])
+    indices = lax.map(screened if len(A) > 4 * count else exhaustive, tiles)
+    indices = indices.reshape(-1, k)[: len(queries)]
+    shares = data.weights[indices] / data.weights[indices].sum(1, keepdims=True)
+    prediction = jax.vmap(matmul)(shares, y[indices])
     valid = data.valid & (data.points >= k) & jnp.isfinite(queries).all(1)
     status = succeeded(valid, Status.BAD_DATA).astype(jnp.int32)
     return Neighbours(status=status.max(), prediction=blank(prediction, status), indices=indices)

@@ -14,10 +14,11 @@ from jax import Array, lax
 
 from jaxfit.linalg import matmul, rank_tolerance
 from jaxfit.linear.data import succeeded
-from jaxfit.linear.factor import lengths
+from jaxfit.linear.factor import lengths, triangle
 from jaxfit.status import Status
 
 _MOST_STEPS, _MOST_TRIALS = 200, 80
+_TALL = 16  # rows for each column, beyond which compressing them first saves time
 
 
 class Point(NamedTuple):
@@ -36,20 +37,21 @@ class Local(NamedTuple):
 
 def minimise(design: Array, start: Point, near: Callable[[Array], Local]) -> Point:
     """Step until the gradient is at the level of its rounding error."""
-    tolerance = rank_tolerance(design.dtype)
+    tolerance, sizes = rank_tolerance(design.dtype), jnp.abs(design)
 
     def step(carry: tuple[Point, Array]) -> tuple[Point, Array]:
         (x, margins, _), steps = carry
         local = near(margins)
         slopes = local.slopes(margins)
         gradient = matmul(slopes, design)
-        terms = matmul(jnp.abs(slopes) + local.blur, jnp.abs(design))
+        terms = matmul(jnp.abs(slopes) + local.blur, sizes)
         # Next to a cusp the last digits may be out of reach.
         near_enough = jnp.abs(gradient).max() <= tolerance**0.7 * terms.max()
         done = (jnp.abs(gradient).max() <= tolerance * terms.max()) | near_enough & (steps > 20)
-        norms, floor = lengths(local.root), tolerance * jnp.eye(len(x), dtype=x.dtype)
-        triangle = jnp.linalg.qr(jnp.vstack([local.root / norms, floor]), mode="r")
-        direction = -jsl.cho_solve((triangle, False), gradient / norms) / norms
+        root = triangle(local.root) if len(local.root) > _TALL * len(x) else local.root
+        norms, floor = lengths(root), tolerance * jnp.eye(len(x), dtype=x.dtype)
+        factor = triangle(jnp.vstack([root / norms, floor]))
+        direction = -jsl.cho_solve((factor, False), gradient / norms) / norms
         change = matmul(design, direction)
         length = _line_search(lambda t: matmul(local.slopes(margins + t * change), change), done)
         status = jnp.where(steps < _MOST_STEPS, Status.RUNNING, Status.MAX_STEPS)

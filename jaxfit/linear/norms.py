@@ -5,18 +5,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxfit import losses
+from jaxfit.arrays import Values, as_array, pytree_class
 from jaxfit.linalg import matmul
 from jaxfit.linear import newton
-from jaxfit.linear.data import (
-    Data,
-    Regression,
-    Values,
-    as_array,
-    implicit,
-    regress,
-    result_class,
-    succeeded,
-)
+from jaxfit.linear.data import Data, Regression, implicit, regress, succeeded
 from jaxfit.linear.factor import factorise, whiten
 from jaxfit.linear.simplex import least_norm
 from jaxfit.status import Status
@@ -27,7 +19,7 @@ _GAUSSIAN_MEDIAN_DEVIATION = 0.6744897501960817
 _MOST_REWEIGHTINGS = 3000
 
 
-@result_class
+@pytree_class
 class NormFit(Regression):
     """A fit in an ℓp norm.
 
@@ -102,7 +94,7 @@ def _smooth(rows: Array, target: Array, kept: Array, p: float) -> tuple[Array, A
     return implicit(gradient, x + unit * point.x), point.status
 
 
-@result_class
+@pytree_class
 class RobustFit(Regression):
     """An M-estimate.
 

@@ -5,9 +5,10 @@ from typing import Unpack
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxfit.arrays import Values, as_array
 from jaxfit.linalg import rank_tolerance
 from jaxfit.linear import newton
-from jaxfit.linear.data import Data, Options, Regression, Values, as_array, is_penalty, regress
+from jaxfit.linear.data import Data, Options, Regression, is_penalty, regress
 from jaxfit.linear.factor import least_squares
 from jaxfit.linear.homotopy import follow
 from jaxfit.linear.sparse import Unit, certify, lasso

@@ -5,19 +5,9 @@ from typing import Unpack
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxfit.arrays import Values, as_array, pytree_class
 from jaxfit.linalg import matmul, norm, rank_tolerance
-from jaxfit.linear.data import (
-    Data,
-    Options,
-    Regression,
-    Values,
-    as_array,
-    direct,
-    is_penalty,
-    regress,
-    result_class,
-    succeeded,
-)
+from jaxfit.linear.data import Data, Options, Regression, direct, is_penalty, regress, succeeded
 from jaxfit.linear.factor import compress, factorise, independent, least_squares, lengths, svd
 from jaxfit.linear.lapack import pivoted_qr
 from jaxfit.status import Status
@@ -73,7 +63,7 @@ def _stacked(A: Array, y: Array, F: Array, g: Array) -> Array:
     return least_squares(both[order], jnp.append(y, g)[order], factors=factors).coef
 
 
-@result_class
+@pytree_class
 class RidgePath(Regression):
     """One row for each λ.
 
@@ -137,7 +127,7 @@ def _ridge_path(data: Data, lams: Array) -> RidgePath:
     )
 
 
-@result_class
+@pytree_class
 class Tradeoff(Regression):
     """A point of the trade-off curve, or one row for each μ.
 

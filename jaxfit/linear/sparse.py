@@ -7,26 +7,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxfit.arrays import Values, as_array, pytree_class
 from jaxfit.linalg import matmul, norm
-from jaxfit.linear.data import (
-    Data,
-    Options,
-    Regression,
-    Values,
-    as_array,
-    implicit,
-    is_penalty,
-    regress,
-    result_class,
-    succeeded,
-)
+from jaxfit.linear.data import Data, Options, Regression, implicit, is_penalty, regress, succeeded
 from jaxfit.linear.factor import compress, least_squares, lengths
 from jaxfit.linear.homotopy import Path, follow
 from jaxfit.losses import lp_norm
 from jaxfit.status import Status
 
 
-@result_class
+@pytree_class
 class Sparse(Regression):
     """A fit with exact zeros.
 
@@ -224,7 +214,7 @@ def min_norm(A: Values, y: Values, p: float = 2, *, intercept: bool = False) -> 
     """
     if p not in (1, 2):
         raise ValueError(f"p must be 1 or 2, not {p}")
-    return regress(_min_norm, A, y, intercept=intercept, p=float(p))
+    return regress(_min_norm, A, y, intercept=intercept, every_row=True, p=float(p))
 
 
 def _min_norm(data: Data, p: float) -> Regression:

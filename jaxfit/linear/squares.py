@@ -7,25 +7,23 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxfit import basis
+from jaxfit.arrays import Values, as_array, floating, pytree_class
 from jaxfit.criteria import Criteria, fingerprint
 from jaxfit.linalg import matmul, norm
 from jaxfit.linear.data import (
     Data,
     Outcome,
     Regression,
-    Values,
-    as_array,
     checked,
     direct,
-    floating,
     regress,
-    result_class,
+    with_shared_length,
 )
 from jaxfit.linear.factor import Squares, compress, least_squares, svd
 from jaxfit.losses import lp_norm
 
 
-@result_class
+@pytree_class
 class Scored(Regression, Criteria):
     """A least-squares fit with its Gaussian likelihood, and so `aic`, `aicc` and `bic`.
 
@@ -46,7 +44,7 @@ class Scored(Regression, Criteria):
     fingerprint: Array
 
 
-@result_class
+@pytree_class
 class LeastSquares(Scored):
     """`Scored`, with errors from s² = rss/(n − rank). They are NaN where n = rank.
 
@@ -164,7 +162,7 @@ def _pseudo_inverse(data: Data, rcond: Array) -> LeastSquares:
     return summarise(data, design, target, solved, rcond >= 0)
 
 
-@result_class
+@pytree_class
 class Polynomial(Outcome):
     """A polynomial, held as a Chebyshev series over the range of its data.
 
@@ -192,6 +190,7 @@ def polyfit(x: Values, y: Values, degree: int, *, weights: Values | None = None)
         1000.0
     """
     x, y, weights = checked(as_array(x, "x", 1)[:, None], y, weights)
+    x, y, weights = with_shared_length((polyfit, degree), x, y, weights)
     return _polyfit(x[:, 0], y, weights, degree)
 
 

@@ -13,28 +13,17 @@ import jax.numpy as jnp
 import jax.scipy.linalg as jsl
 from jax import Array, lax
 
+from jaxfit.arrays import Values, as_array, pytree_class, select, static
 from jaxfit.linalg import matmul, norm, rank_tolerance
-from jaxfit.linear.data import (
-    Data,
-    Regression,
-    Values,
-    as_array,
-    blank,
-    is_penalty,
-    regress,
-    result_class,
-    select,
-    succeeded,
-)
+from jaxfit.linear.data import Data, Regression, blank, is_penalty, regress, succeeded
 from jaxfit.linear.factor import Factors, factorise, least_squares, lengths
-from jaxfit.solvers.protocol import static
 from jaxfit.status import Status
 
 _ESTIMATES_AT_ONCE = 64
 Entries = tuple[Array, Array]  # values, and the largest term that went into each
 
 
-@result_class
+@pytree_class
 class Stream:
     """The state of recursive least squares. One bad sample spoils it for good.
 
@@ -182,7 +171,7 @@ def _estimates(rows: Array, terms: Array) -> Array:
     return lax.cond(clear.all(), direct, lambda: lax.map(reveal, (triangles, targets, clear)))
 
 
-@result_class
+@pytree_class
 class Sequential(Regression):
     """The estimate after the last sample.
 
@@ -217,8 +206,8 @@ def recursive(
     """
     numbers = as_array(forgetting, "forgetting", 0), as_array(lam, "lam", 0)
     # A stream cannot be centred: its means lie in the future.
-    constant, history = bool(intercept), bool(history)
-    return regress(_recursive, A, y, *numbers, weights=weights, constant=constant, history=history)
+    settings: Any = {"constant": bool(intercept), "history": bool(history)}
+    return regress(_recursive, A, y, *numbers, weights=weights, every_row=True, **settings)
 
 
 def _recursive(
@@ -282,7 +271,7 @@ def lms(
         raise ValueError(f"epochs must be at least 1, not {epochs}")
     rate = None if rate is None else as_array(rate, "rate", 0)
     settings = {"epochs": epochs, "optimiser": optimiser, "history": history}
-    return regress(_lms, A, y, rate, weights=weights, **settings)
+    return regress(_lms, A, y, rate, weights=weights, every_row=True, **settings)
 
 
 def _lms(data: Data, rate: Array | None, epochs: int, optimiser: Any, history: bool) -> Sequential:

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxfit.arrays import Values, as_array
 from jaxfit.linalg import rank_tolerance
-from jaxfit.linear.data import Data, Values, as_array, direct, regress
+from jaxfit.linear.data import Data, direct, regress
 from jaxfit.linear.factor import compress, least_squares, lengths
 from jaxfit.linear.squares import LeastSquares, Scored, scores, summarise
 from jaxfit.losses import lp_norm

@@ -13,10 +13,9 @@ import numpy as np
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 
+from jaxfit.arrays import pytree_class, select, static
 from jaxfit.linalg import matmul, norm, rank_tolerance
-from jaxfit.linear.data import select
 from jaxfit.linear.simplex import Kinks, least_norm
-from jaxfit.solvers.protocol import solver_class, static
 from jaxfit.solvers.residuals import Residuals
 from jaxfit.status import Status
 
@@ -50,7 +49,7 @@ class _Proposal(NamedTuple):
     solved: Array
 
 
-@solver_class
+@pytree_class
 class SuccessiveLinear:
     """Sequential linear programming, with a second-order correction after a poor step.
 

@@ -105,9 +105,8 @@ def _abscissa(result: FitResult, fitted: np.ndarray) -> tuple[str, np.ndarray, b
         return "fitted value", fitted, False
     column, shapes = columns[varying[0]], tuple(column.values.shape for column in columns)
     curve = result.model.curve(result.names, layout, shapes, np.dtype(float))
-    smooth = curve.pointwise and all(array.size == 1 for array in curve.captured)
     name = layout[varying[0]] if isinstance(layout, tuple) else column.name
-    return name, filled(column).astype(float), smooth
+    return name, filled(column).astype(float), curve.any_length
 
 
 def _replaced(x: Any, grid: np.ndarray) -> Any:

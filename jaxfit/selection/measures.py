@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.special import rel_entr
 
-from jaxfit.linear.data import Values, as_array, floating
+from jaxfit.arrays import Values, as_array, floating
 from jaxfit.losses import lp_norm
 
 

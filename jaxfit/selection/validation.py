@@ -9,14 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxfit.arrays import Values, as_array, floating, pytree_class
 from jaxfit.drivers.members import is_numeric, members, predicted, sound, stacked
-from jaxfit.linear.data import Values, as_array, blank, floating, result_class, succeeded
+from jaxfit.linear.data import blank, succeeded
 from jaxfit.selection.splits import Folds, kfold
 from jaxfit.status import Status
 from jaxfit.tracing.program import without_jit
 
 
-@result_class
+@pytree_class
 class CrossValidation:
     """Held-out errors, with an axis of candidates for a grid or a path, after any of folds.
 

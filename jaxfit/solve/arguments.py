@@ -1,8 +1,8 @@
 """The user's start, bounds and function, checked and put in one form."""
 
 import functools
-from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,16 +10,8 @@ import numpy as np
 from jax import Array
 
 from jaxfit.tracing.program import Traced, trace, without_jit
-from jaxfit.tracing.snapshot import UNKNOWN, Recent, snapshot
-
-T = TypeVar("T")
-
-_traces: Recent[Any] = Recent(512)
-
-
-def recall(state: tuple[Any, ...], key: Hashable, make: Callable[[], T]) -> T:
-    """`make()`, or what it gave before for this key, if `state` proves that nothing changed."""
-    return make() if UNKNOWN in state else _traces.get((state, key), make)
+from jaxfit.tracing.reuse import recall
+from jaxfit.tracing.snapshot import UNKNOWN, snapshot
 
 
 def start_and_bounds(x0: Any, bounds: tuple[Any, Any] | None) -> tuple[Any, Any]:

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxfit.solvers.objective import Objective, integer, select, slack
+from jaxfit.arrays import select
+from jaxfit.solvers.objective import Objective, integer, slack
 from jaxfit.status import Status
 
 

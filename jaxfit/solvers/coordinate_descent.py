@@ -6,18 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxfit.solvers.objective import (
-    Minimiser,
-    Objective,
-    epsilon,
-    integer,
-    negligible,
-    only_when,
-    slack,
-    unit,
-)
+from jaxfit.arrays import only_when, pytree_class
+from jaxfit.solvers.objective import Minimiser, Objective, epsilon, integer, negligible, slack, unit
 from jaxfit.solvers.probes import coupled, edge_and_plateau
-from jaxfit.solvers.protocol import solver_class
 from jaxfit.status import Status
 
 _MOST_EVALUATIONS = 200
@@ -35,7 +26,7 @@ class CoordinateState(NamedTuple):
     quiet: Array  # sweeps in a row that left little to gain
 
 
-@solver_class
+@pytree_class
 class CoordinateDescent(Minimiser):
     """Each step is a sweep that minimises along x₁, then x₂, and so on.
 

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxfit.arrays import select, static
 from jaxfit.linalg import Gram, Linearisation, Solved, Triangle, diagonal, total
-from jaxfit.solvers.protocol import static
 from jaxfit.solvers.residuals import Residuals
 from jaxfit.status import Status
 
@@ -146,7 +146,7 @@ class Descent(ABC):
             jnp.maximum(candidate.norms[:-1], jnp.where(strong, state.scale / 2, state.scale)),
         )
         stayed = state.x, state.least_norm, state.model, state.scale
-        x, least, model, scale = jax.tree.map(lambda a, b: jnp.where(accepted, a, b), moved, stayed)
+        x, least, model, scale = select(accepted, moved, stayed)
         improved = first | (1 - (least / state.least_norm) ** 2 > slack)
         # A step that the damping kept far shorter than it could be says nothing about a stall.
         timid = (

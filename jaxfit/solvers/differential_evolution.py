@@ -4,15 +4,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxfit.arrays import pytree_class
 from jaxfit.solvers.objective import Objective
 from jaxfit.solvers.population import Population, PopulationState, box, draw
-from jaxfit.solvers.protocol import solver_class
 
 _TOURNAMENT = 4
 _NEW_RATE_CHANCE = 0.1
 
 
-@solver_class
+@pytree_class
 class DifferentialEvolution(Population):
     """The first choice for a global search: each member is crossed with a + F(b − c).
 

@@ -3,12 +3,12 @@
 import jax.numpy as jnp
 from jax import Array
 
+from jaxfit.arrays import pytree_class
 from jaxfit.linalg import Linearisation, Solved
 from jaxfit.solvers.descent import Descent, DescentState
-from jaxfit.solvers.protocol import solver_class
 
 
-@solver_class
+@pytree_class
 class GaussNewton(Descent):
     """Step by tδ, where δ minimises ‖r + Jδ‖. t starts at 1 and halves when a trial fails.
 

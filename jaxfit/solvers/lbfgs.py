@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxfit.arrays import pytree_class, select, static
 from jaxfit.linalg import norm
 from jaxfit.solvers.backtracking import SearchState, advance, begin
 from jaxfit.solvers.curvature import MOST_DENSE_PARAMETERS
 from jaxfit.solvers.newton import Newton
-from jaxfit.solvers.objective import Minimiser, Objective, epsilon, negligible, select, unit
-from jaxfit.solvers.protocol import solver_class, static
+from jaxfit.solvers.objective import Minimiser, Objective, epsilon, negligible, unit
 from jaxfit.status import Status
 
 _STALLED = 20  # steps without progress
@@ -25,7 +25,7 @@ class _Memory(NamedTuple):
     weights: Array  # 1/(s·y), or zero for an empty place
 
 
-@solver_class
+@pytree_class
 class LBFGS(Minimiser):
     """The default for `minimize`: step by −Bg, with B ≈ H⁻¹ built from recent gradients.
 

@@ -3,13 +3,13 @@
 import jax.numpy as jnp
 from jax import Array
 
+from jaxfit.arrays import pytree_class
 from jaxfit.linalg import Linearisation, Solved
 from jaxfit.solvers.descent import Descent, DescentState, damping_weights, step_unit
-from jaxfit.solvers.protocol import solver_class
 from jaxfit.solvers.residuals import Residuals
 
 
-@solver_class
+@pytree_class
 class LevenbergMarquardt(Descent):
     """The default for least squares: each step solves (JᵀJ + λD²)δ = −Jᵀr.
 

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxfit.arrays import select
 from jaxfit.solvers.lbfgs import LBFGS
-from jaxfit.solvers.objective import Minimiser, Objective, select
+from jaxfit.solvers.objective import Minimiser, Objective
 from jaxfit.solvers.population import Global
 from jaxfit.status import Status
 

@@ -7,17 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxfit.solvers.objective import (
-    Minimiser,
-    Objective,
-    integer,
-    negligible,
-    only_when,
-    slack,
-    unit,
-)
+from jaxfit.arrays import only_when, pytree_class
+from jaxfit.solvers.objective import Minimiser, Objective, integer, negligible, slack, unit
 from jaxfit.solvers.probes import edge_and_plateau
-from jaxfit.solvers.protocol import solver_class
 from jaxfit.status import Status
 
 
@@ -34,7 +26,7 @@ class SimplexState(NamedTuple):
     fruitless: Array  # restarts in a row that came back to their anchor
 
 
-@solver_class
+@pytree_class
 class NelderMead(Minimiser):
     """Reflect, stretch and shrink a simplex. Free of derivatives; best below ten parameters.
 

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxfit.arrays import pytree_class, select
 from jaxfit.solvers.backtracking import SearchState, advance, begin
 from jaxfit.solvers.curvature import Curvature
-from jaxfit.solvers.objective import Minimiser, Objective, epsilon, integer, select, slack, unit
-from jaxfit.solvers.protocol import solver_class
+from jaxfit.solvers.objective import Minimiser, Objective, epsilon, integer, slack, unit
 from jaxfit.status import Status
 
 # Steps without progress before a nearly stationary point is accepted, and any other given up.
@@ -27,7 +27,7 @@ class _Model(NamedTuple):
     escapes: Array  # from points that only looked like minima
 
 
-@solver_class
+@pytree_class
 class Newton(Minimiser):
     """Step by δ = −|H|⁻¹g, shortened until the objective falls.
 

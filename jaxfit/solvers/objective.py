@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxfit.status import Status
 
@@ -130,14 +130,3 @@ def unit(extent: Array) -> Array:
 def negligible(step: Array, x: Array, extent: Array, tolerance: float) -> Array:
     """Whether |stepᵢ| ≤ tolerance·|xᵢ|, or is lost in the rounding of the extent, for all i."""
     return jnp.all(jnp.abs(step) <= tolerance * jnp.abs(x) + 16 * epsilon(x) * extent)
-
-
-def select(condition: Array, chosen: Any, other: Any) -> Any:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
-
-
-def only_when(needed: Array, change: Callable[[Any], Any], value: Any) -> Any:
-    """Unlike `cond`, a loop that runs at most once is skipped under `vmap` too."""
-    return lax.while_loop(
-        lambda carry: carry[0], lambda carry: (jnp.array(False), change(carry[1])), (needed, value)
-    )[1]

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
+from jaxfit.arrays import static
 from jaxfit.solvers.newton import Newton
 from jaxfit.solvers.objective import Minimiser, Objective, epsilon, integer
-from jaxfit.solvers.protocol import static
 from jaxfit.status import Status
 
 

@@ -3,12 +3,12 @@
 import jax.numpy as jnp
 from jax import Array
 
+from jaxfit.arrays import pytree_class
 from jaxfit.solvers.objective import Objective
 from jaxfit.solvers.population import Population, PopulationState, draw
-from jaxfit.solvers.protocol import solver_class
 
 
-@solver_class
+@pytree_class
 class ParticleSwarm(Population):
     """v ← inertia·v + attraction·(u₁(own − x) + u₂(leader − x)), then x ← x + v.
 

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxfit.arrays import only_when, static
 from jaxfit.solvers.nelder_mead import NelderMead
 from jaxfit.solvers.newton import Newton
-from jaxfit.solvers.objective import Minimiser, Objective, integer, only_when, slack
-from jaxfit.solvers.protocol import static
+from jaxfit.solvers.objective import Minimiser, Objective, integer, slack
 from jaxfit.status import Status
 
 

@@ -1,23 +1,8 @@
 """What a driver may assume of a solver, and a solver of its problem."""
 
-from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar, dataclass_transform
+from typing import Any, Protocol
 
-import jax
 from jax import Array
-
-T = TypeVar("T")
-
-
-def static(default: T) -> T:
-    """A setting that changes the compiled program. All other fields are pytree leaves."""
-    return field(default=default, metadata={"static": True})
-
-
-@dataclass_transform(frozen_default=True, kw_only_default=True)
-def solver_class(cls: type[T]) -> type[T]:
-    """Make `cls` a frozen dataclass and a pytree, so a new tolerance compiles nothing."""
-    return jax.tree_util.register_dataclass(dataclass(frozen=True, kw_only=True)(cls))
 
 
 class State(Protocol):

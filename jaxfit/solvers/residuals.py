@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxfit.arrays import only_when
 from jaxfit.linalg import Gram, Linearisation, Triangle, matmul
 
 # Beyond this, tracing one derivative for each parameter costs more than it saves.
@@ -99,7 +100,7 @@ class Residuals:
         residual = columns[-1]
         size = jnp.where(x == 0, 1, jnp.abs(x)) * jnp.finfo(x.dtype).eps ** (1 / 3)
 
-        def differenced(_: tuple[Array, Array]) -> tuple[Array, Array]:
+        def differenced(columns: Array) -> Array:
             points = x + jnp.stack([jnp.diag(size), -jnp.diag(size)])
             if self.bounds is not None:
                 points = jnp.clip(points, *self.bounds)
@@ -109,11 +110,10 @@ class Residuals:
             valid = jnp.isfinite(values)
             values, moves = jnp.where(valid, values, residual), jnp.where(valid, moves, 0)
             slopes = jnp.vstack([(values[0] - values[1]) / (moves[0] - moves[1]), residual])
-            return jnp.array(False), jnp.where(jnp.isfinite(columns), columns, slopes)
+            return jnp.where(jnp.isfinite(columns), columns, slopes)
 
-        # Unlike `cond`, a loop that runs at most once is skipped under `vmap` too.
         needed = jnp.isfinite(residual).all() & ~jnp.isfinite(columns).all()
-        return lax.while_loop(lambda carry: carry[0], differenced, (needed, columns))[1]
+        return only_when(needed, differenced, columns)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,12 +3,12 @@
 import jax.numpy as jnp
 from jax import Array
 
+from jaxfit.arrays import pytree_class
 from jaxfit.solvers.objective import Objective
 from jaxfit.solvers.population import Population, PopulationState, box, draw
-from jaxfit.solvers.protocol import solver_class
 
 
-@solver_class
+@pytree_class
 class SimulatedAnnealing(Population):
     """Each chain accepts a rise Δ with probability exp(−Δ/T), as T = spread·coolingᵏ falls.
 

@@ -6,19 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxfit.arrays import pytree_class, select
 from jaxfit.linalg import norm
 from jaxfit.solvers.newton import Newton
-from jaxfit.solvers.objective import (
-    Minimiser,
-    Objective,
-    epsilon,
-    integer,
-    negligible,
-    select,
-    slack,
-    unit,
-)
-from jaxfit.solvers.protocol import solver_class
+from jaxfit.solvers.objective import Minimiser, Objective, epsilon, integer, negligible, slack, unit
 from jaxfit.status import Status
 
 _MOST_EVALUATIONS = 200
@@ -47,7 +38,7 @@ class SteepestState(NamedTuple):
     idle: Array
 
 
-@solver_class
+@pytree_class
 class SteepestDescent(Minimiser):
     """Move to the first minimum along −g, so that consecutive steps are orthogonal.
 

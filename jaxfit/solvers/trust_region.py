@@ -3,12 +3,12 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxfit.arrays import pytree_class
 from jaxfit.linalg import Linearisation, Solved, norm
 from jaxfit.solvers.descent import Descent, DescentState, damping_weights
-from jaxfit.solvers.protocol import solver_class
 
 
-@solver_class
+@pytree_class
 class TrustRegion(Descent):
     """Each step minimises ‖r + Jδ‖ subject to ‖Dδ‖ ≤ Δ, with D the recent column norms of J.
 

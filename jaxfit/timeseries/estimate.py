@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxfit.arrays import floating, select
 from jaxfit.criteria import fingerprint
 from jaxfit.drivers.compile import fused
 from jaxfit.drivers.devices import core_count, on_all_cores, on_cpu
 from jaxfit.drivers.tiles import map_tiled
-from jaxfit.linear.data import blank, floating, implicit, select
+from jaxfit.linear.data import blank, implicit
 from jaxfit.status import Status
 from jaxfit.timeseries.kalman import MISSING, Belief, Series, begin, levinson, standardised
 from jaxfit.timeseries.result import Arima, End, ramp

@@ -6,15 +6,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxfit.arrays import Values, as_array, floating, pytree_class, whole
 from jaxfit.basis import lagged
-from jaxfit.linear.data import Outcome, Values, as_array, blank, floating, result_class
+from jaxfit.linear.data import Outcome, blank
 from jaxfit.linear.subsets import nested
 from jaxfit.losses import lp_norm
 from jaxfit.status import Status
-from jaxfit.timeseries.result import whole
 
 
-@result_class
+@pytree_class
 class Identified(Outcome):
     """Moving-average models with 0, 1, ..., `delays` delays, and the best of them.
 

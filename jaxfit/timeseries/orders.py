@@ -6,10 +6,10 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxfit.criteria import namespace
-from jaxfit.linear.data import Outcome, Values, as_array, result_class
+from jaxfit.arrays import Values, as_array, namespace, pytree_class, whole
+from jaxfit.linear.data import Outcome
 from jaxfit.timeseries.estimate import Form, estimate
-from jaxfit.timeseries.result import Arima, whole
+from jaxfit.timeseries.result import Arima
 
 MOST_COEFFICIENTS, MOST_DIFFERENCES = 30, 3
 
@@ -35,7 +35,7 @@ def arima(y: Values, order: tuple[int, int, int], *, constant: bool | None = Non
     return jax.device_put(estimate(y, np.array([form.p, form.q]), form))
 
 
-@result_class
+@pytree_class
 class OrderChoice(Outcome):
     """The candidates for each series, and the best of those that could be fitted.
 

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.scipy.special import ndtri
 
+from jaxfit.arrays import pytree_class, static, whole
 from jaxfit.criteria import Criteria
-from jaxfit.linear.data import Outcome, result_class, static
+from jaxfit.linear.data import Outcome
 from jaxfit.timeseries.kalman import MISSING, Belief, System, advance
 
 
@@ -25,7 +25,7 @@ class End(NamedTuple):
     time: Array
 
 
-@result_class
+@pytree_class
 class Arima(Outcome, Criteria):
     """w(t) = intercept + Σarᵢ·w(t − i) + ε(t) + Σmaⱼ·ε(t − j), where w is y differenced d times.
 
@@ -99,9 +99,3 @@ def _forecast(end: End, mean: Array, sigma: Array, d: int, h: int) -> tuple[Arra
 def ramp(times: Array, d: int) -> Array:
     """tᵈ/d!, whose dth difference is one."""
     return times**d / math.factorial(d)
-
-
-def whole(value: Any, name: str, least: int = 0) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
-        raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}")
-    return int(value)

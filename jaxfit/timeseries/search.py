@@ -15,13 +15,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxfit.arrays import pytree_class
 from jaxfit.drivers.compile import fused
 from jaxfit.drivers.devices import on_cpu
 from jaxfit.drivers.tiles import run_tiled
 from jaxfit.linalg import Gram, total
 from jaxfit.solvers.descent import DescentState
 from jaxfit.solvers.levenberg_marquardt import LevenbergMarquardt
-from jaxfit.solvers.protocol import solver_class
 from jaxfit.solvers.residuals import Residuals
 from jaxfit.status import Status
 from jaxfit.timeseries.kalman import MISSING, Series, begin, levinson, standardised
@@ -130,7 +130,7 @@ class _Likelihood(Residuals):
         return lax.dynamic_update_slice(square, block, (0, 0, 0))
 
 
-@solver_class
+@pytree_class
 class _Hybrid(LevenbergMarquardt):
     def step(self, problem: Any, state: DescentState) -> DescentState:
         return super().step(dataclasses.replace(problem, last=state), state)

@@ -6,10 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxfit.arrays import Values, as_array, floating, whole
 from jaxfit.linalg import matmul
-from jaxfit.linear.data import Values, as_array, floating
 from jaxfit.timeseries.kalman import resized, shift, stationary
-from jaxfit.timeseries.result import whole
 
 
 def simulate(

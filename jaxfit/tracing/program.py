@@ -17,7 +17,7 @@ from jax import Array, lax
 
 from jaxfit.tracing import dispatch
 from jaxfit.tracing.dispatch import ASSIGNMENT, CONVERSION, Proxy, Untraceable
-from jaxfit.tracing.rules import FORWARD_RULES
+from jaxfit.tracing.rules import FORWARD_RULES, correlation, is_plain_correlation
 
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 _LIBRARIES = "equinox", "jax", "jaxfit", "numpy", "pandas", "scipy"
@@ -40,7 +40,7 @@ _REMEDIES: dict[type, str] = {
         "write np.exp (or jax.numpy's) for math.exp, and build arrays with np.where or np.stack"
     ),
 }
-_JITTED = type(jax.jit(abs))
+_JITTED, _CONVOLUTION = type(jax.jit(abs)), lax.conv_general_dilated_p
 
 
 class Slot(NamedTuple):
@@ -92,6 +92,8 @@ class Program:
                 operands = list(jnp.broadcast_arrays(*operands))
             if forward and primitive in FORWARD_RULES and slots[0].dtype.kind == "f":
                 answer = FORWARD_RULES[primitive](*operands)
+            elif forward and primitive is _CONVOLUTION and is_plain_correlation(params, *operands):
+                answer = correlation(operands[0], operands[1], params["padding"][0])
             else:
                 if forward and "precision" in params and slots[0].dtype == np.float32:
                     params = {**params, "precision": (lax.Precision.HIGHEST,) * 2}  # not TF32

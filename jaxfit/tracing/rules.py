@@ -14,6 +14,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
+from jaxfit.linalg import matmul
+
 
 @jax.custom_jvp
 def _power(base: Array, exponent: Array) -> Array:
@@ -94,6 +96,30 @@ def _sine_cosine(angle: Array) -> tuple[Array, Array]:
 def _sine_cosine_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, Any]:
     sine, cosine = _sine_cosine(*primals)
     return (sine, cosine), (cosine * tangents[0], -sine * tangents[0])
+
+
+def is_plain_correlation(params: dict[str, Any], signal: Array, taps: Array) -> bool:
+    """Whether a convolution is that of `convolve` or `correlate`, on real vectors."""
+    steps = *params["window_strides"], *params["lhs_dilation"], *params["rhs_dilation"]
+    vectors = all(a.shape[:-1] == (1, 1) and a.dtype.kind == "f" for a in (signal, taps))
+    usual = set(params["dimension_numbers"]) == {(0, 1, 2)} and min(params["padding"][0]) >= 0
+    return vectors and usual and steps == (1, 1, 1) and 0 < taps.size <= signal.size
+
+
+def correlation(signal: Array, taps: Array, padding: tuple[int, int]) -> Array:
+    """Σⱼ signal[i + j]·taps[j], as a matrix product that yields a block of outputs for each row.
+
+    XLA's own convolution is slow for one channel. An FFT would lose the digits of a faint tail.
+    """
+    count, block = signal.size + sum(padding) - taps.size + 1, max(32, taps.size // 16)
+    rows, spans = -(-count // block), -(-(taps.size + block - 1) // block)
+    spare = (rows + spans) * block - signal.size - padding[0]
+    blocks = jnp.pad(signal.ravel(), (padding[0], spare)).reshape(-1, block)
+    windows = jnp.hstack([blocks[i : i + rows] for i in range(spans)])
+    # Reading rows one entry shorter than they were written shifts each by one more.
+    shifted = jnp.tile(jnp.pad(taps.ravel(), (0, spans * block + 1 - taps.size)), block)
+    band = shifted[:-block].reshape(block, -1)
+    return matmul(windows, band.T).ravel()[None, None, :count]
 
 
 FORWARD_RULES: dict[Any, Callable[..., Array]] = {

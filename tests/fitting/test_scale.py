@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import jaxfit as jf
-from jaxfit.drivers import devices
+from jaxfit.drivers import devices, progress
 from jaxfit.fitting import batch, data, slices
 from jaxfit.fitting.data import Column
 
@@ -234,7 +234,7 @@ def test_progress_shows_only_on_a_terminal(monkeypatch, small_slices, terminal):
     screen, y = io.StringIO(), decays((9000,))
     screen.isatty, y[5] = lambda: terminal, np.nan
     monkeypatch.setattr(sys, "stderr", screen)
-    monkeypatch.setattr(slices, "_BAR", {**slices._BAR, "delay": 0, "mininterval": 0})
+    monkeypatch.setattr(progress, "_BAR", {**progress._BAR, "delay": 0, "mininterval": 0})
     with pytest.warns(jf.FitWarning):
         jf.fit_batch(DECAY, X, y, START)
     shown = screen.getvalue()

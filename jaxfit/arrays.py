@@ -1,0 +1,104 @@
+"""Arrays and pytrees, as every layer takes and handles them."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, ParamSpec, TypeVar, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+T = TypeVar("T")
+P = ParamSpec("P")
+
+Values = Any  # a JAX or NumPy array, a number, or nested lists of numbers
+
+
+def as_array(value: Values, name: str, ndim: int | None = None) -> Any:
+    """A real array; NumPy where possible, since an eager JAX operation costs as much as a fit."""
+    if isinstance(value, np.ma.MaskedArray):
+        value = np.ma.filled(value.astype(np.result_type(value, np.float32)), np.nan)
+    if not isinstance(value, Array):
+        try:
+            value = np.asarray(value)
+        except jax.errors.TracerArrayConversionError:
+            value = jnp.asarray(value)
+    if value.dtype.kind not in "biuf":
+        raise TypeError(f"{name} must hold real numbers, not {value.dtype}")
+    if ndim is not None and (value.ndim != ndim or value.size == 0):
+        wanted = ("a scalar", "a non-empty vector", "a non-empty matrix")[ndim]
+        raise ValueError(f"{name} must be {wanted}, but it has shape {value.shape}")
+    return value
+
+
+def floating(*arrays: Any) -> Any:
+    """The dtype to work in: that of the floating arrays, and at least float32."""
+    floats = [a.dtype for a in arrays if jnp.issubdtype(a.dtype, jnp.floating)]
+    return jnp.result_type(np.float32, *floats) if floats else jnp.result_type(float)
+
+
+def namespace(*values: Any) -> Any:
+    """NumPy, unless one of the values is JAX's."""
+    for value in values:
+        if type(value) is not np.ndarray and isinstance(value, jax.Array):
+            return jnp
+    return np
+
+
+def whole(value: Any, name: str, least: int = 0) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+        raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}")
+    return int(value)
+
+
+def select(condition: Array, chosen: Any, other: Any) -> Any:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
+
+
+def only_when(needed: Array, change: Callable[[Any], Any], value: Any) -> Any:
+    """Unlike `cond`, a loop that runs at most once is skipped under `vmap` too."""
+    return lax.while_loop(
+        lambda carry: carry[0], lambda carry: (jnp.array(False), change(carry[1])), (needed, value)
+    )[1]
+
+
+def static(default: T) -> T:
+    """A setting that changes the compiled program. All other fields are pytree leaves."""
+    return field(default=default, metadata={"static": True})
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True)
+def pytree_class(cls: type[T]) -> type[T]:
+    """Make `cls` a frozen dataclass and a pytree, so a new value in it compiles nothing."""
+    return jax.tree_util.register_dataclass(dataclass(frozen=True, kw_only=True)(cls))
+
+
+def is_traced(*trees: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def one_call(*static_names: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """`jit` for a call on plain arrays, where each separate operation would cost as much.
+
+    Under a transformation, or on a list or a data frame, the function runs as it is written.
+    """
+
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        jitted = jax.jit(function, static_argnames=static_names)
+
+        @functools.wraps(function)
+        def call(*args: P.args, **named: P.kwargs) -> T:
+            plain = all(map(_is_plain, (*args, *named.values())))
+            return (jitted if plain else function)(*args, **named)
+
+        return call
+
+    return decorate
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) is np.ndarray or value is None or isinstance(value, int | float | np.number):
+        return True
+    return isinstance(value, Array) and not isinstance(value, jax.core.Tracer)
