@@ -57,11 +57,14 @@ def select(condition: Array, chosen: Any, other: Any) -> Any:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
 
 
-def only_when(needed: Array, change: Callable[[Any], Any], value: Any) -> Any:
-    """Unlike `cond`, a loop that runs at most once is skipped under `vmap` too."""
-    return lax.while_loop(
-        lambda carry: carry[0], lambda carry: (jnp.array(False), change(carry[1])), (needed, value)
-    )[1]
+def only_when(needed: Array, compute: Callable[..., T], otherwise: T, *inputs: Any) -> T:
+    """`compute(*inputs)` or `otherwise`. Unlike `cond`, this loop is skipped under `vmap` too."""
+
+    def once(carry: tuple[Array, T]) -> tuple[Array, T]:
+        # Untied from the loop's state, the work would be hoisted out of it, and always done.
+        return jnp.array(False), compute(*lax.optimization_barrier((inputs, carry[0]))[0])
+
+    return lax.while_loop(lambda carry: carry[0], once, (needed, otherwise))[1]
 
 
 def static(default: T) -> T:

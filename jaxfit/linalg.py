@@ -185,16 +185,16 @@ class Triangle(NamedTuple):
         identity = jnp.eye(size + 1, size, dtype=dtype)
         # One row of `work` for each column of [J r; √ridge 0; I 0].
         work = jnp.hstack([self.matrix.T, identity * jnp.sqrt(ridge), identity])
-        measured = jnp.arange(work.shape[1]) <= 2 * size
+        measured = 2 * size + 1
 
         def eliminate(k: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
             work, waiting, whitener, removed = carry
-            lengths = jnp.where(waiting, jnp.sum(jnp.where(measured, work[:-1], 0) ** 2, 1), 0)
+            lengths = jnp.where(waiting, _row_sums(work[:-1, :measured] ** 2), 0)
             pivot = jnp.argmax(lengths)
             length = jnp.sqrt(lengths[pivot])
             keep = length > tolerance
             unit = jnp.where(keep, work[pivot] / length, 0)
-            overlap = jnp.sum(jnp.where(measured, work * unit, 0), 1)
+            overlap = _row_sums((work * unit)[:, :measured])
             return (
                 work - overlap[:, None] * unit,
                 waiting & ~(keep & (jnp.arange(size) == pivot)),
@@ -219,6 +219,13 @@ def diagonal(square: Array) -> Array:
     """Of the first two axes: a slice, which fuses with its neighbours where a gather cannot."""
     flat = square.reshape(-1, *square.shape[2:])
     return lax.slice_in_dim(flat, 0, len(flat), len(square) + 1)
+
+
+def _row_sums(a: Array) -> Array:
+    """Under `vmap`, XLA hands a short reduction to a library that is ten times slower at it."""
+    if a.shape[1] <= 2 * MOST_PAIRED_COLUMNS:
+        return functools.reduce(lax.add, jnp.unstack(a, axis=1))
+    return jnp.sum(a, 1)
 
 
 def total(a: Array) -> Array:

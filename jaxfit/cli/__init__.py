@@ -1,5 +1,6 @@
 """Commands. Only this layer touches files."""
 
+import gc
 import importlib.util
 import os
 import sys
@@ -22,6 +23,7 @@ def main() -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     except (OSError, RuntimeError) as error:
         print(f"jaxfit: compiled code will not be kept: {error}", file=sys.stderr)
+    gc.freeze()  # or each collection, and the exit, walks all that JAX and pandas imported
     run(sys.argv[1:])
 
 

@@ -140,14 +140,13 @@ def _fit(data: Data, lam: Array, contrasts: Array) -> tuple[Array, Array, Array,
     start = newton.Point(jnp.zeros_like(fixed[0]), jnp.zeros_like(fixed[:, 0]), jnp.array(0))
     point = newton.minimise(fixed * ~absent, start, near)
 
-    def decide(flags: Array) -> Array:
-        local = near(point.margins)
-        doubt = ~_has_minimum(
-            fixed, local.slopes(point.margins), local.root, jnp.repeat(kept, free)
-        )
-        return only_when(doubt, lambda _: _separable(-fixed[:rivals]), flags)
+    def decide(margins: Array) -> Array:
+        local = near(margins)
+        sure = _has_minimum(fixed, local.slopes(margins), local.root, jnp.repeat(kept, free))
+        return only_when(~sure, lambda rows: _separable(-rows[:rivals]), neither, fixed)
 
-    separable, stuck = only_when(usable & (lam == 0), decide, jnp.zeros(2, bool))
+    neither = jnp.zeros(2, bool)
+    separable, stuck = only_when(usable & (lam == 0), decide, neither, point.margins)
     separable = (absent | separable) & usable
     x = implicit(gradient, point.x)
     likelihood = matmul(weights, jax.nn.log_softmax(with_own(matmul(design, x)), 0)[0])

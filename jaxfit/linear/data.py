@@ -16,6 +16,7 @@ from jax import Array, lax
 
 from jaxfit.arrays import Values, as_array, floating, is_traced, one_call, pytree_class, static
 from jaxfit.linalg import matmul
+from jaxfit.linear.lapack import solve
 from jaxfit.losses import lp_norm
 from jaxfit.status import Status
 from jaxfit.tracing.reuse import shared_length
@@ -266,6 +267,6 @@ def implicit(condition: Callable[[Array], Array], root: Array) -> Array:
     """`root`, with the derivatives that `condition(root) = 0` implies. Free unless used."""
 
     def tangent(linear: Callable[[Array], Array], b: Array) -> Array:
-        return jnp.linalg.solve(jax.jacfwd(linear)(b), b)
+        return solve(jax.jacfwd(linear)(b), b)
 
     return lax.custom_root(condition, lax.stop_gradient(root), lambda _, x: x, tangent)

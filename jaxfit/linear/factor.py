@@ -17,9 +17,9 @@ _LEAST_GRAM_WORK = 1_000_000
 @jax.custom_jvp
 def compress(design: Array, target: Array) -> tuple[Array, Array]:
     """R and b, of min(n, p) + 1 rows, with ‖Rw − b‖ = ‖design·w − target‖ for all w."""
-    if not _worth_a_gram(design):
+    if not worth_a_gram(design):
         return _householder(design, target)[1]
-    factor, inverse, norms, sound = _cholesky(design)
+    factor, inverse, norms, sound = cholesky(design)
 
     def refined() -> tuple[Array, Array]:
         def project(residual: Array) -> Array:
@@ -42,20 +42,21 @@ def triangle(design: Array) -> Array:
     def householder() -> Array:
         return in_turn(jnp.linalg.qr, design, mode="r")
 
-    if not _worth_a_gram(design):
+    if not worth_a_gram(design):
         return householder()
-    factor, _, norms, sound = _cholesky(design)
+    factor, _, norms, sound = cholesky(design)
     return lax.cond(sound, lambda: factor * norms, householder)
 
 
-def _worth_a_gram(design: Array) -> bool:
+def worth_a_gram(design: Array) -> bool:
     count, size = design.shape
     return count >= 4 * size and count * size**2 >= _LEAST_GRAM_WORK
 
 
-def _cholesky(design: Array) -> tuple[Array, Array, Array, Array]:
+def cholesky(design: Array, ridge: Array | float = 0) -> tuple[Array, Array, Array, Array]:
     """R on unit columns, its inverse, their norms, and whether eps·trace(gram⁻¹) is small."""
     limits, gram = jnp.finfo(design.dtype), matmul(design.T, design)
+    gram += ridge * jnp.eye(len(gram), dtype=design.dtype)
     norms = jnp.sqrt(jnp.diag(gram))
     factor = in_turn(jnp.linalg.cholesky, gram / norms / norms[:, None], upper=True)
     inverse = solve_upper(factor, jnp.eye(len(gram), dtype=design.dtype))
@@ -80,20 +81,6 @@ def _householder(design: Array, target: Array) -> tuple[Array, tuple[Array, Arra
     length = lp_norm(residual)
     rotation = jnp.column_stack([q, residual / jnp.where(length > 0, length, 1)])
     return rotation, (jnp.pad(r, ((0, 1), (0, 0))), jnp.append(first + second, length))
-
-
-def svd(matrix: Array) -> tuple[Array, Array, Array]:
-    """The thin SVD, arranged to keep the small singular values of columns in any units."""
-    matrix = jnp.where(jnp.isfinite(matrix), matrix, 0)  # or LAPACK may never return
-    order, (count, size) = jnp.argsort(-norm(lax.stop_gradient(matrix))), matrix.shape
-    graded = matrix[:, order]
-    if count < size:
-        q, r, order = pivoted_qr(matrix, "economic")
-        graded = r + matmul(q.T, matrix - lax.stop_gradient(matrix))[:, order]
-    # Past 25 columns, the default divides and conquers, which loses them.
-    algorithm = lax.linalg.SvdAlgorithm.QR if min(count, size) > 25 else None
-    v, values, ut = lax.linalg.svd(graded.T, full_matrices=False, algorithm=algorithm)
-    return matmul(q, ut.T) if count < size else ut.T, values, v[jnp.argsort(order)].T
 
 
 def lengths(a: Array) -> Array:

@@ -11,7 +11,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxfit.arrays import only_when
 from jaxfit.linalg import matmul, rank_tolerance
+from jaxfit.linear.lapack import in_turn
 
 
 class Path(NamedTuple):
@@ -225,17 +227,16 @@ def _recomputed(columns: Array, y: Array, active: _Active, segment: _Segment) ->
     def misfit(coef: Array) -> Array:
         return matmul(basis, y - matmul(coef, chosen)) - segment.level * pull
 
-    def solved(_: Array, coef: Array) -> Array:
-        rows, coef = lax.optimization_barrier((basis, coef))  # or XLA hoists the work, and does it
+    def solved(rows: Array, coef: Array) -> Array:
         square = matmul(rows, chosen.T) * (push != 0) + jnp.diag(push == 0)
-        return coef + jnp.linalg.solve(square, misfit(coef))
+        return coef + in_turn(jnp.linalg.solve, square, misfit(coef))
 
     coef = jnp.where(push != 0, segment.coef, 0)
     for _ in range(2):
         coef += matmul(misfit(coef), recipes)
-    # Huge recipes magnify the rounding of the misfit. Unlike a `cond`, `vmap` skips this loop.
+    # Huge recipes magnify the rounding of the misfit.
     huge = jnp.abs(recipes).max() > jnp.finfo(y.dtype).eps ** -0.4
-    coef = lax.fori_loop(0, huge.astype(int), solved, coef)
+    coef = only_when(huge, solved, coef, basis, coef)
     unfitted = y - matmul(matmul(basis, y), basis)
     unfitted -= matmul(matmul(basis, unfitted), basis)
     correlations = matmul(columns, unfitted), matmul(columns, shrinkage)

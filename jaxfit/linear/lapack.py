@@ -23,13 +23,23 @@ def in_turn(function: Callable[..., Any], *arrays: Array, **options: Any) -> Any
 
 
 @jax.jit
+def solve(matrix: Array, b: Array) -> Array:
+    """matrix⁻¹b."""
+    fixed = lax.stop_gradient(matrix)
+    forward, backward = (
+        lambda _, b, a=a: in_turn(jnp.linalg.solve, a, b) for a in (fixed, fixed.T)
+    )
+    return lax.custom_linear_solve(partial(matmul, matrix), b, forward, backward)
+
+
+@jax.jit
 def solve_upper(r: Array, b: Array) -> Array:
     """r⁻¹b for an upper triangle r."""
 
-    def solve(_: Any, b: Array, trans: int = 0) -> Array:
+    def substitute(_: Any, b: Array, trans: int = 0) -> Array:
         return in_turn(jsl.solve_triangular, lax.stop_gradient(r), b, trans=trans)
 
-    return lax.custom_linear_solve(partial(matmul, r), b, solve, partial(solve, trans=1))
+    return lax.custom_linear_solve(partial(matmul, r), b, substitute, partial(substitute, trans=1))
 
 
 def solve_lower(r: Array, b: Array) -> Array:

@@ -8,13 +8,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import jax.scipy.linalg as jsl
 import numpy as np
 from jax import Array, lax
 
 from jaxfit.linalg import matmul, rank_tolerance
 from jaxfit.linear.data import succeeded
 from jaxfit.linear.factor import lengths, triangle
+from jaxfit.linear.lapack import solve_lower, solve_upper
 from jaxfit.status import Status
 
 _MOST_STEPS, _MOST_TRIALS = 200, 80
@@ -51,7 +51,7 @@ def minimise(design: Array, start: Point, near: Callable[[Array], Local]) -> Poi
         root = triangle(local.root) if len(local.root) > _TALL * len(x) else local.root
         norms, floor = lengths(root), tolerance * jnp.eye(len(x), dtype=x.dtype)
         factor = triangle(jnp.vstack([root / norms, floor]))
-        direction = -jsl.cho_solve((factor, False), gradient / norms) / norms
+        direction = -solve_upper(factor, solve_lower(factor, gradient / norms)) / norms
         change = matmul(design, direction)
         length = _line_search(lambda t: matmul(local.slopes(margins + t * change), change), done)
         status = jnp.where(steps < _MOST_STEPS, Status.RUNNING, Status.MAX_STEPS)

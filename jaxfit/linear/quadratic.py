@@ -7,16 +7,34 @@ from jax import Array, lax
 
 from jaxfit.arrays import Values, as_array, pytree_class
 from jaxfit.linalg import matmul, norm, rank_tolerance
-from jaxfit.linear.data import Data, Options, Regression, direct, is_penalty, regress, succeeded
-from jaxfit.linear.factor import compress, factorise, independent, least_squares, lengths, svd
+from jaxfit.linear.data import (
+    Data,
+    Options,
+    Regression,
+    direct,
+    implicit,
+    is_penalty,
+    regress,
+    succeeded,
+)
+from jaxfit.linear.factor import (
+    cholesky,
+    compress,
+    factorise,
+    independent,
+    least_squares,
+    lengths,
+    worth_a_gram,
+)
 from jaxfit.linear.lapack import pivoted_qr
+from jaxfit.linear.singular import svd
 from jaxfit.status import Status
 
 _MOST_STACKED = 100  # columns of a wide design
 
 
 def ridge(A: Values, y: Values, lam: Values, **options: Unpack[Options]) -> Regression:
-    """Minimise ‖y − Aw‖² + λ‖w‖² by QR. Shapes, `weights` and `intercept` are those of `lstsq`.
+    """Minimise ‖y − Aw‖² + λ‖w‖². Shapes, `weights` and `intercept` are those of `lstsq`.
 
     With `standardise=True`, the penalty acts as if each column had unit root mean square, after
     any centring. The coefficients are still returned in the units of A.
@@ -30,6 +48,27 @@ def ridge(A: Values, y: Values, lam: Values, **options: Unpack[Options]) -> Regr
 
 @direct
 def _ridge(data: Data, lam: Array) -> Regression:
+    design, target = data.squares()
+    if not worth_a_gram(design):
+        return _ridge_by_qr(data, lam)
+    _, inverse, norms, sound = cholesky(*lax.stop_gradient((design, lam)))
+
+    def slope(coef: Array) -> Array:
+        return matmul((target - matmul(design, coef)) / unit, design) / norms - lam / norms * (
+            coef / unit
+        )
+
+    def refined() -> Regression:
+        coef = jnp.zeros_like(norms)
+        for _ in range(2):
+            coef += matmul(inverse, matmul(slope(coef), inverse)) / norms * unit
+        return data.finish(Regression, implicit(slope, coef), valid=is_penalty(lam))
+
+    unit = lengths(target)
+    return lax.cond(sound, refined, lambda: _ridge_by_qr(data, lam))
+
+
+def _ridge_by_qr(data: Data, lam: Array) -> Regression:
     (matrix, target, empty), size = _cleaned(*compress(*data.squares())), len(data.scale)
     if size <= max(2 * len(matrix), _MOST_STACKED):
         damping = jnp.sqrt(lam) * jnp.eye(size, dtype=lam.dtype)

@@ -18,6 +18,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxfit.linalg import matmul
+from jaxfit.linear.lapack import in_turn, solve
 from jaxfit.status import Status
 
 
@@ -66,7 +67,7 @@ def minimise(kinks: Kinks, cost: Array) -> Vertex:
     # The first basis is x = 0, as rows that cost nothing. They stay where x is undetermined.
     kinks = kinks.join(Kinks.of(jnp.eye(size, dtype=cost.dtype), 0, 0, 0))
     walk = _walk(*lax.stop_gradient((kinks, cost)))
-    x = jnp.linalg.solve(kinks.rows[walk.basis], kinks.target[walk.basis])
+    x = solve(kinks.rows[walk.basis], kinks.target[walk.basis])
     slopes = _sides(kinks, walk.residual).at[walk.basis].set(walk.slopes)
     status = jnp.where(jnp.any(walk.excess != 0), Status.MAX_STEPS, Status.CONVERGED)
     status = jnp.where(jnp.isfinite(x.sum() + walk.slopes.sum()), status, Status.NOT_FINITE)
@@ -136,7 +137,7 @@ def _walk(kinks: Kinks, cost: Array) -> _Walk:
     def run(carry: tuple[_Walk, Array]) -> tuple[_Walk, Array]:
         """Recompute what the updates have blurred, then pivot for a while."""
         walk = carry[0]
-        inverse = jnp.linalg.inv(rows[walk.basis])
+        inverse = in_turn(jnp.linalg.inv, rows[walk.basis])
         x = matmul(inverse, target[walk.basis])
         x += matmul(inverse, target[walk.basis] - matmul(rows[walk.basis], x))
         residual = target - matmul(rows, x)

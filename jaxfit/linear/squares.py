@@ -19,7 +19,8 @@ from jaxfit.linear.data import (
     regress,
     with_shared_length,
 )
-from jaxfit.linear.factor import Squares, compress, least_squares, svd
+from jaxfit.linear.factor import Squares, compress, least_squares
+from jaxfit.linear.singular import svd
 from jaxfit.losses import lp_norm
 
 

@@ -10,13 +10,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import jax.scipy.linalg as jsl
 from jax import Array, lax
 
 from jaxfit.arrays import Values, as_array, pytree_class, select, static
 from jaxfit.linalg import matmul, norm, rank_tolerance
 from jaxfit.linear.data import Data, Regression, blank, is_penalty, regress, succeeded
 from jaxfit.linear.factor import Factors, factorise, least_squares, lengths
+from jaxfit.linear.lapack import solve_upper
 from jaxfit.status import Status
 
 _ESTIMATES_AT_ONCE = 64
@@ -167,7 +167,7 @@ def _estimates(rows: Array, terms: Array) -> Array:
         factors = select(sure, own, factorise(triangle))
         return jax.vmap(lambda y: least_squares(triangle, y, factors=factors).coef, 1, 1)(targets)
 
-    direct = functools.partial(jsl.solve_triangular, triangles, targets)
+    direct = functools.partial(jax.vmap(solve_upper), triangles, targets)
     return lax.cond(clear.all(), direct, lambda: lax.map(reveal, (triangles, targets, clear)))
 
 

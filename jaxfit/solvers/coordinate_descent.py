@@ -65,11 +65,11 @@ class CoordinateDescent(Minimiser):
         steps, ended = state.steps + 1, quiet >= 2
         heading = 0.98 * state.heading + (x - state.x)
 
-        def probe(_: Array) -> Array:
+        def probe(x: Array) -> Array:
             flags = edge_and_plateau(problem, x, value, extent)
             return flags.at[0].max(coupled(problem, x, value, extent, heading))
 
-        stuck, flat = only_when(ended, probe, jnp.zeros(2, bool))
+        stuck, flat = only_when(ended, probe, jnp.zeros(2, bool), x)
         ends = (stuck, Status.STALLED), (flat, Status.PLATEAU), (ended, Status.CONVERGED)
         status = self.status(steps, x, value, *ends)
         return CoordinateState(x, value, steps, status, extent, heading, fall, quiet)

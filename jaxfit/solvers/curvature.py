@@ -81,7 +81,9 @@ def _matrix_of(product: Callable[[Array], Array], x: Array) -> Array:
     identity = jnp.eye(x.size, dtype=x.dtype)
     if x.size <= _MOST_PRODUCTS_AT_ONCE:
         return jax.vmap(product)(identity)
-    return lax.map(product, identity)
+    groups = -(-x.size // _MOST_PRODUCTS_AT_ONCE)
+    identity = jnp.pad(identity, ((0, -x.size % groups), (0, 0))).reshape(groups, -1, x.size)
+    return lax.map(jax.vmap(product), identity).reshape(-1, x.size)[: x.size]
 
 
 def _krylov(product: Callable[[Array], Array], gradient: Array, free: Array) -> tuple[Array, Array]:

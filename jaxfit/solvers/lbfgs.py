@@ -1,10 +1,10 @@
-"""Limited-memory BFGS, on optax's two-loop recursion."""
+"""Limited-memory BFGS."""
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxfit.arrays import pytree_class, select, static
 from jaxfit.linalg import norm
@@ -15,6 +15,7 @@ from jaxfit.solvers.objective import Minimiser, Objective, epsilon, negligible, 
 from jaxfit.status import Status
 
 _STALLED = 20  # steps without progress
+_MOST_UNROLLED = 6
 
 
 class _Memory(NamedTuple):
@@ -79,12 +80,20 @@ class LBFGS(Minimiser):
 
 
 def _update(memory: _Memory, move: Array, change: Array, gradient: Array) -> tuple[_Memory, Array]:
-    """Learn one pair, and return −Bg."""
-    import optax
+    """Learn one pair, and return −Bg by the two-loop recursion."""
+    curvature = jnp.sum(move * change)
+    pair = _Memory(move, change, jnp.where(curvature == 0, 0, 1 / curvature))
+    memory = jax.tree.map(lambda old, new: jnp.concatenate([old[1:], new[None]]), memory, pair)
 
-    # Rolling the memory here keeps optax's place in it constant: under vmap it would gather.
-    size = len(memory.weights)
-    rolled = jax.tree.map(lambda a: jnp.roll(a, -1, 0), memory)
-    before = optax.ScaleByLBFGSState(size, -move, gradient - change, *rolled)
-    uphill, after = optax.scale_by_lbfgs(size).update(gradient, before, jnp.zeros_like(move))
-    return _Memory(*after[3:]), -uphill
+    def remove(vector: Array, pair: _Memory) -> tuple[Array, Array]:
+        share = pair.weights * jnp.sum(pair.moves * vector)
+        return vector - share * pair.changes, share
+
+    def restore(vector: Array, both: tuple[_Memory, Array]) -> tuple[Array, None]:
+        pair, share = both
+        return vector + (share - pair.weights * jnp.sum(pair.changes * vector)) * pair.moves, None
+
+    unroll = len(memory.weights) <= _MOST_UNROLLED
+    vector, shares = lax.scan(remove, -gradient, memory, reverse=True, unroll=unroll)
+    vector *= curvature / unit(jnp.sum(change * change))
+    return memory, lax.scan(restore, vector, (memory, shares), unroll=unroll)[0]

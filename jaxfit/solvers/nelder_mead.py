@@ -66,16 +66,16 @@ class NelderMead(Minimiser):
         )
         simplex, values, stuck = _replace_worst(problem, state.simplex, state.values)
 
-        def rebuild(_: tuple[Array, Array]) -> tuple[Array, Array]:
+        def rebuild(state: SimplexState) -> tuple[Array, Array]:
             shrunk = x + (1 - 1 / max(size, 2)) * (state.simplex - x)
             points = jnp.where(collapsed, _fresh(problem, state, fruitless), shrunk)
             return points, jax.vmap(problem.cost)(points)
 
-        simplex, values = only_when(collapsed | stuck, rebuild, (simplex, values))
+        simplex, values = only_when(collapsed | stuck, rebuild, (simplex, values), state)
         best, steps = values.argmin(), state.steps + 1
         ended = (fruitless > min(size, 8)) & (values[best] >= value - slack(value))
         edge, flat = only_when(
-            ended, lambda _: edge_and_plateau(problem, x, value, extent), jnp.zeros(2, bool)
+            ended, lambda x: edge_and_plateau(problem, x, value, extent), jnp.zeros(2, bool), x
         )
         ends = (edge, Status.STALLED), (flat, Status.PLATEAU), (ended, Status.CONVERGED)
         return SimplexState(

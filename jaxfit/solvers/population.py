@@ -109,7 +109,7 @@ class Population(Global):
         members = jnp.where(kept[:, None], trials, state.members)
         best = jnp.where(first, 0, values.argmin())  # a history begins at the start
         improved = values[best] <= state.value
-        spread = only_when(first, lambda _: _spread(values), state.spread)
+        spread = only_when(first, _spread, state.spread, values)
         progress = state.value - values[best] > self.tolerance * spread + slack(values[best])
         state = state._replace(
             x=jnp.where(improved, members[best], state.x),

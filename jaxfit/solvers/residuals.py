@@ -72,8 +72,7 @@ class Residuals:
             pairs = [self._partial(values, i) for i in range(x.size)]
             columns = [slope for _, slope in pairs] + [pairs[0][0]]
             return self._mended(x, jnp.stack(columns)) if self.mend else columns
-        jacobian, residual = jax.jacfwd(lambda x: (self.function(x),) * 2, has_aux=True)(x)
-        stacked = jnp.vstack([jacobian.T, residual])
+        stacked = self._stacked(x)
         return self._mended(x, stacked) if self.mend else stacked
 
     def curvature(self, x: Array, velocity: Array, norms: Array) -> Array:
@@ -83,11 +82,18 @@ class Residuals:
             return jax.jvp(self.function, (x,), (velocity,))[1]
 
         bend = jax.jvp(slope, (x,), (velocity,))[1] / norms[-1]
-        jacobian = jax.jacfwd(self.function)(x) / norms[:-1]
+        stacked = self._stacked(x)
         if self.loss is not None:
-            bend *= self.loss(self.function(x)).root ** 2
+            bend *= self.loss(stacked[-1]).root ** 2
         # This only bends a trial that is then evaluated, so a 0·∞ entry can be left out.
-        return matmul(*(jnp.where(jnp.isfinite(a), a, 0) for a in (bend, jacobian)))
+        pair = stacked / norms[:, None], bend
+        return matmul(*(jnp.where(jnp.isfinite(a), a, 0) for a in pair))[:-1]
+
+    def _stacked(self, x: Array) -> Array:
+        """[J r]ᵀ, stored so that no kernel that reads it computes it again."""
+        along = jax.vmap(lambda v: jax.jvp(self.function, (x,), (v,)), out_axes=(None, 0))
+        residual, slopes = along(jnp.eye(x.size, dtype=x.dtype))
+        return lax.optimization_barrier(jnp.vstack([slopes, residual]))
 
     def _partial(self, values: list[Array], i: int) -> tuple[Array, Array]:
         def along(value: Array) -> Array:
@@ -98,9 +104,9 @@ class Residuals:
     def _mended(self, x: Array, columns: Array) -> Array:
         """Difference the entries where the chain rule met 0·∞. A steep slope stays steep."""
         residual = columns[-1]
-        size = jnp.where(x == 0, 1, jnp.abs(x)) * jnp.finfo(x.dtype).eps ** (1 / 3)
 
-        def differenced(columns: Array) -> Array:
+        def differenced(x: Array) -> Array:
+            size = jnp.where(x == 0, 1, jnp.abs(x)) * jnp.finfo(x.dtype).eps ** (1 / 3)
             points = x + jnp.stack([jnp.diag(size), -jnp.diag(size)])
             if self.bounds is not None:
                 points = jnp.clip(points, *self.bounds)
@@ -113,7 +119,7 @@ class Residuals:
             return jnp.where(jnp.isfinite(columns), columns, slopes)
 
         needed = jnp.isfinite(residual).all() & ~jnp.isfinite(columns).all()
-        return only_when(needed, differenced, columns)
+        return only_when(needed, differenced, columns, x)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -76,7 +76,7 @@ def batched_lapack_calls(function, *arguments):
     return re.findall(r"@lapack_d(\w+?)_ffi.*: \(tensor<(?:\d+x){3,}f64>", text)
 
 
-@pytest.mark.parametrize("name", ["lstsq", thorough("ridge")])
+@pytest.mark.parametrize("name", ["lstsq", "l1", thorough("ridge"), thorough("logistic")])
 def test_a_batch_cannot_deadlock_lapack(name):
     designs = np.ones((9, 3000, 20))
     assert batched_lapack_calls(jax.numpy.linalg.qr, designs)
