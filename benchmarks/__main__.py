@@ -4,21 +4,29 @@ import argparse
 import importlib
 import os
 import platform
+import warnings
 
 import jax
 import scipy
 
-SUITES = """batch large small cold core losses minimise linear selection timeseries search shared
-intervals command experiments scale gpu accuracy""".split()
+from benchmarks.harness import COLUMNS, table
+
+COMPARED = "batch single large search shared intervals core minimise linear selection timeseries"
+COMPARED = [*COMPARED.split(), "processes"]
+SUITES = [*COMPARED, "losses", "growth", "scale", "experiments", "gpu", "accuracy"]
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(SUITES)}")
-names = parser.parse_args().names or SUITES
-if unknown := set(names) - set(SUITES):
+names = set(parser.parse_args().names or SUITES)
+if unknown := names - set(SUITES):
     parser.error(f"unknown benchmark {', '.join(unknown)}: choose from {', '.join(SUITES)}")
 print(
     f"Python {platform.python_version()}, jax {jax.__version__} on {jax.devices()[0].device_kind}, "
     f"SciPy {scipy.__version__}, {os.cpu_count()} cores"
 )
-for name in names:
-    importlib.import_module(f"benchmarks.{name}").main()
+if names.intersection(COMPARED):
+    table("Against the peers", *COLUMNS)
+for name in filter(names.__contains__, SUITES):
+    suite = importlib.import_module(f"benchmarks.{name}")
+    with warnings.catch_warnings(action="ignore"):  # the answers are checked instead
+        suite.main()

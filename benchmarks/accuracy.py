@@ -1,13 +1,22 @@
-"""Correct digits on NIST's nonlinear problems, with default settings."""
+"""With default settings: how often a search is right, and correct digits on NIST's problems."""
 
 import numpy as np
 
 import jaxfit as jf
 from benchmarks.harness import row, table
+from tests import families
 from tests.reference import FOLDER, NIST_MODELS, digits, nist
 
 
+def random_curves(count=40):
+    table("Curves of 200 points in random units, with no start", "Model", "Found")
+    for family in families.FAMILIES:
+        found = sum(families.is_found(family, 1000 + seed) for seed in range(count))
+        row(family, f"{found} of {count}")
+
+
 def main():
+    random_curves()
     if not FOLDER.exists():
         print("\nNo NIST data: set JAXFIT_REFERENCE_DATA to the reference folder.")
         return

@@ -1,45 +1,57 @@
-"""`least_squares` inside other JAX code."""
+"""`least_squares`: called directly, and inside other JAX code."""
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from scipy import optimize
 
 import jaxfit as jf
 from benchmarks.batch import optimistix_solve
-from benchmarks.harness import duration, require_same, row, table, timed, versus
-from benchmarks.problems import SMALL
+from benchmarks.harness import compare, within
+from benchmarks.problems import DECAY, PEAK, RINGDOWN, peaks
 
 FITS = 2000
 
 
-def compare(problem):
-    x, y = problem.data(FITS)
-    function, start, y = problem.function(jnp), jnp.array(problem.start), jnp.asarray(y)
+def solves(problem, x, careful=True):
+    """Our solve and optimistix's, as functions of y."""
+    function, start = problem.function(jnp), np.array(problem.start)
+    solver = jf.solvers.LevenbergMarquardt(careful=careful)
 
     def residual(p, y):
         return function(x, *p) - y
 
-    def batched(solve):
-        compiled = jax.jit(jax.vmap(solve))
-        return timed(lambda: compiled(y), 3)
+    return (
+        lambda y: jf.least_squares(residual, start, (y,), solver=solver).x,
+        lambda y: optimistix_solve(residual, start, y),
+    )
 
-    def with_setting(careful):
-        solver = jf.solvers.LevenbergMarquardt(careful=careful)
-        return batched(lambda y: jf.least_squares(residual, start, (y,), solver=solver).x)
 
-    peer = batched(lambda y: optimistix_solve(residual, start, y))
-    cells = []
-    for ours in with_setting(True), with_setting(False):
-        require_same(ours.value, peer.value, 1, 1e-5)
-        cells.append(
-            f"{duration(ours.warm / FITS)}, against {versus(peer.warm / FITS, ours.warm / FITS)}"
-        )
-    row(problem.name, *cells)
+def eager(problem):
+    (x, y), function = problem.data(), problem.function(np)
+    ours, theirs = solves(problem, x)
+    theirs = jax.jit(theirs)
+
+    def scipy():
+        return optimize.least_squares(lambda p: function(x, *p) - y, problem.start, method="lm").x
+
+    peers = {"SciPy": scipy, "optimistix under `jit`": lambda: theirs(y)}
+    compare(f"`least_squares`: {problem}", lambda: ours(y), peers, within(1e-5))
+
+
+def transformed(label, transform, problem, fits=None, careful=True):
+    x, y = problem.data(fits)
+    ours, theirs = (jax.jit(transform(solve)) for solve in solves(problem, x, careful))
+    peers = {"optimistix": lambda: theirs(y)}
+    compare(f"`least_squares` {label}: {problem}", lambda: ours(y), peers, within(1e-5), fits or 1)
 
 
 def main():
-    table(
-        f"`least_squares` under `jit(vmap(...))` against optimistix, per solve of {FITS:,}",
-        *("model", "careful (default)", "fast"),
-    )
-    for problem in SMALL:
-        compare(problem)
+    for problem in PEAK, peaks(10, 1000):
+        eager(problem)
+    for problem in PEAK, PEAK._replace(points=10_000), peaks(67, 2000):
+        transformed("under `jit`", lambda solve: solve, problem)
+    transformed("under `grad`", lambda solve: jax.grad(lambda y: solve(y)[0]), PEAK)
+    for problem in DECAY, RINGDOWN:
+        transformed("under `vmap`", jax.vmap, problem, FITS)
+        transformed("under `vmap`, `careful=False`", jax.vmap, problem, FITS, False)

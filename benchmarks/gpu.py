@@ -6,7 +6,7 @@ import numpy as np
 
 import jaxfit as jf
 from benchmarks.batch import with_optimistix
-from benchmarks.harness import duration, require_same, row, table, timed, versus
+from benchmarks.harness import duration, ratio, require_same, row, table, timed
 from benchmarks.problems import PEAK, Problem, ours
 
 FITS, POINTS, MEMBERS = 1 << 21, 100_000_000, 1_000_000
@@ -35,15 +35,16 @@ def batch(problem, dtype, fits=FITS):
         return jf.fit_batch(*arguments, dtype=dtype)
 
     resident, moved = (
-        timed(lambda y=y: ours(fit, model, x, y, problem.start), 3) for y in (on_device, on_host)
+        timed(lambda y=y: ours(fit, model, x, y, problem.start)) for y in (on_device, on_host)
     )
     optimistix, count = peer(problem, x, on_device)
-    found = np.transpose([[a[:CHECKED] for a in part] for part in resident.value], (2, 0, 1))
+    found = np.transpose([[a[:CHECKED] for a in part] for part in resident.value.found], (2, 0, 1))
     require_same(found, np.stack(optimistix.value, 1)[:CHECKED], found[:, 1:], 0.05)
+    each = optimistix.warm / count
     row(
         *(problem.name, np.dtype(dtype).name),
         *(duration(timing.warm / fits) for timing in (resident, moved)),
-        f"{versus(optimistix.warm / count, resident.warm / fits)} on {count:,}",
+        f"{duration(each)} ({ratio(each, resident.warm / fits)}) on {count:,}",
     )
 
 
@@ -51,10 +52,10 @@ def peer(problem, x, y):
     """optimistix on as many rows as it fits in two seconds: its QR may take them one at a time."""
     solve, part = with_optimistix(problem, x, y.dtype), y[:CHECKED]
     with jax.enable_x64(y.dtype == np.float64):  # or its damping promotes float32
-        timing = timed(lambda: solve(part), 1)
+        timing = timed(lambda: solve(part))
         if (more := int(2 * len(part) / timing.warm)) > 2 * len(part):
             part = y[:more]
-            timing = timed(lambda: solve(part), 1)
+            timing = timed(lambda: solve(part))
     return timing, len(part)
 
 
@@ -62,7 +63,7 @@ def large(points=POINTS):
     x = jnp.linspace(*PEAK.span, points)
     noise = PEAK.noise * jax.random.normal(jax.random.key(0), x.shape)
     x, y = jax.device_get((x, PEAK.function(jnp)(x, *PEAK.truth) + noise))
-    timing = timed(lambda: ours(jf.fit, PEAK.expression, x, y, PEAK.start), 1)
+    timing = timed(lambda: ours(jf.fit, PEAK.model, x, y, PEAK.start))
     require_same(timing.value[0], PEAK.truth, np.array(timing.value[1]), 5)
     row(f"one fit of {points:,} points, from the host", *map(duration, timing[1:]))
 
@@ -77,7 +78,7 @@ def ensemble(members=MEMBERS):
     def estimator(x, y):
         return jf.linear.ridge(design, y, 0.5)
 
-    timing = timed(lambda: sets.bias_variance(estimator, x, lambda fit, x: fit.predict(design)), 2)
+    timing = timed(lambda: sets.bias_variance(estimator, x, lambda fit, x: fit.predict(design)))
     hat = design @ np.linalg.solve(design.T @ design + 0.5 * np.eye(design.shape[1]), design.T)
     exact = 0.3**2 * np.mean(np.sum(hat**2, 1))
     require_same(timing.value.variance, exact, exact, 5 / members**0.5)

@@ -1,5 +1,6 @@
 """Timing, answer checks and tables."""
 
+import math
 import statistics
 import subprocess
 import sys
@@ -9,27 +10,73 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+COLUMNS = "Work", "jaxfit", "First call", "Fastest peer", "Ratio", "Repaid after", "Other peers"
+_ROUNDS, _ROUND_SECONDS = 3, 0.15
+
 
 class Timing(NamedTuple):
     value: Any
     cold: float  # the first call, with any compilation
-    warm: float  # the median of the later calls
+    warm: float
 
 
-def timed(call, repeats=5):
-    seconds = []
-    for _ in range(repeats + 1):
-        began = time.perf_counter()
-        value = jax.block_until_ready(call())
-        seconds.append(time.perf_counter() - began)
-    return Timing(value, seconds[0], statistics.median(seconds[1:]))
+def timings(*calls):
+    """The calls take turns, so a slow spell of the machine hits all. Each keeps its best round."""
+    first, rounds = [_once(call) for call in calls], [[] for _ in calls]
+    for _ in range(_ROUNDS):
+        for call, medians in zip(calls, rounds, strict=True):
+            seconds = []
+            while sum(medians) < 1.5 and sum(seconds) < _ROUND_SECONDS:
+                seconds.append(_once(call)[1])
+            medians += [statistics.median(seconds)] if seconds else []
+    return [Timing(*cold, min(medians)) for cold, medians in zip(first, rounds, strict=True)]
 
 
-def new_process(code):
-    """The wall time and output of a fresh interpreter."""
+def timed(call):
+    return timings(call)[0]
+
+
+def _once(call):
     began = time.perf_counter()
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
-    return time.perf_counter() - began, done.stdout
+    return jax.block_until_ready(call()), time.perf_counter() - began
+
+
+def compare(work, ours, peers, check, count=1):
+    """Print one row, and return our answer.
+
+    Args:
+        ours: A call that does `count` fits. Times are for one of them.
+        peers: Calls by name, or `(call, fits)` for a loop that does only the first few.
+        check: Given our answer and a peer's, it raises if they differ.
+    """
+    jax.clear_caches()
+    peers = {name: p if isinstance(p, tuple) else (p, count) for name, p in peers.items()}
+    own, *others = timings(ours, *(call for call, _ in peers.values()))
+    each, ranked, repaid = own.warm / count, [], 0
+    for (name, (_, fits)), peer in zip(peers.items(), others, strict=True):
+        check(own.value, peer.value)
+        ranked.append((peer.warm / fits, name))
+        saved, owed = peer.warm / fits - each, own.cold - own.warm - (peer.cold - peer.warm)
+        repaid = max(repaid, owed / saved if saved > 0 else math.inf)
+    (least, name), *rest = sorted(ranked)
+    row(
+        *(
+            work,
+            duration(each),
+            duration(own.cold),
+            f"{name} {duration(least)}",
+            ratio(least, each),
+        ),
+        "never" if repaid == math.inf else f"{float(f'{max(repaid, 1):.2g}'):,.0f}",
+        "; ".join(f"{name} {ratio(seconds, each)}" for seconds, name in rest),
+    )
+    return own.value
+
+
+def new_process(*arguments, **options):
+    """The output of a fresh interpreter."""
+    line = [sys.executable, *arguments]
+    return subprocess.run(line, capture_output=True, text=True, check=True, **options).stdout
 
 
 def require_same(ours, theirs, scale, tolerance=0.01):
@@ -39,16 +86,28 @@ def require_same(ours, theirs, scale, tolerance=0.01):
         raise AssertionError(f"the answers differ by {worst:.2g}, and the limit is {tolerance}")
 
 
+def within(tolerance):
+    """A check that answers agree to this part of the largest."""
+    return lambda ours, theirs: require_same(ours, theirs, np.abs(ours).max(), tolerance)
+
+
+def same_fits(ours, theirs, tolerance=0.01):
+    """A check of estimates and errors, shape (2, p) or (fits, 2, p), to a part of the errors."""
+    ours, theirs = np.array(ours, ndmin=3), np.array(theirs, ndmin=3)
+    require_same(ours[: len(theirs)], theirs, ours[: len(theirs), 1:], tolerance)
+
+
 def duration(seconds):
-    for unit, size in ("s", 1), ("ms", 1e-3), ("µs", 1e-6), ("ns", 1e-9):
-        if seconds >= size or unit == "ns":
+    for unit, size in ("s", 1), ("ms", 1e-3), ("µs", 1e-6):
+        if seconds >= size:
             return f"{float(f'{seconds / size:.3g}'):g} {unit}"
-    return ""
+    return f"{seconds * 1e9:.3g} ns"
 
 
-def versus(peer, ours):
-    """The peer's time, and how many times faster we are."""
-    return f"{duration(peer)} ({float(f'{peer / ours:.3g}'):g}×)"
+def ratio(peer, ours):
+    """How many times faster we are. A loss is in bold."""
+    text = f"{float(f'{peer / ours:.2g}'):,g}×"
+    return text if peer >= 0.995 * ours else f"**{text}**"
 
 
 def table(title, *header):

@@ -1,11 +1,13 @@
 """95% intervals of one fit, by bootstrap and by profile likelihood."""
 
+from functools import partial
+
 import lmfit
 import numpy as np
 from scipy.optimize import curve_fit
 
 import jaxfit as jf
-from benchmarks.harness import duration, require_same, row, table, timed, versus
+from benchmarks.harness import compare, require_same, within
 from benchmarks.problems import DECAY, PEAK, RINGDOWN
 
 COUNT = 2000
@@ -33,33 +35,47 @@ def lmfit_profile(function, x, y, estimates):
     return ends
 
 
-def compare(problem):
+def intervals(problem):
     (x, y), function = problem.data(), problem.function(np)
-    result = jf.fit(problem.expression, x, y, problem.start)
-    stderr = np.array(list(result.stderr.values()))[:, None]
+    result = jf.fit(problem.model, x, y, problem.start)
+    stderr, estimates = np.array([*result.stderr.values()])[:, None], [*result.params.values()]
 
     def ours(method):
-        return list(result.confidence_intervals(method=method, count=COUNT).values())
+        return lambda: [*result.confidence_intervals(method=method, count=COUNT).values()]
 
-    drawn, profiled = timed(lambda: ours("bootstrap"), 15), timed(lambda: ours("profile"), 15)
-    scipy = timed(lambda: scipy_bootstrap(function, x, y, list(result.params.values())), 2)
-    peer = timed(lmfit_profile(function, x, y, result.params), 3)
     # Two runs' percentiles differ by 0.09 standard errors, root mean square.
-    require_same(drawn.value, scipy.value, stderr, tolerance=0.35)
-    require_same(profiled.value, peer.value, stderr)
-    row(
-        f"{problem.name}, {x.size} × {len(problem.start)}",
-        *(duration(drawn.warm), versus(scipy.warm, drawn.warm)),
-        *(duration(profiled.warm), versus(peer.warm, profiled.warm)),
-        f"{duration(drawn.cold)}, {duration(profiled.cold)}",
+    compare(
+        f"Bootstrap intervals from {COUNT:,} refits: {problem}",
+        ours("bootstrap"),
+        {"SciPy": lambda: scipy_bootstrap(function, x, y, estimates)},
+        lambda ours, theirs: require_same(ours, theirs, stderr, 0.35),
+    )
+    peer = {"lmfit": lmfit_profile(function, x, y, result.params)}
+    compare(
+        f"Profile intervals: {problem}", ours("profile"), peer, partial(require_same, scale=stderr)
+    )
+
+
+def curves(points):
+    x, y = PEAK.data()
+    result, grid = jf.fit(PEAK.model, x, y, PEAK.start), np.linspace(*PEAK.span, points)
+    peer = lmfit.Model(PEAK.function(np)).fit(y, x=x, **result.params)
+    compare(
+        f"`predict` at {points:,} points",
+        lambda: result.predict(grid),
+        {"lmfit": lambda: peer.eval(x=grid)},
+        within(1e-6),
+    )
+    compare(
+        f"`band` at {points:,} points",
+        lambda: result.band(grid),
+        {"lmfit": lambda: peer.eval_uncertainty(x=grid, sigma=0.95)},
+        lambda ours, theirs: require_same((ours[1] - ours[0]) / 2, theirs, theirs),
     )
 
 
 def main():
-    table(
-        "95% intervals for every parameter of one fit",
-        *("points × parameters", f"bootstrap, {COUNT:,} fits", "SciPy loop"),
-        *("profile", "lmfit", "cold: bootstrap, profile"),
-    )
-    for problem in DECAY, PEAK, RINGDOWN:
-        compare(problem)
+    intervals(DECAY)
+    intervals(RINGDOWN)
+    curves(200)
+    curves(100_000)

@@ -1,16 +1,19 @@
 """Linear regression against the fastest peers, on correlated columns."""
 
-import importlib.util
-import warnings
+import itertools
+from functools import partial
 
 import jax
 import numpy as np
 import padasip
+import statsmodels.api as sm
+from celer import celer_path
+from scipy import stats
 from scipy.optimize import linprog
-from sklearn import linear_model
+from sklearn import linear_model, neighbors
 
 import jaxfit as jf
-from benchmarks.harness import duration, require_same, row, table, timed, versus
+from benchmarks.harness import compare, require_same, within
 
 
 def correlated(count, size, seed=0):
@@ -20,14 +23,9 @@ def correlated(count, size, seed=0):
     for j in range(1, size):
         A[:, j] = 0.8 * A[:, j - 1] + 0.6 * A[:, j]
     truth = np.zeros(size)
-    used = rng.choice(size, max(2, min(count, size) // 10), replace=False)
+    used = rng.choice(size, min(size, max(2, min(count, size) // 10)), replace=False)
     truth[used] = rng.normal(size=len(used))
     return A, A @ truth + rng.normal(size=count)
-
-
-def report(work, ours, peers):
-    others = "; ".join(f"{name} {versus(seconds, ours.warm)}" for name, seconds in peers.items())
-    row(work, duration(ours.warm), duration(ours.cold), others)
 
 
 def lasso_path(count, size):
@@ -48,31 +46,26 @@ def lasso_path(count, size):
         return linear_model.lasso_path(A, y, alphas=lams, tol=1e-8, max_iter=100_000)[1].T
 
     def celer():
-        from celer import celer_path
-
         return celer_path(A, y, "lasso", alphas=lams, tol=1e-8, max_iter=1000)[1].T
 
     def objective(coefs):
         return np.mean((y - coefs @ A.T) ** 2, 1) / 2 + lams * np.abs(coefs).sum(1)
 
-    peers = {"`lars_path`": timed(lars), "`lasso_path`": timed(descent, 1)}
-    if importlib.util.find_spec("celer"):
-        with warnings.catch_warnings(action="ignore"):
-            peers["celer"] = timed(celer, 1)
-    ours = timed(lambda: jf.linear.lasso_path(A, y, lams))
-    least = objective(np.asarray(ours.value.coef))
-    for peer in peers.values():
-        require_same(least, objective(peer.value), least[0], 1e-7)
-    seconds = {name: peer.warm for name, peer in peers.items()}
-    report(f"lasso path of 100 λ, {count:,} × {size:,}", ours, seconds)
+    def check(ours, theirs):
+        least = objective(np.asarray(ours))
+        require_same(least, objective(theirs), least[0], 1e-7)
+
+    peers = {"`lars_path`": lars, "`lasso_path`": descent, "celer": celer}
+    work = f"`lasso_path` of 100 λ, {count:,} × {size:,}"
+    compare(work, lambda: jf.linear.lasso_path(A, y, lams).coef, peers, check)
 
 
 def least_deviations(count, size):
     A, y = correlated(count, size)
-    ours = timed(lambda: jf.linear.lp(A, y, 1))
-    peer = timed(lambda: -linprog(-y, A_eq=A.T, b_eq=np.zeros(size), bounds=(-1, 1)).fun, 3)
-    require_same(ours.value.value, peer.value, peer.value, 1e-8)
-    report(f"ℓ1 regression, {count:,} × {size}", ours, {"HiGHS on the dual": peer.warm})
+    dual = {"HiGHS": lambda: -linprog(-y, A_eq=A.T, b_eq=np.zeros(size), bounds=(-1, 1)).fun}
+    compare(
+        f"`lp`, p = 1, {count:,} × {size}", lambda: jf.linear.lp(A, y, 1).value, dual, within(1e-8)
+    )
 
 
 def many_ridges(problems, size, looped=10):
@@ -90,38 +83,84 @@ def many_ridges(problems, size, looped=10):
         return (y[:, None] @ u * s[:, None] / (s[:, None] ** 2 + lams[:, None])) @ vt
 
     solve = jax.jit(jax.vmap(lambda A, y: jf.linear.ridge_path(A, y, lams).coef))
-    ours, sklearn, numpy = timed(lambda: solve(A, y)), timed(loop, 2), timed(batched)
-    require_same(ours.value[:looped], sklearn.value, 1, 1e-8)
-    require_same(ours.value, numpy.value, 1, 1e-8)
-    peers = {"scikit-learn loop": sklearn.warm * problems / looped, "batched NumPy": numpy.warm}
-    report(f"{problems:,} ridge problems of {size} × {size} at 50 λ", ours, peers)
+    compare(
+        f"`ridge_path` of 50 λ under `vmap`, {problems:,} of {size} × {size}",
+        lambda: solve(A, y),
+        {"scikit-learn": (loop, looped), "NumPy": batched},
+        lambda ours, theirs: require_same(ours[: len(theirs)], theirs, 1, 1e-8),
+        problems,
+    )
 
 
 def recursion(count, size):
     A, y = correlated(count, size)
-    peer = timed(lambda: padasip.filters.FilterRLS(size, mu=0.99, w="zeros").run(y, A)[2], 2)
-    final = timed(lambda: jf.linear.recursive(A, y, 0.99))
-    every = timed(lambda: jf.linear.recursive(A, y, 0.99, history=True))
     # padasip records each estimate before its update, and starts from a prior that must fade.
-    require_same(every.value.history[-2], peer.value[-1], 1, 1e-8)
-    require_same(final.value.coef, every.value.coef, 1, 1e-8)
-    work = f"recursive least squares, {count:,} × {size}"
-    report(work, final, {"padasip": peer.warm})
-    report(work + ", keeping every estimate", every, {"padasip": peer.warm})
+    compare(
+        f"`recursive` with every estimate, {count:,} × {size}",
+        lambda: jf.linear.recursive(A, y, 0.99, history=True).history,
+        {"padasip": lambda: padasip.filters.FilterRLS(size, mu=0.99, w="zeros").run(y, A)[2]},
+        lambda ours, theirs: require_same(ours[-2], theirs[-1], 1, 1e-8),
+    )
 
 
-def least_squares(count, size):
+def one_call(name, count, size):
     A, y = correlated(count, size)
-    ours, peer = timed(lambda: jf.linear.lstsq(A, y)), timed(lambda: np.linalg.lstsq(A, y)[0])
-    require_same(ours.value.coef, peer.value, 1, 1e-10)
-    report(f"`lstsq`, {count:,} × {size}", ours, {"NumPy": peer.warm})
+    noisy, linear, x = y + np.random.default_rng(1).normal(0, 3, count), jf.linear, A[:, 0].copy()
+    two, three = 1.0 * (noisy > 0), np.digitize(noisy, [-1, 1])
+
+    def sklearn(kind, y, *numbers, **options):
+        model = kind(*numbers, fit_intercept=False, tol=1e-10, max_iter=100_000, **options)
+        return {"scikit-learn": lambda: model.fit(A, y).coef_.T.squeeze()}
+
+    classify = partial(sklearn, linear_model.LogisticRegression, solver="newton-cholesky")
+    nearest, bisquare = neighbors.KNeighborsRegressor(), sm.robust.norms.TukeyBiweight()
+    ours, peers = {
+        "lstsq": (lambda: linear.lstsq(A, y).coef, {"NumPy": lambda: np.linalg.lstsq(A, y)[0]}),
+        "polyfit": (
+            lambda: linear.polyfit(x, y, size - 1).coef,
+            {"NumPy": lambda: np.polyfit(x, y, size - 1)[::-1]},
+        ),
+        "ridge": (lambda: linear.ridge(A, y, 1.0).coef, sklearn(linear_model.Ridge, y)),
+        "lasso": (lambda: linear.lasso(A, y, 0.05).coef, sklearn(linear_model.Lasso, y, 0.05)),
+        "elastic_net": (
+            lambda: linear.elastic_net(A, y, 0.05).coef,
+            sklearn(linear_model.ElasticNet, y, 0.05),
+        ),
+        "robust": (
+            lambda: linear.robust(A, y).coef,
+            {"statsmodels": lambda: sm.RLM(y, A, bisquare).fit().params},
+        ),
+        "logistic": (lambda: linear.logistic(A, two, 1.0).coef, classify(two)),
+        "softmax": (lambda: linear.softmax(A, three, 1.0).coef, classify(three)),
+        "nearest_neighbours": (
+            lambda: linear.nearest_neighbours(A, y, A[:1000]).prediction,
+            {"scikit-learn": lambda: nearest.fit(A, y).predict(A[:1000])},
+        ),
+        "losses.gaussian_nll": (
+            lambda: jf.losses.gaussian_nll(y, noisy, 2.0),
+            {"SciPy": lambda: -stats.norm.logpdf(y, noisy, 2.0).sum()},
+        ),
+        "basis.gaussian": (
+            lambda: jf.basis.gaussian(x, A[0], 1.0),
+            {"NumPy": lambda: np.exp(-((x[:, None] - A[0]) ** 2) / 2)},
+        ),
+    }[name]
+    compare(f"`{name}`, {count:,} × {size}", ours, peers, within(1e-6))
 
 
 def main():
-    table("Linear regression", "work", "jaxfit", "cold", "peers")
     lasso_path(2000, 200)
     lasso_path(200, 2000)
     least_deviations(5000, 20)
     many_ridges(1000, 25)
     recursion(20_000, 10)
-    least_squares(100_000, 50)
+    for names, shapes in [
+        ("lstsq", [(30, 3), (1000, 12), (100_000, 50)]),
+        ("ridge lasso", [(30, 3), (10_000, 30), (2000, 200)]),
+        ("logistic basis.gaussian", [(30, 3), (10_000, 30)]),
+        ("elastic_net robust softmax nearest_neighbours", [(10_000, 30)]),
+        ("polyfit", [(10_000, 5)]),
+        ("losses.gaussian_nll", [(10_000, 1)]),
+    ]:
+        for name, shape in itertools.product(names.split(), shapes):
+            one_call(name, *shape)

@@ -10,15 +10,15 @@ FITS = 20_000
 COUNTS = 40  # per unit of the signal
 
 
-def compare(problem):
+def cost(problem):
     x, y = problem.data(FITS)
     rng = np.random.default_rng(1)
     counts = rng.poisson(COUNTS * (problem._replace(noise=0).data(FITS)[1] + 2)).astype(float)
     spoiled = y + 10 * problem.noise * (rng.random(y.shape) < 0.05)
     cells = []
     for loss, model, data in [
-        ("poisson", f"{COUNTS}*({problem.expression} + 2)", counts),
-        ("huber", problem.expression, spoiled),
+        ("poisson", f"{COUNTS}*({problem.model} + 2)", counts),
+        ("huber", problem.model, spoiled),
     ]:
 
         def seconds(loss, model=model, data=data):
@@ -32,4 +32,4 @@ def compare(problem):
 def main():
     table(f"`fit_batch` of {FITS:,} curves, time per fit", "model", "Poisson", "Huber, 5% outliers")
     for problem in SMALL:
-        compare(problem)
+        cost(problem)

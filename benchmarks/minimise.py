@@ -1,13 +1,15 @@
-"""`minimize`: many small problems at once, and a global search."""
+"""`minimize`: one problem, many small ones at once, and a global search."""
+
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optimistix
-from scipy import optimize
+from scipy import optimize, special
 
 import jaxfit as jf
-from benchmarks.harness import duration, require_same, row, table, timed, versus
+from benchmarks.harness import compare, require_same, within
 
 
 def valley(x, a):
@@ -33,65 +35,103 @@ def rosenbrock(x, xp):
     return xp.sum(100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2)
 
 
-def many_small(count):
+def with_optimistix(objective, start, args=None):
+    solver = optimistix.BFGS(rtol=1e-8, atol=1e-8)
+    return optimistix.minimise(objective, solver, jnp.array(start), args, max_steps=10**5).value
+
+
+def with_scipy(objective, start, **options):
+    tight = {"ftol": 1e-15, "gtol": 1e-8}
+    return optimize.minimize(objective, start, method="L-BFGS-B", options=tight, **options).x
+
+
+def one_valley(size):
+    start, peer = np.zeros(size), jax.jit(partial(with_optimistix, lambda x, _: rosenbrock(x, jnp)))
+    compare(
+        f"`minimize`: Rosenbrock, {size} parameters",
+        lambda: jf.minimize(lambda x: rosenbrock(x, jnp), start).x,
+        {
+            "SciPy": lambda: with_scipy(optimize.rosen, start, jac=optimize.rosen_der),
+            "optimistix under `jit`": lambda: peer(start),
+        },
+        within(1e-4),
+    )
+
+
+def logistic(count, size):
+    rng, start = np.random.default_rng(0), np.zeros(size)
+    A = rng.normal(size=(count, size))
+    A *= np.sign(A @ rng.normal(size=size) + rng.normal(0, 20, count))[:, None]
+
+    def by_hand(w):
+        margins = A @ w
+        return np.logaddexp(0, -margins).sum() + w @ w, 2 * w - special.expit(-margins) @ A
+
+    compare(
+        f"`minimize`: a logistic loss, {count:,} × {size}",
+        lambda: jf.minimize(lambda w, A: jnp.logaddexp(0, -A @ w).sum() + w @ w, start, (A,)).x,
+        {"SciPy": lambda: with_scipy(by_hand, start, jac=True)},
+        within(1e-5),
+    )
+
+
+def many_small(count, looped=50):
     shifts, start = np.random.default_rng(0).uniform(0.5, 1.5, count), np.array([-1.2, 1.0])
-    sample = shifts[:200]
+    ours = jax.jit(jax.vmap(lambda a: jf.minimize(valley, start, (a,)).x))
+    peer = jax.jit(jax.vmap(partial(with_optimistix, valley, start)))
 
-    def batched(solve):
-        compiled = jax.jit(jax.vmap(solve))
-        return timed(lambda: compiled(shifts), 3)
+    def loop():
+        return [
+            optimize.minimize(valley, start, (a,), jac=valley_gradient).x for a in shifts[:looped]
+        ]
 
-    def with_optimistix(a):
-        solver = optimistix.BFGS(rtol=1e-8, atol=1e-8)
-        return optimistix.minimise(valley, solver, jnp.array(start), a, max_steps=1000).value
-
-    loop = timed(
-        lambda: [optimize.minimize(valley, start, (a,), jac=valley_gradient).x for a in sample], 1
+    compare(
+        f"`minimize` under `vmap`: {count:,} valleys of 2 parameters",
+        lambda: ours(shifts),
+        {"SciPy": (loop, looped), "optimistix": lambda: peer(shifts)},
+        lambda ours, theirs: require_same(ours[: len(theirs)], theirs, 1, 1e-3),
+        count,
     )
-    peer = batched(with_optimistix)
-    table(
-        f"{count:,} Rosenbrock valleys under `jit(vmap(...))`, per solve "
-        f"(SciPy: BFGS with a gradient, on the first {len(sample)})",
-        *("solver", "warm", "SciPy loop", "optimistix", "first call", "optimistix's first call"),
+
+
+def simplex(size):
+    start, solver = np.zeros(size), jf.solvers.NelderMead()
+    compare(
+        f"`NelderMead`: Rosenbrock, {size} parameters",
+        lambda: jf.minimize(lambda x: rosenbrock(x, jnp), start, solver=solver).x,
+        {
+            "SciPy": lambda: (
+                optimize.minimize(optimize.rosen, start, method="Nelder-Mead", tol=1e-8).x
+            )
+        },
+        within(1e-6),
     )
-    for solver in jf.solvers.LBFGS(), jf.solvers.Newton():
-        ours = batched(lambda a, solver=solver: jf.minimize(valley, start, (a,), solver=solver).x)
-        require_same(ours.value, peer.value, 1, 1e-5)
-        require_same(ours.value[: len(sample)], loop.value, 1, 1e-3)
-        each = ours.warm / count
-        peers = versus(loop.warm / len(sample), each), versus(peer.warm / count, each)
-        row(type(solver).__name__, duration(each), *peers, duration(ours.cold), duration(peer.cold))
 
 
-def global_search(function, size, seeds):
-    solver, start = jf.solvers.DifferentialEvolution(), np.full(size, 3.0)
+def global_search(function, size, seeds=3):
+    solver, start, box = jf.solvers.DifferentialEvolution(), np.full(size, 3.0), (-5.12, 5.12)
 
     def ours(seed):
-        options = {"solver": solver, "bounds": (-5.12, 5.12), "key": jax.random.key(seed)}
+        options = {"solver": solver, "bounds": box, "key": jax.random.key(seed)}
         return jf.minimize(lambda x: function(x, jnp), start, **options).value
 
-    def theirs(seed):
-        box = [(-5.12, 5.12)] * size
-        return optimize.differential_evolution(function, box, (np,), x0=start, seed=seed).fun
+    def theirs():
+        return optimize.differential_evolution(function, [box] * size, (np,), x0=start, seed=0).fun
 
-    first = timed(lambda: ours(0), 1).cold
-    runs = [timed(lambda f=f: [f(seed) for seed in range(seeds)], 1) for f in (ours, theirs)]
-    found = [f"{np.sum(np.array(run.value) < 1e-6)}/{seeds}" for run in runs]
-    each, peer = (run.warm / seeds for run in runs)
-    row(
-        f"{function.__name__}, {size}-d",
-        duration(each),
-        versus(peer, each),
-        *found,
-        duration(first),
+    compare(
+        f"`DifferentialEvolution`: {function.__name__}, {size} parameters",
+        lambda: [*map(ours, range(seeds))],
+        {"SciPy": (theirs, 1)},
+        lambda found, _: require_same(found, 0, 1, 1e-6),  # SciPy may miss the global minimum
+        seeds,
     )
 
 
-def main(count=10_000, size=5, seeds=10):
-    many_small(count)
-    table(
-        "Differential evolution with default settings, per search",
-        *("function", "warm", "SciPy", "found", "SciPy found", "first call"),
-    )
-    for function in rastrigin, ackley, rosenbrock:
-        global_search(function, size, seeds)
+def main():
+    for size in 2, 30, 200:
+        one_valley(size)
+    logistic(2000, 200)
+    many_small(10_000)
+    simplex(4)
+    global_search(rastrigin, 5)
+    global_search(ackley, 5)

@@ -23,7 +23,7 @@ def megabytes():
 
 def print_row(path, fits):
     x, y = DECAY.data(10)[0], np.load(path, "r")[:fits]
-    jf.fit_batch(DECAY.expression, x, y[:200_000], DECAY.start)
+    jf.fit_batch(DECAY.model, x, y[:200_000], DECAY.start)
     samples, done = [megabytes()], threading.Event()
 
     def watch():
@@ -32,7 +32,7 @@ def print_row(path, fits):
 
     threading.Thread(target=watch).start()
     began = time.perf_counter()
-    jf.fit_batch(DECAY.expression, x, y, DECAY.start)
+    jf.fit_batch(DECAY.model, x, y, DECAY.start)
     seconds, results = time.perf_counter() - began, fits * RESULT_BYTES / 2**20
     done.set()
     extra = max(samples) - samples[0] - results
@@ -47,6 +47,10 @@ def print_growth():
             row(power, f"{megabytes():.0f} MB")
 
 
+def _apart(call):
+    return new_process("-c", f"from benchmarks.scale import *; {call}")
+
+
 def main():
     table("`fit_batch` from a memory map", "fits", "time per fit", "results", "other peak memory")
     with tempfile.TemporaryDirectory() as folder:
@@ -55,9 +59,6 @@ def main():
         stored.reshape(20, BLOCK, -1)[:] = DECAY.data(BLOCK)[1]
         stored.flush()
         for fits in 2 * BLOCK, 20 * BLOCK:
-            print(
-                new_process(f"from benchmarks.scale import *; print_row({path!r}, {fits})")[1],
-                end="",
-            )
+            print(_apart(f"print_row({path!r}, {fits})"), end="")
     table("One process that fits different models", "models", "memory")
-    print(new_process("from benchmarks.scale import *; print_growth()")[1], end="")
+    print(_apart("print_growth()"), end="")

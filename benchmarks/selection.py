@@ -8,8 +8,8 @@ import numpy as np
 from sklearn import linear_model
 
 import jaxfit as jf
-from benchmarks.harness import require_same, table, timed
-from benchmarks.linear import correlated, report
+from benchmarks.harness import compare, require_same
+from benchmarks.linear import correlated
 
 
 def cross_validated_lasso(count, size):
@@ -24,17 +24,19 @@ def cross_validated_lasso(count, size):
         cv = jf.selection.cross_validate(path, A, y, folds)
         return cv, jf.linear.lasso(A, y, cv.best(lams), intercept=True)
 
-    ours = timed(validate)
+    def check(ours, theirs):
+        (cv, fit), least = ours, np.nanmin(theirs.mse_path_.mean(1))
+        require_same(
+            cv.error.min(), least, least
+        )  # LARS scores its own knots, so no more can agree
+        if theirs is exact:
+            require_same(cv.scores.T, exact.mse_path_, exact.mse_path_, 1e-4)
+            require_same(fit.coef, exact.coef_, np.abs(exact.coef_).max(), 1e-4)
+
     exact = linear_model.LassoCV(alphas=lams, cv=10, tol=1e-8, max_iter=100_000)
-    descent = timed(lambda: exact.fit(A, y), 2)
-    lars = timed(lambda: linear_model.LassoLarsCV(cv=10, max_iter=10_000).fit(A, y), 2)
-    cv, fit = ours.value
-    require_same(cv.scores.T, exact.mse_path_, exact.mse_path_, 1e-4)
-    require_same(fit.coef, exact.coef_, np.abs(exact.coef_).max(), 1e-4)
-    # LARS scores its own knots, so only its least error is comparable.
-    require_same(cv.error.min(), np.nanmin(lars.value.mse_path_.mean(1)), cv.error.min())
-    peers = {"`LassoLarsCV`": lars.warm, "`LassoCV`": descent.warm}
-    report(f"10-fold lasso at 100 λ, {count:,} × {size}", ours, peers)
+    lars = linear_model.LassoLarsCV(cv=10, max_iter=10_000)
+    peers = {"`LassoCV`": lambda: exact.fit(A, y), "`LassoLarsCV`": lambda: lars.fit(A, y)}
+    compare(f"`cross_validate`, 10 folds of 100 lassos, {count:,} × {size}", validate, peers, check)
 
 
 def sweep(count=100, checked=5):
@@ -65,15 +67,14 @@ def sweep(count=100, checked=5):
             lambda fit, _: fit.predict(test),
         )
 
-    ours, peer = timed(decompose), timed(lambda: np.array(list(loop())), 2)
-    parts = np.column_stack([ours.value.bias2, ours.value.variance])
-    require_same(parts[some], peer.value, peer.value, 1e-8)
-    peers = {"scikit-learn loop": peer.warm * len(lams) / checked}
-    report(f"bias and variance of {count} data sets at 50 λ and 1,000 points", ours, peers)
+    def check(ours, theirs):
+        require_same(np.column_stack([ours.bias2, ours.variance])[some], theirs, theirs, 1e-8)
+
+    peers = {"scikit-learn": (lambda: np.array(list(loop())), checked / len(lams))}
+    compare(f"`bias_variance` of {count} data sets at 50 λ", decompose, peers, check)
 
 
 def main():
-    table("Model selection", "work", "jaxfit", "cold", "peers")
     cross_validated_lasso(500, 50)
     cross_validated_lasso(2000, 200)
     sweep()

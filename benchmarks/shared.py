@@ -1,16 +1,13 @@
 """A global fit: one rate for all curves, with a height and a baseline for each."""
 
-import tracemalloc
-
 import numpy as np
 from scipy import optimize, sparse
 
 import jaxfit as jf
-from benchmarks.harness import duration, require_same, row, table, timed, versus
+from benchmarks.harness import compare, require_same
 
 X = np.linspace(0, 5, 64)
 START = {"a": 2.0, "k": 0.5, "c": 0.0}
-SIZES, MOST_FOR_SCIPY = (10, 100, 1000, 10_000, 100_000), 1000
 
 
 def curves(count):
@@ -43,31 +40,15 @@ def flat(values):
     return np.concatenate([values["k"][:1], values["a"], values["c"]])
 
 
-def compare(count):
-    y = curves(count)
+def fit(y):
+    return jf.fit_batch("a*exp(-k*x) + c", X, y, START, shared=("k",))
 
-    def fit():
-        return jf.fit_batch("a*exp(-k*x) + c", X, y, START, shared=("k",))
 
-    ours, peer = timed(fit, 3 if count <= MOST_FOR_SCIPY else 1), ""
-    if count <= MOST_FOR_SCIPY:
-        scipy = timed(lambda: with_scipy(y), 3)
-        require_same(flat(ours.value.params), scipy.value, flat(ours.value.stderr))
-        peer = versus(scipy.warm, ours.warm)
-    require_same(ours.value.params["k"], 0.9, ours.value.stderr["k"], 4)
-    tracemalloc.start()
-    fit()
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    row(
-        f"{count:,}", duration(ours.warm), duration(ours.warm / count), f"{peak / 1e6:.0f} MB", peer
-    )
+def check(ours, theirs):
+    require_same(flat(ours.params), theirs, flat(ours.stderr))
 
 
 def main():
-    table(
-        f"A global fit of curves of {X.size} points, with joint errors",
-        *("curves", "jaxfit", "per curve", "peak NumPy memory", "SciPy, sparse, no errors"),
-    )
-    for count in SIZES:
-        compare(count)
+    for y in map(curves, (10, 1000)):
+        peers = {"SciPy, sparse": lambda y=y: with_scipy(y)}
+        compare(f"A global fit of {len(y):,} curves of 64", lambda y=y: fit(y), peers, check)

@@ -1,17 +1,15 @@
 """ARMA(2, 1) by exact likelihood, with standard errors."""
 
-import warnings
-
 import jax
 import numpy as np
 from statsforecast.models import ARIMA as ForecastARIMA
 from statsmodels.tsa.arima.model import ARIMA
 
 import jaxfit as jf
-from benchmarks.harness import duration, require_same, row, table, timed, versus
+from benchmarks.harness import compare, require_same
 
 ORDER, LENGTH, SERIES = (2, 0, 1), 1000, 1000
-PEER_SERIES = 10  # a loop's time is linear in its length
+PEER_SERIES = 5  # a loop's time is linear in its length
 
 
 def with_statsforecast(y):
@@ -22,28 +20,26 @@ def with_statsmodels(y):
     return ARIMA(y, order=ORDER).fit().llf
 
 
-def compare(name, y):
-    rows = np.atleast_2d(y)
-    ours, looped = timed(lambda: jf.timeseries.arima(y, ORDER), 3), rows[:PEER_SERIES]
-    if not np.all(ours.value.success):
+def check(ours, theirs):
+    """A peer may stop short of the maximum, but we may not."""
+    if not np.all(ours.success):
         raise AssertionError("a fit failed")
-    each, cells = ours.warm / len(rows), []
-    for fit in with_statsforecast, with_statsmodels:
-        with warnings.catch_warnings(action="ignore"):
-            peer = timed(lambda fit=fit: [fit(series) for series in looped], 3)
-        # A peer may stop short of the maximum, but we may not.
-        found = np.ravel(ours.value.log_likelihood)[:PEER_SERIES]
-        require_same(np.minimum(found, peer.value), peer.value, 1, 1e-3)
-        cells.append(versus(peer.warm / len(looped), each))
-    row(name, duration(each), *cells, duration(ours.cold))
+    found = np.ravel(ours.log_likelihood)[:PEER_SERIES]
+    require_same(np.minimum(found, theirs), theirs, 1, 1e-3)
+
+
+def arma(y):
+    count, looped = y.size // LENGTH, np.atleast_2d(y)[:PEER_SERIES]
+    peers = {
+        "statsforecast": (lambda: [*map(with_statsforecast, looped)], len(looped)),
+        "statsmodels": (lambda: [*map(with_statsmodels, looped)], len(looped)),
+    }
+    work = f"`arima` (2, 0, 1), {count:,} series of {LENGTH:,}"
+    compare(work, lambda: jf.timeseries.arima(y, ORDER), peers, check, count)
 
 
 def main():
-    table(
-        f"ARMA(2, 1) with a mean on {LENGTH:,} samples, time per series",
-        *("series", "jaxfit", "statsforecast", "statsmodels", "cold"),
-    )
     model = {"ar": [0.6, -0.3], "ma": [0.4], "mean": 10}
     y = np.asarray(jf.timeseries.simulate(jax.random.key(0), LENGTH, **model, batch=SERIES))
-    compare("1", y[0])
-    compare(f"{SERIES:,}", y)
+    arma(y[0])
+    arma(y)
