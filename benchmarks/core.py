@@ -29,13 +29,12 @@ def solves(problem, x, careful=True):
 
 def eager(problem):
     (x, y), function = problem.data(), problem.function(np)
-    ours, theirs = solves(problem, x)
-    theirs = jax.jit(theirs)
+    ours = solves(problem, x)[0]
 
     def scipy():
         return optimize.least_squares(lambda p: function(x, *p) - y, problem.start, method="lm").x
 
-    peers = {"SciPy": scipy, "optimistix under `jit`": lambda: theirs(y)}
+    peers = {"SciPy": scipy}
     compare(f"`least_squares`: {problem}", lambda: ours(y), peers, within(1e-5))
 
 
@@ -49,7 +48,7 @@ def transformed(label, transform, problem, fits=None, careful=True):
 def main():
     for problem in PEAK, peaks(10, 1000):
         eager(problem)
-    for problem in PEAK, PEAK._replace(points=10_000), peaks(67, 2000):
+    for problem in PEAK, PEAK._replace(points=10_000), peaks(10, 1000), peaks(67, 2000):
         transformed("under `jit`", lambda solve: solve, problem)
     transformed("under `grad`", lambda solve: jax.grad(lambda y: solve(y)[0]), PEAK)
     for problem in DECAY, RINGDOWN:

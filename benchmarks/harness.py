@@ -26,6 +26,7 @@ def timings(*calls):
     for _ in range(_ROUNDS):
         for call, medians in zip(calls, rounds, strict=True):
             seconds = []
+            time.sleep(0.1)  # until the last call's BLAS threads stop spinning
             while sum(medians) < 1.5 and sum(seconds) < _ROUND_SECONDS:
                 seconds.append(_once(call)[1])
             medians += [statistics.median(seconds)] if seconds else []

@@ -22,17 +22,17 @@ def valley_gradient(x, a):
     return np.array([2 * (x[0] - a) - 2 * x[0] * bend, bend])
 
 
-def rastrigin(x, xp):
-    return xp.sum(x * x + 10 - 10 * xp.cos(2 * np.pi * x))
+def rastrigin(x):
+    return np.sum(x * x + 10 - 10 * np.cos(2 * np.pi * x))
 
 
-def ackley(x, xp):
-    waves = xp.exp(xp.mean(xp.cos(2 * np.pi * x)))
-    return 20 + np.e - 20 * xp.exp(-0.2 * xp.sqrt(xp.mean(x * x))) - waves
+def ackley(x):
+    waves = np.exp(np.mean(np.cos(2 * np.pi * x)))
+    return 20 + np.e - 20 * np.exp(-0.2 * np.sqrt(np.mean(x * x))) - waves
 
 
-def rosenbrock(x, xp):
-    return xp.sum(100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2)
+def rosenbrock(x):
+    return jnp.sum(100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2)
 
 
 def with_optimistix(objective, start, args=None):
@@ -46,16 +46,13 @@ def with_scipy(objective, start, **options):
 
 
 def one_valley(size):
-    start, peer = np.zeros(size), jax.jit(partial(with_optimistix, lambda x, _: rosenbrock(x, jnp)))
-    compare(
-        f"`minimize`: Rosenbrock, {size} parameters",
-        lambda: jf.minimize(lambda x: rosenbrock(x, jnp), start).x,
-        {
-            "SciPy": lambda: with_scipy(optimize.rosen, start, jac=optimize.rosen_der),
-            "optimistix under `jit`": lambda: peer(start),
-        },
-        within(1e-4),
-    )
+    start, work = np.zeros(size), f"Rosenbrock, {size} parameters"
+    scipy = {"SciPy": lambda: with_scipy(optimize.rosen, start, jac=optimize.rosen_der)}
+    compare(f"`minimize`: {work}", lambda: jf.minimize(rosenbrock, start).x, scipy, within(1e-4))
+    ours = jax.jit(lambda start: jf.minimize(rosenbrock, start).x)
+    theirs = jax.jit(partial(with_optimistix, lambda x, _: rosenbrock(x)))
+    peer = {"optimistix": lambda: theirs(start)}
+    compare(f"`minimize` under `jit`: {work}", lambda: ours(start), peer, within(1e-4))
 
 
 def logistic(count, size):
@@ -98,7 +95,7 @@ def simplex(size):
     start, solver = np.zeros(size), jf.solvers.NelderMead()
     compare(
         f"`NelderMead`: Rosenbrock, {size} parameters",
-        lambda: jf.minimize(lambda x: rosenbrock(x, jnp), start, solver=solver).x,
+        lambda: jf.minimize(rosenbrock, start, solver=solver).x,
         {
             "SciPy": lambda: (
                 optimize.minimize(optimize.rosen, start, method="Nelder-Mead", tol=1e-8).x
@@ -113,10 +110,10 @@ def global_search(function, size, seeds=3):
 
     def ours(seed):
         options = {"solver": solver, "bounds": box, "key": jax.random.key(seed)}
-        return jf.minimize(lambda x: function(x, jnp), start, **options).value
+        return jf.minimize(function, start, **options).value
 
     def theirs():
-        return optimize.differential_evolution(function, [box] * size, (np,), x0=start, seed=0).fun
+        return optimize.differential_evolution(function, [box] * size, x0=start, seed=0).fun
 
     compare(
         f"`DifferentialEvolution`: {function.__name__}, {size} parameters",

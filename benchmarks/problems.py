@@ -29,10 +29,10 @@ class Problem(NamedTuple):
         rng = np.random.default_rng(seed)
         x = np.linspace(*self.span, points or self.points)
         truth = self.truth
-        if fits:
+        if fits and self.spread:
             truth = [value * (1 + self.spread * rng.uniform(-1, 1, (fits, 1))) for value in truth]
         y = self.function(np)(x, *truth)
-        return x, y + self.noise * rng.standard_normal(y.shape)
+        return x, y + self.noise * rng.standard_normal((fits, x.size) if fits else x.size)
 
 
 DECAY = Problem(
@@ -99,7 +99,7 @@ def _blurred(xp):
 
 
 BLURRED = Problem(
-    "convolved decay", _blurred(np), _blurred, (0, 5), 256, (2, 1, 0.3), (1, 2, 0.1), 0.05
+    "convolved decay", _blurred(np), _blurred, (0, 5), 256, (2, 1, 0.3), (1, 2, 0.1), 0.05, spread=0
 )
 
 

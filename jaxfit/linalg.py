@@ -1,19 +1,22 @@
 """The linear model ‖r + Jδ‖ that least-squares solvers minimise, in two precisions.
 
 Both forms hold [J r] with its columns scaled to unit length, so a step u is
-dimensionless, uᵢ = δᵢ‖Jᵢ‖/‖r‖, and nothing depends on units. The factorisations are
+dimensionless, uᵢ = δᵢ‖Jᵢ‖/‖r‖, and nothing depends on units. Small factorisations are
 plain array operations: LAPACK's call overhead exceeds their whole cost under `vmap`.
 """
 
 import functools
-from collections.abc import Sequence
-from typing import NamedTuple, Self
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array, custom_batching, lax
+
+from jaxfit.arrays import only_when
 
 MOST_PAIRED_COLUMNS = 9
+_MOST_WITHOUT_LAPACK = 16  # parameters
 
 
 def matmul(a: Array, b: Array) -> Array:
@@ -24,6 +27,16 @@ def matmul(a: Array, b: Array) -> Array:
 def _precision(*arrays: Array) -> str | None:
     # float64 is never rounded, and asking takes XLA's CPU back end off its fast kernels.
     return None if jnp.result_type(*arrays) == np.float64 else "highest"
+
+
+def in_turn(function: Callable[..., Any], *arrays: Array, **options: Any) -> Any:
+    """function(*arrays, **options), which has no reverse derivative.
+
+    On a CPU, jaxlib spreads a batched LAPACK call over its thread pool and waits for it in that
+    same pool, so as many independent calls as there are cores deadlock. This takes a batch in turn.
+    """
+    call = functools.partial(function, **options)
+    return lax.platform_dependent(*arrays, cpu=custom_batching.sequential_vmap(call), default=call)
 
 
 def norm(a: Array, axis: int = 0) -> Array:
@@ -174,6 +187,22 @@ class Triangle(NamedTuple):
         return self._replace(matrix=self.matrix.at[:, -1].set(residual))
 
     def solve(self, free: Array, ridge: Array | float = 0.0) -> Solved:
+        """As `reveal`, which many well-conditioned parameters do not need."""
+        size, dtype = free.size, self.matrix.dtype
+        if size <= _MOST_WITHOUT_LAPACK:
+            return self.reveal(free, ridge)
+        identity = jnp.eye(size, size + 1, dtype=dtype)
+        damping = identity * jnp.where(free, jnp.sqrt(ridge), 1).astype(dtype)[:, None]
+        stacked = jnp.vstack([damping, self.matrix * jnp.append(free, True)])  # heavy rows first
+        factor = in_turn(jnp.linalg.qr, stacked, mode="r")[:-1]
+        whitener = in_turn(lax.linalg.triangular_solve, factor[:, :-1], identity[:, :-1])  # R⁻¹
+        whitener, removed = jnp.where(free & free[:, None], whitener, 0), factor[:, -1] * free
+        inverse, rank = matmul(whitener, whitener.T), jnp.sum(free, dtype=dtype)
+        solved = Solved(-matmul(whitener, removed), inverse, norm(removed), rank, free & False)
+        sound = jnp.trace(inverse) < 0.01 / rank_tolerance(dtype) ** 2
+        return only_when(~sound, Triangle.reveal, solved, self, free, jnp.asarray(ridge, dtype))
+
+    def reveal(self, free: Array, ridge: Array | float = 0.0) -> Solved:
         """Orthogonalise [J; √ridge] by modified Gram–Schmidt with column pivoting.
 
         An identity carried underneath records each column's recipe. That of a kept

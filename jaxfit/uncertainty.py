@@ -135,7 +135,7 @@ def _columns(program: Program, unravel: Callable[[Array], Any], *values: Any) ->
 
 def _scaled_errors(columns: Array, on_bound: Array, success: Array, absolute: Array) -> Errors:
     model = Triangle.scale(Triangle.compress(columns))
-    solved = model.solve(~on_bound & (model.norms[:-1] > 0))
+    solved = model.reveal(~on_bound & (model.norms[:-1] > 0))
     stderr, correlation = errors(model.norms[:-1], solved, on_bound)
     spare = columns.shape[1] - solved.rank
     noise = jnp.where(absolute, 1, jnp.where(spare > 0, model.norms[-1] / jnp.sqrt(spare), jnp.nan))

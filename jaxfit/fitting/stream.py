@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -70,6 +70,9 @@ class Evaluated(Residuals):
     """A problem whose one evaluation in this step has been made already."""
 
     linearisation: Linearisation
+
+    def evaluated_at(self, x: Array) -> Self:
+        return self
 
     def linearise(self, x: Array, careful: bool) -> Linearisation:
         return self.linearisation

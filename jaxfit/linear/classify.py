@@ -9,11 +9,10 @@ import numpy as np
 from jax import Array, lax
 
 from jaxfit.arrays import Values, as_array, only_when, pytree_class
-from jaxfit.linalg import matmul, norm
+from jaxfit.linalg import in_turn, matmul, norm
 from jaxfit.linear import newton, simplex
 from jaxfit.linear.data import Data, Options, Regression, implicit, is_penalty, regress
-from jaxfit.linear.factor import whiten
-from jaxfit.linear.lapack import in_turn
+from jaxfit.linear.factor import triangle, whiten
 from jaxfit.status import Status
 
 
@@ -108,9 +107,9 @@ def _fit(data: Data, lam: Array, contrasts: Array) -> tuple[Array, Array, Array,
     relative = contrasts[(own[:, None] + np.arange(1, classes)) % classes] - contrasts[own, None]
     relative *= (weights > 0)[:, None, None]
     logits = matmul(columns, whitener)[:, None, :, None] * relative[:, :, None]
-    logits = logits.reshape(count, classes - 1, -1)
+    logits = lax.optimization_barrier(logits.reshape(count, classes - 1, -1))
     shrunk = jnp.kron(matmul(penalised, whitener), jnp.eye(free, dtype=lam.dtype))
-    design = jnp.vstack([logits.reshape(rivals, -1), shrunk])
+    design = lax.optimization_barrier(jnp.vstack([logits.reshape(rivals, -1), shrunk]))
 
     def with_own(margins: Array) -> Array:
         """Shape (classes, rows), with the row's own class first."""
@@ -129,7 +128,9 @@ def _fit(data: Data, lam: Array, contrasts: Array) -> tuple[Array, Array, Array,
             shares = chances[1:] / (1 + jnp.sqrt(chances[0]))
             centre = sum(share[:, None] * logits[:, k] for k, share in enumerate(shares))
             spread = jnp.sqrt(weights * chances[1:]).T[..., None] * (logits - centre[:, None])
-        root = jnp.vstack([spread.reshape(rivals, -1), jnp.sqrt(lam) * shrunk])
+        root = jnp.vstack(
+            [triangle(lax.stop_gradient(spread.reshape(rivals, -1))), jnp.sqrt(lam) * shrunk]
+        )
         return newton.Local(lambda m: lax.stop_gradient(slopes(m)), lax.stop_gradient(root), 0)
 
     def gradient(x: Array) -> Array:

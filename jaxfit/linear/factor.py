@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxfit.linalg import matmul, norm, rank_tolerance
-from jaxfit.linear.lapack import in_turn, pivoted_qr, qr, solve_lower, solve_upper
+from jaxfit.linalg import in_turn, matmul, norm, rank_tolerance
+from jaxfit.linear.lapack import pivoted_qr, qr, solve_lower, solve_upper
 from jaxfit.losses import lp_norm
 
 # Below this many multiplications, Householder's method costs less than compiling another.

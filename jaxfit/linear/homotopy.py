@@ -12,8 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxfit.arrays import only_when
-from jaxfit.linalg import matmul, rank_tolerance
-from jaxfit.linear.lapack import in_turn
+from jaxfit.linalg import in_turn, matmul, rank_tolerance
 
 
 class Path(NamedTuple):

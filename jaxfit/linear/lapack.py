@@ -1,25 +1,14 @@
-"""Factorisations that any `vmap` may batch.
+"""Factorisations with derivatives, which any `vmap` may batch: see `in_turn`."""
 
-On a CPU, jaxlib spreads a batched LAPACK call over its thread pool and waits for it in that
-same pool, so as many independent calls as there are cores deadlock. These take a batch in turn.
-"""
-
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import jax.scipy.linalg as jsl
-from jax import Array, custom_batching, lax
+from jax import Array, lax
 
-from jaxfit.linalg import matmul
-
-
-def in_turn(function: Callable[..., Any], *arrays: Array, **options: Any) -> Any:
-    """function(*arrays, **options), which has no reverse derivative."""
-    call = partial(function, **options)
-    return lax.platform_dependent(*arrays, cpu=custom_batching.sequential_vmap(call), default=call)
+from jaxfit.linalg import in_turn, matmul
 
 
 @jax.jit

@@ -17,8 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxfit.linalg import matmul
-from jaxfit.linear.lapack import in_turn, solve
+from jaxfit.linalg import in_turn, matmul
+from jaxfit.linear.lapack import solve
 from jaxfit.status import Status
 
 

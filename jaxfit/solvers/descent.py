@@ -108,6 +108,7 @@ class Descent(ABC):
         )
 
     def step(self, problem: Residuals, state: DescentState) -> DescentState:
+        problem = problem.evaluated_at(state.trial) if self.careful else problem
         state, improved = self._judge(problem, state, problem.linearise(state.trial, self.careful))
         free = state.model.norms[:-1] > 0
         if problem.bounds is not None:

@@ -1,7 +1,7 @@
 """A least-squares problem over a flat vector, as the solvers see it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -38,6 +38,7 @@ class Residuals:
         linear: Which parameters `function` is known to be affine in, as a mask.
         loss: Turns the values of `function` into another loss than their sum of squares.
         noise: The size of a typical residual, where outliers make ‖r‖ overstate it.
+        known: A point and its `columns`.
     """
 
     function: Callable[[Any], Array]
@@ -49,6 +50,11 @@ class Residuals:
     linear: Array | None = None
     loss: Callable[[Array], Reweighted] | None = None
     noise: Array | None = None
+    known: tuple[Array, Array] | None = None
+
+    def evaluated_at(self, x: Array) -> Self:
+        """The same problem, with the columns at x at hand for `curvature` too."""
+        return replace(self, known=(x, jnp.asarray(self.columns(x))))
 
     def linearise(self, x: Array, careful: bool) -> Linearisation:
         form = Triangle if careful else Gram
@@ -67,6 +73,8 @@ class Residuals:
 
     def columns(self, x: Array) -> Sequence[Array] | Array:
         """The p + 1 columns of [J r] at x."""
+        if self.known is not None and x is self.known[0]:
+            return self.known[1]
         if self.separate and x.size <= _MOST_SEPARATE_PARAMETERS:
             values = list(jnp.unstack(x))
             pairs = [self._partial(values, i) for i in range(x.size)]
@@ -82,7 +90,9 @@ class Residuals:
             return jax.jvp(self.function, (x,), (velocity,))[1]
 
         bend = jax.jvp(slope, (x,), (velocity,))[1] / norms[-1]
-        stacked = self._stacked(x)
+        assert self.known is not None
+        last, columns = self.known  # which is elsewhere only after a rejected trial
+        stacked = only_when(jnp.any(x != last), self._stacked, columns, x)
         if self.loss is not None:
             bend *= self.loss(stacked[-1]).root ** 2
         # This only bends a trial that is then evaluated, so a 0·∞ entry can be left out.
