@@ -38,7 +38,7 @@ class CoordinateDescent(Minimiser):
             xᵢ by under tolerance·|xᵢ|, or when a sweep's gain is lost in rounding.
         max_steps: The most sweeps.
 
-    Example:
+    Examples:
         >>> solver = jf.solvers.CoordinateDescent()
         >>> jf.minimize(lambda x: abs(x - 2).sum(), jnp.zeros(2), solver=solver).x.round(6)
         Array([2., 2.], dtype=float64)
@@ -62,7 +62,7 @@ class CoordinateDescent(Minimiser):
         rate = jnp.sqrt(fall / state.fall)
         short = (rate < 1) & negligible((x - state.x) / (1 - rate), x, extent, self.tolerance)
         quiet = jnp.where(short | (fall <= slack(value)), state.quiet + 1, 0)
-        steps, ended = state.steps + 1, quiet >= 2
+        steps, ended = state.steps + 1, (quiet >= 2) & (state.status == Status.RUNNING)
         heading = 0.98 * state.heading + (x - state.x)
 
         def probe(x: Array) -> Array:

@@ -1,5 +1,6 @@
 """The Nelder–Mead simplex, restarted until it finds nothing new."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -7,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxfit.arrays import only_when, pytree_class
+from jaxfit.arrays import only_when, pytree_class, select
 from jaxfit.solvers.objective import Minimiser, Objective, integer, negligible, slack, unit
-from jaxfit.solvers.probes import edge_and_plateau
+from jaxfit.solvers.probes import coupled, edge_and_plateau, lowest_nearby
 from jaxfit.status import Status
 
 
@@ -32,13 +33,14 @@ class NelderMead(Minimiser):
 
     A simplex can collapse far from any minimum, above all on a kink. So a fresh one, turned
     at random, is built there, and success needs several in a row to return to the same point.
+    Where kinks meet, even they can miss the way down, so `lowest_nearby` must agree.
 
     Attributes:
         tolerance: A simplex has collapsed when its vertices agree to tolerance·|xᵢ|, or
             their values agree to rounding.
         max_steps: The most steps, restarts included.
 
-    Example:
+    Examples:
         >>> solver = jf.solvers.NelderMead()
         >>> jf.minimize(lambda x: abs(x - 2).max(), jnp.zeros(2), solver=solver).x.round(6)
         Array([2., 2.], dtype=float64)
@@ -74,9 +76,22 @@ class NelderMead(Minimiser):
         simplex, values = only_when(collapsed | stuck, rebuild, (simplex, values), state)
         best, steps = values.argmin(), state.steps + 1
         ended = (fruitless > min(size, 8)) & (values[best] >= value - slack(value))
-        edge, flat = only_when(
-            ended, lambda x: edge_and_plateau(problem, x, value, extent), jnp.zeros(2, bool), x
+        ended &= state.status == Status.RUNNING  # under `vmap`, a finished lane would probe on
+
+        def probe(x: Array) -> tuple[Array, ...]:
+            kinked = ended & coupled(problem, x, value, extent, jnp.ones_like(x))
+            lowest = only_when(
+                kinked, partial(lowest_nearby, problem), (x, value), x, value, extent
+            )
+            return *edge_and_plateau(problem, x, value, extent), *lowest
+
+        unprobed: tuple[Array, ...] = *jnp.zeros(2, bool), x, value
+        edge, flat, point, lower = only_when(ended, probe, unprobed, x)
+        beaten = (lower < value - slack(value)) & ~negligible(
+            point - x, x, extent, 100 * self.tolerance
         )
+        simplex, values = select(beaten, (point, lower), (simplex, values))
+        ended, edge, flat = (flag & ~beaten for flag in (ended, edge, flat))
         ends = (edge, Status.STALLED), (flat, Status.PLATEAU), (ended, Status.CONVERGED)
         return SimplexState(
             x=simplex[best],
@@ -88,7 +103,7 @@ class NelderMead(Minimiser):
             values=values,
             anchor=jnp.where(collapsed, x, state.anchor),
             anchor_value=jnp.where(collapsed, value, state.anchor_value),
-            fruitless=fruitless,
+            fruitless=jnp.where(beaten, 0, fruitless),
         )
 
 

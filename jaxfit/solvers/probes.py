@@ -5,9 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxfit.arrays import select
+from jaxfit.linalg import matmul, norm
 from jaxfit.solvers.objective import Objective, epsilon, slack, unit
 
 _DIAGONALS = 8
+_CUTS = 40  # times p², which shrinks each axis by about e⁻²⁰
 
 
 def edge_and_plateau(problem: Objective, x: Array, value: Array, extent: Array) -> Array:
@@ -42,6 +45,33 @@ def coupled(problem: Objective, x: Array, value: Array, extent: Array, heading: 
     noise = x.size * slack(value)
     kinked = fine > jnp.maximum(coarse / 64, apart[1] * epsilon(x) ** 0.25) + noise
     return kinked.any() | jnp.any(together < -(apart * epsilon(x) ** 0.4 + noise))
+
+
+def lowest_nearby(problem: Objective, x: Array, value: Array, extent: Array) -> tuple[Array, Array]:
+    """The best point and value that the ellipsoid method sees, from a small ball around x.
+
+    It halves the ellipsoid across a differenced gradient, and encloses the lower half again. On
+    a convex function that never loses the minimum, however narrow the way to it.
+    """
+    size, short = max(x.size, 2), epsilon(x) ** 0.3
+
+    def cut(_: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        centre, axes, best, least = carry
+        points = problem.clip(centre + short * jnp.vstack([jnp.zeros_like(x), axes]))
+        values = jax.vmap(problem.cost)(points)
+        best, least = select(values[0] < least, (points[0], values[0]), (best, least))
+        outside, slopes = jnp.sign(centre - points[0]), values[1:] - values[0]
+        away = jnp.where(outside.any(), outside, (centre - best) / unit(extent) ** 2)
+        slopes = jnp.where(outside.any() | ~jnp.isfinite(slopes).all(), matmul(axes, away), slopes)
+        normal = slopes / unit(norm(slopes))
+        across, growth = matmul(normal, axes), size / (size * size - 1) ** 0.5
+        flattened = growth * axes + (size / (size + 1) - growth) * jnp.outer(normal, across)
+        return centre - across / (size + 1), jnp.where(normal.any(), flattened, axes), best, least
+
+    radii = unit(extent) / 20
+    if problem.bounds is not None:
+        radii = jnp.minimum(radii, problem.bounds[1] - problem.bounds[0])
+    return lax.fori_loop(0, _CUTS * size**2, cut, (x, jnp.diag(radii), x, value))[2:]
 
 
 def _rises(problem: Objective, x: Array, value: Array, moves: Array, count: int) -> Array:

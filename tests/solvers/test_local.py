@@ -144,6 +144,25 @@ def test_coordinate_descent_never_vouches_for_a_stuck_l1_fit():
     assert stuck.any() and not (stuck & solution.success).any()
 
 
+def test_nelder_mead_reaches_the_corner_of_a_minimax_fit():
+    rng = np.random.default_rng(0)
+    A, b = rng.normal(size=(20, 20, 5)), rng.normal(size=(20, 20))
+
+    def solve(A, b):
+        solver = solvers.NelderMead()
+        return jf.minimize(lambda x: abs(A @ x - b).max(), np.zeros(5), solver=solver)
+
+    solution, ones = jax.device_get(jax.vmap(solve)(A, b)), np.ones((20, 1))
+    exact = [
+        optimize.linprog(
+            np.eye(6)[5], np.block([[a, -ones], [-a, -ones]]), np.r_[c, -c], bounds=(None, None)
+        ).fun
+        for a, c in zip(A, b, strict=True)
+    ]
+    assert solution.success.all()
+    np.testing.assert_allclose(solution.value, exact, rtol=1e-8)
+
+
 @pytest.mark.parametrize(("size", "dtype", "error"), [(100, "f4", 1e-4), (300, "f8", 1e-8)])
 def test_rosenbrock_in_many_dimensions(size, dtype, error):
     solution = jf.minimize(rosenbrock, np.zeros(size, dtype))
