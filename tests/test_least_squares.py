@@ -118,3 +118,18 @@ def test_bounds_in_any_sequence(start):
     bounds = [0, None], np.array([2, np.inf])
     solution = jf.least_squares(lambda p: [p[0] - 3, p[1] + 4], start, bounds=bounds)
     np.testing.assert_allclose(solution.x, [2, -4])
+
+
+def test_many_parameters_with_bounds_and_a_dependent_column():
+    rng = np.random.default_rng(0)
+    matrices, targets = rng.normal(size=(6, 60, 20)), rng.normal(size=(6, 60))
+    matrices[::2, :, 1] = matrices[::2, :, 0]
+
+    def solve(matrix, target):
+        return jf.least_squares(linear, np.zeros(20), (matrix, target), bounds=(-0.1, 0.2))
+
+    solutions = jax.jit(jax.vmap(solve))(matrices, targets)
+    assert solutions.success.all()
+    for x, matrix, target in zip(solutions.x, matrices, targets, strict=True):
+        exact = optimize.lsq_linear(matrix, target, (-0.1, 0.2), method="bvls", tol=1e-14)
+        np.testing.assert_allclose(matrix @ x, matrix @ exact.x, atol=1e-8)

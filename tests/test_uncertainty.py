@@ -54,3 +54,13 @@ def test_the_gradient_of_a_variance_matches_its_formula():
         return covariance(lambda p: p * t - Y[0], 1.0, absolute=True)[0, 0]  # 1/Σt²
 
     np.testing.assert_allclose(jax.jit(jax.grad(variance))(T), -2 * T / (T @ T) ** 2, atol=1e-14)
+
+
+def test_errors_in_a_loop_compile_once(compilations):
+    counts = []
+    for y in Y:
+        standard_errors(
+            lambda p, y: residual(p, y), jf.least_squares(residual, np.ones(2), (y,)), (y,)
+        )
+        counts.append(len(compilations))
+    assert counts[0] == counts[-1]

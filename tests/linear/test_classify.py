@@ -90,3 +90,14 @@ def test_equally_near_rows_are_taken_in_order():
     grid = np.indices((15, 15)).reshape(2, -1).T
     fit = linear.nearest_neighbours(grid, grid[:, 0], [[0, 0]], 225)
     assert_allclose(fit.indices[0], np.argsort(np.sum(grid**2, 1), kind="stable"))
+
+
+@pytest.mark.parametrize("layout", ["spread", "tied", "one far row"])
+def test_screening_many_rows_loses_no_neighbour(layout):
+    rng = np.random.default_rng(0)
+    rows, queries = rng.normal(size=(400, 3)), rng.normal(size=(70, 3))
+    if layout == "tied":
+        rows, queries = rows.round(), queries.round()
+    rows[0] *= 1e9 if layout == "one far row" else 1
+    nearest = np.argsort(np.sum((queries[:, None] - rows) ** 2, 2), kind="stable")[:, :5]
+    assert_allclose(linear.nearest_neighbours(rows, rows[:, 0], queries).indices, nearest)

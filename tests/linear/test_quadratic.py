@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 from sklearn.linear_model import Ridge
 
 from jaxfit import linear
+from jaxfit.linear import singular
 
 
 @pytest.mark.parametrize("shape", [(12, 5), thorough((8, 20))])
@@ -91,3 +92,28 @@ def test_the_derivative_of_a_change_that_raises_the_rank(shape):
 
     slope = jax.jit(jax.jacrev(lambda t: linear.ridge(A + t * change, y, 1.0).coef))(0.0)
     assert_allclose(slope, jax.jit(jax.jacfwd(textbook))(0.0), atol=1e-10)
+
+
+def test_a_tall_ridge_and_its_slope_in_the_penalty():
+    A, y, _ = problem(3000, 40)
+    inverse = np.linalg.inv(A.T @ A + 5 * np.eye(40))
+    found = jax.jit(lambda lam: jax.jvp(lambda v: linear.ridge(A, y, v).coef, (lam,), (1.0,)))(5.0)
+    assert_allclose(found, [inverse @ A.T @ y, -inverse @ inverse @ A.T @ y], rtol=1e-9)
+
+
+def test_the_svd_for_accelerators_keeps_small_singular_values(monkeypatch):
+    monkeypatch.setattr(singular, "on_cpu", lambda: False)
+    rng = np.random.default_rng(0)
+    plain, change = rng.normal(size=(2, 9, 5))
+    units = np.logspace(0, -40, 5)
+    u, values, vt = jax.jit(lambda a: singular.svd(a))(plain * units)
+    assert_allclose(u * values @ vt / units, plain, atol=1e-13)
+    assert_allclose([u.T @ u, vt @ vt.T], [np.eye(5)] * 2, atol=1e-14)
+
+    def inverse(a):
+        u, values, vt = singular.svd(a)
+        return vt.T / values @ u.T
+
+    slope = jax.jit(lambda a: jax.jvp(inverse, (a,), (change,))[1])(plain)
+    ahead, behind = (np.linalg.pinv(plain + step * change) for step in (1e-6, -1e-6))
+    assert_allclose(slope, (ahead - behind) / 2e-6, atol=1e-8)

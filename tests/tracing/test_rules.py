@@ -44,3 +44,14 @@ def test_two_derivatives_agree_with_those_of_jax():
 )
 def test_which_parameters_are_linear(function, expected):
     assert affine_inputs(trace(function, 1.0, 1.0, 1.0, np.ones(3)).program, (0, 1, 2)) == expected
+
+
+@pytest.mark.parametrize(
+    ("mode", "points", "taps"), [("full", 70, 9), ("same", 33, 32), ("valid", 700, 600)]
+)
+def test_a_convolution_keeps_the_digits_of_a_faint_tail(mode, points, taps):
+    signal, kernel = np.exp(-np.arange(points) / 2), np.random.default_rng(0).random(taps)
+    traced = trace(lambda a, b: jnp.convolve(a, b, mode), signal, kernel)
+    replaced = jax.jit(lambda *both: traced.program(traced.scalars, both, forward=True)[0])
+    assert "convolution" not in replaced.lower(signal, kernel).as_text()
+    np.testing.assert_allclose(replaced(signal, kernel), np.convolve(signal, kernel, mode), 1e-13)
