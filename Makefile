@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo experiments test test-all lint bench
+.PHONY: demo experiments test test-all lint docs bench
 
 demo: $(VENV)/with-cli
 	$(BIN)/python -m jaxfit demo
@@ -21,6 +21,9 @@ lint: $(VENV)/with-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/with-docs
+	$(BIN)/mkdocs build --strict
 
 # Cold starts are timed from bytecode, as a user's would be.
 bench: $(VENV)/with-bench

@@ -23,7 +23,7 @@ def polynomial(x: Any, degree: int) -> Array:
     In two variables the order is 1, a, b, a², ab, b², ... as `exponents` lists it. Monomials
     are nearly dependent when x is far from zero: `chebyshev` and `linear.polyfit` are not.
 
-    Example:
+    Examples:
         >>> jf.basis.polynomial([[2, 3]], 2).tolist()
         [[1.0, 2.0, 3.0, 4.0, 6.0, 9.0]]
     """
@@ -42,7 +42,7 @@ def chebyshev(x: Any, degree: int, domain: Any = (-1.0, 1.0)) -> Array:
         domain: `(low, high)`, each a scalar or one for each variable. Use the range of the
             training data, and the same again to predict.
 
-    Example:
+    Examples:
         >>> jf.basis.chebyshev([15.0], 2, domain=(0, 20)).tolist()
         [[1.0, 0.5, -0.5]]
     """
@@ -62,7 +62,7 @@ def _chebyshev(x: Array, low: Array, high: Array, degree: int) -> Array:
 def exponents(variables: int, degree: int) -> np.ndarray:
     """The degree of each variable in each column of `polynomial` and `chebyshev`.
 
-    Example:
+    Examples:
         >>> jf.basis.exponents(2, 1).tolist()
         [[0, 0], [1, 0], [0, 1]]
     """
@@ -91,7 +91,7 @@ def gaussian(x: Any, centres: Any, width: Any, *, constant: bool = False) -> Arr
         centres: Shape (k,), or (k, d) in d variables.
         width: A scalar, or one for each centre.
 
-    Example:
+    Examples:
         >>> np.round(jf.basis.gaussian([0.0], [0.0, 1.0], 1.0), 4).tolist()
         [[1.0, 0.6065]]
     """
@@ -101,7 +101,7 @@ def gaussian(x: Any, centres: Any, width: Any, *, constant: bool = False) -> Arr
 def sigmoidal(x: Any, centres: Any, width: Any, *, constant: bool = False) -> Array:
     """1/(1 + exp(−(x − centre)/width)) in one variable, with the arguments of `gaussian`.
 
-    Example:
+    Examples:
         >>> jf.basis.sigmoidal([2.0], [2.0], 0.1, constant=True).tolist()
         [[1.0, 0.5]]
     """
@@ -118,7 +118,7 @@ def _bumps(x: Array, centres: Array, width: Array, constant: bool, steps: bool) 
 def fourier(x: Any, harmonics: int, period: Any = 1.0) -> Array:
     """1, cos θ, sin θ, cos 2θ, sin 2θ, ... with θ = 2πx/period: 2·harmonics + 1 columns.
 
-    Example:
+    Examples:
         >>> np.round(jf.basis.fourier([1.0], 1, period=4.0), 9).tolist()
         [[1.0, 0.0, 1.0]]
     """
@@ -141,7 +141,7 @@ def lagged(u: Any, delays: int, *, trim: bool = False) -> Array:
     With several inputs, shape (n, d), each delay has d adjacent columns. The input is zero
     before the start, unless `trim` drops those rows: then fit `y[delays:]`.
 
-    Example:
+    Examples:
         >>> jf.basis.lagged([1, 2, 3], 1).tolist()
         [[1.0, 0.0], [2.0, 1.0], [3.0, 2.0]]
     """

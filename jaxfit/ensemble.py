@@ -115,7 +115,7 @@ def bias_variance(predictions: Values, truth: Values, noise: Values = 0.0) -> Bi
         truth: Shape (points,), without noise.
         noise: The standard deviation of a measurement.
 
-    Example:
+    Examples:
         >>> split = jf.ensemble.bias_variance([[1.0], [3.0], [np.nan]], [0.0])
         >>> float(split.bias2), float(split.variance), int(split.failed)
         (4.0, 1.0, 1)
@@ -156,7 +156,7 @@ class Ensemble:
         tile: The most data sets in one `vmap`. By default, what fits in the cache.
         devices: Where to work, as in `fit_batch`. The result does not depend on it.
 
-    Example:
+    Examples:
         >>> sets = jf.ensemble.Ensemble(jax.random.key(0), jnp.sin, np.arange(5.0), 0.1, count=8)
         >>> sets.fit(lambda x, y: y.mean()).values.shape
         (8,)
@@ -261,7 +261,7 @@ class Box(NamedTuple):
 def box(values: Values) -> Box:
     """Quartiles, whiskers and outliers along the first axis, as matplotlib defines them.
 
-    Example:
+    Examples:
         >>> spread = jf.ensemble.box([1.0, 2.0, 3.0, 4.0, 50.0])
         >>> float(spread.median), float(spread.upper_whisker), int(spread.outliers.sum())
         (3.0, 4.0, 1)

@@ -7,7 +7,7 @@ and an invalid value gives NaN, in the gradient too.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +25,7 @@ Axis = int | tuple[int, ...] | None
 def lp_norm(r: Any, p: ArrayLike = 2, axis: Axis = None) -> Array:
     """(Σ|r|^p)^(1/p) for 1 ≤ p ≤ ∞, without overflow. The gradient at r = 0 is zero.
 
-    Example:
+    Examples:
         >>> [float(jf.losses.lp_norm(jnp.array([3.0, -4.0]), p)) for p in (1, 2, np.inf)]
         [7.0, 5.0, 4.0]
     """
@@ -35,7 +35,7 @@ def lp_norm(r: Any, p: ArrayLike = 2, axis: Axis = None) -> Array:
 def lp_error(r: Any, p: ArrayLike = 2, axis: Axis = None) -> Array:
     """(Σ|r|^p / n)^(1/p): the mean absolute error at p = 1, RMS at 2 and the maximum at ∞.
 
-    Example:
+    Examples:
         >>> float(jf.losses.lp_error(jnp.array([3.0, -4.0]), 1))
         3.5
     """
@@ -46,7 +46,7 @@ def lp_error(r: Any, p: ArrayLike = 2, axis: Axis = None) -> Array:
 def huber(r: Any, scale: ArrayLike = 1.0, axis: Axis = None) -> Array:
     """Σρ(r), with ρ = r²/2 for |r| ≤ s and s(|r| − s/2) beyond, where s is `scale`.
 
-    Example:
+    Examples:
         >>> float(jf.losses.huber(jnp.array([1.0, -3.0])))
         3.0
     """
@@ -57,7 +57,7 @@ def huber(r: Any, scale: ArrayLike = 1.0, axis: Axis = None) -> Array:
 def soft_l1(r: Any, scale: ArrayLike = 1.0, axis: Axis = None) -> Array:
     """Σs²(√(1 + (r/s)²) − 1), where s is `scale`: a smooth Huber loss.
 
-    Example:
+    Examples:
         >>> float(jf.losses.soft_l1(0.75))
         0.25
     """
@@ -72,7 +72,7 @@ def soft_l1(r: Any, scale: ArrayLike = 1.0, axis: Axis = None) -> Array:
 def cauchy(r: Any, scale: ArrayLike = 1.0, axis: Axis = None) -> Array:
     """Σ(s²/2)·log(1 + (r/s)²), where s is `scale`.
 
-    Example:
+    Examples:
         >>> round(float(jf.losses.cauchy(1e200)), 3)
         460.517
     """
@@ -87,7 +87,7 @@ def cauchy(r: Any, scale: ArrayLike = 1.0, axis: Axis = None) -> Array:
 def bisquare(r: Any, scale: ArrayLike = 1.0, axis: Axis = None) -> Array:
     """Tukey's Σρ(r), with ρ = (s²/6)(1 − (1 − (r/s)²)³) for |r| ≤ s and s²/6 beyond.
 
-    Example:
+    Examples:
         >>> float(jf.losses.bisquare(100.0, scale=3.0))
         1.5
     """
@@ -99,10 +99,27 @@ def bisquare(r: Any, scale: ArrayLike = 1.0, axis: Axis = None) -> Array:
     return _robust(inner, lambda r, s: s * s / 6, r, scale, axis)
 
 
+class Robust(NamedTuple):
+    """A loss that `fit` and `linear.robust` know by name."""
+
+    function: Callable[..., Array]
+    cutoff: float  # in standard deviations, for 95% efficiency on Gaussian noise
+    fading: bool  # whether a far outlier's pull falls to nothing
+
+
+ROBUST = {
+    "huber": Robust(huber, 1.345, False),
+    "soft_l1": Robust(soft_l1, 1.287, False),
+    "cauchy": Robust(cauchy, 2.385, True),
+    "bisquare": Robust(bisquare, 4.685, True),
+}
+NORMAL_MEDIAN = 0.6744897501960817  # of |z|
+
+
 def penalty(w: Any, q: ArrayLike = 2, axis: Axis = None) -> Array:
     """Σ|w|^q for q ≥ 0; q = 0 counts the non-zeros. The gradient at w = 0 is zero.
 
-    Example:
+    Examples:
         >>> float(jf.losses.penalty(jnp.array([4.0, 0.0, -9.0]), 0.5))
         5.0
     """
@@ -117,7 +134,7 @@ def _penalty(w: Any, q: Any, axis: Axis) -> Array:
 def elastic_net(w: Any, l1_ratio: ArrayLike = 0.5, axis: Axis = None) -> Array:
     """ρ‖w‖₁ + (1 − ρ)‖w‖²/2 with ρ = `l1_ratio`, as in scikit-learn.
 
-    Example:
+    Examples:
         >>> float(jf.losses.elastic_net(jnp.array([1.0, -3.0])))
         4.5
     """
@@ -135,7 +152,7 @@ def _elastic_net(w: Any, ratio: Any, axis: Axis) -> Array:
 def tikhonov(w: ArrayLike, F: ArrayLike | None = None, g: ArrayLike = 0.0) -> Array:
     """‖Fw − g‖², for w of shape (n,), F of (m, n) or the identity, and g of (m,) or ().
 
-    Example:
+    Examples:
         >>> float(jf.losses.tikhonov(jnp.array([1.0, 4.0]), jnp.array([[-1.0, 1.0]]), 1.0))
         4.0
     """
@@ -149,7 +166,7 @@ def penalised(
 ) -> Callable[..., Array]:
     """The objective (w, *args) ↦ loss(w, *args) + Σλ·penalty(w), from pairs (λ, penalty).
 
-    Example:
+    Examples:
         >>> objective = jf.losses.penalised(lambda w, y: (w - y) ** 2, (0.5, jf.losses.penalty))
         >>> float(objective(2.0, 3.0))
         3.0
@@ -172,7 +189,7 @@ def gaussian_nll(
     `sigma` is a scalar or one for each point, so it may be a function of x. None stands
     for its maximum-likelihood estimate, the RMS residual.
 
-    Example:
+    Examples:
         >>> round(float(jf.losses.gaussian_nll(jnp.array([1.0, -1.0]), 0.0)), 4)
         2.8379
     """
@@ -193,7 +210,7 @@ def gaussian_nll(
 def poisson_nll(counts: ArrayLike, rate: ArrayLike, axis: Axis = None) -> Array:
     """Σ[rate − counts·log(rate) + log(counts!)]. A zero count may have a zero rate.
 
-    Example:
+    Examples:
         >>> round(float(jf.losses.poisson_nll(jnp.array([0, 1]), jnp.array([0.0, 1.0]))), 9)
         1.0
     """
@@ -208,7 +225,7 @@ def poisson_nll(counts: ArrayLike, rate: ArrayLike, axis: Axis = None) -> Array:
 def binary_cross_entropy(logits: ArrayLike, labels: ArrayLike, axis: Axis = None) -> Array:
     """−Σ[y log σ(z) + (1 − y) log σ(−z)], for logits z and labels or probabilities y in [0, 1].
 
-    Example:
+    Examples:
         >>> float(jf.losses.binary_cross_entropy(jnp.array([1e4, -1e4]), jnp.array([1, 1])))
         10000.0
     """
@@ -225,7 +242,7 @@ def cross_entropy(logits: ArrayLike, labels: ArrayLike, axis: Axis = None) -> Ar
     `labels` holds classes from 0 to K − 1 in shape (...), or probabilities that sum
     to one in shape (..., K). `axis` refers to the leading axes.
 
-    Example:
+    Examples:
         >>> float(jf.losses.cross_entropy(jnp.zeros((1, 3)), jnp.array([3])))
         nan
     """
@@ -248,7 +265,7 @@ def interpolated(axes: Sequence[ArrayLike], values: ArrayLike) -> Callable[[Arra
     `indexing="ij"`. Each axis increases and has at least three points. The spline has two
     continuous derivatives, so every solver works on it, and is exact for a quadratic.
 
-    Example:
+    Examples:
         >>> grid = jnp.arange(5.0)
         >>> objective = jf.losses.interpolated([grid], (grid - 1.7) ** 2)
         >>> jf.minimize(objective, 3.0, bounds=(0, 4)).x.round(9)

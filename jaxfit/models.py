@@ -3,7 +3,7 @@
 Each factory takes a `prefix` for its parameters' names. An amplitude is a height, not an
 area, and no curve has a baseline of its own: add `constant()` or `polynomial(degree)`.
 
-Example:
+Examples:
     >>> model = jf.models.gaussian("a_") + jf.models.gaussian("b_") + jf.models.constant()
     >>> model.parameters
     ('a_amplitude', 'a_centre', 'a_sigma', 'b_amplitude', 'b_centre', 'b_sigma', 'offset')

@@ -6,7 +6,7 @@ from enum import IntEnum
 class Status(IntEnum):
     """The outcome of a solve. Only `CONVERGED` is a success.
 
-    Example:
+    Examples:
         >>> Status(2).name
         'STALLED'
     """

@@ -56,7 +56,7 @@ def covariance(
         undetermined parameter is infinite, and that of one on a bound is NaN; their
         covariances are NaN. The others' are those with the bound holding.
 
-    Example:
+    Examples:
         >>> residual = lambda mean: mean - jnp.array([1.0, 2.0, 6.0])
         >>> jf.uncertainty.covariance(residual, jf.least_squares(residual, 0.0)).round(6)
         Array([[2.333333]], dtype=float64)
@@ -74,7 +74,7 @@ def standard_errors(
 ) -> Any:
     """The square roots of the diagonal of `covariance`, with the structure of the parameters.
 
-    Example:
+    Examples:
         >>> residual = lambda p: p["mean"] - jnp.array([1.0, 3.0])
         >>> jf.uncertainty.standard_errors(residual, {"mean": 2.0})["mean"].round(6)
         Array(1., dtype=float64)

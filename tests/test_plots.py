@@ -172,6 +172,9 @@ def test_failed_folds_and_diverging_orbits_are_drawn(ax):
 
 
 def test_boxes_leave_out_nans_and_forecasts_follow_their_series(ax):
+    for samples in {}, {"a": [1, np.inf]}:
+        with pytest.raises(ValueError, match="one box, and no infinity"):
+            plots.boxes(samples, ax)
     plots.boxes({"a": [1, 2, 3, np.nan]}, ax)
     assert [2, 2] in [list(each.get_ydata()) for each in ax.lines]
     future = plots.forecast([1, 2, 3], [4, 5], interval=([3, 3], [5, 7]))

@@ -39,7 +39,7 @@ from jaxfit.fitting.kernel import (
 )
 from jaxfit.fitting.model import Curve
 from jaxfit.fitting.parameters import Parameters, take
-from jaxfit.fitting.reweighting import ROBUST
+from jaxfit.losses import ROBUST
 from jaxfit.solvers.residuals import Residuals, Tile
 from jaxfit.status import Status
 from jaxfit.tracing.program import Program

@@ -49,7 +49,7 @@ def curve_fit(
         RuntimeError: A `FitError`, if the fit does not converge.
         ValueError, TypeError: For bad input, or an option that cannot be honoured.
 
-    Example:
+    Examples:
         >>> x = np.linspace(0, 4, 20)
         >>> decay = lambda x, a, k: a * np.exp(-k * x)
         >>> popt, pcov = jf.curve_fit(decay, x, decay(x, 3, 0.5), p0=[1, 1])

@@ -5,8 +5,8 @@ import numpy as np
 from jaxfit.fitting.kernel import NORM, NORMS, STATUS, Fits, Pass, Vectors
 from jaxfit.fitting.parameters import Parameters, take
 from jaxfit.fitting.passes import settle
-from jaxfit.fitting.reweighting import ROBUST
 from jaxfit.fitting.robust import RobustFit
+from jaxfit.losses import ROBUST
 from jaxfit.status import Status
 
 LOSSES = ("l2", *ROBUST, "poisson", *NORMS)

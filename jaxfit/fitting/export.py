@@ -19,7 +19,7 @@ _BY_NAME = "params stderr at_bound undetermined".split()
 def to_dict(result: Any) -> dict[str, Any]:
     """The fields as Python's own numbers, strings and dicts, and a batch's as nested lists.
 
-    Example:
+    Examples:
         >>> fields = jf.fit("a*x + b", [0, 1, 2, 3], [1.1, 2.9, 5.1, 6.9]).to_dict()
         >>> round(fields["params"]["a"], 3), fields["status"]
         (1.96, 'CONVERGED')
@@ -32,7 +32,7 @@ def to_frame(result: Any) -> Any:
 
     A batch's columns are `a` and `a_stderr` for each parameter, then the statistics.
 
-    Example:
+    Examples:
         >>> frame = jf.fit("a*x + b", [0, 1, 2, 3], [1.1, 2.9, 5.1, 6.9]).to_frame()
         >>> frame["value"].round(3).to_dict()
         {'a': 1.96, 'b': 1.06}

@@ -68,7 +68,7 @@ def fit(
         ValueError, TypeError: For bad input, naming the argument.
         FitError: If the fit does not converge.
 
-    Example:
+    Examples:
         >>> x = np.linspace(0, 4, 20)
         >>> result = jf.fit("a*exp(-k*x)", x, 3 * np.exp(-0.5 * x), bounds={"k": (0, None)})
         >>> round(result.params["k"], 9)
@@ -135,7 +135,7 @@ def fit_batch(
     With `dtype=float32`, a row that it cannot solve to 0.02 standard errors is redone in float64.
     `devices` is `"cpu"`, `"gpu"`, or some of `jax.devices()`, among which the rows are divided.
 
-    Example:
+    Examples:
         >>> x, rates = np.linspace(0, 4, 20), np.array([[0.5, 1.0], [1.5, 2.0]])
         >>> maps = jf.fit_batch("a*exp(-k*x)", x, 3 * np.exp(-rates[..., None] * x))
         >>> maps.params["k"].round(6).tolist()

@@ -54,7 +54,7 @@ def confidence_intervals(
         resample: `"residuals"`, `"pairs"` or `"parametric"`. The default suits the loss.
         seed: For `numpy.random.default_rng`.
 
-    Example:
+    Examples:
         >>> result = jf.fit("a*x + b", [0, 1, 2, 3], [1.1, 2.9, 5.1, 6.9])
         >>> np.round(result.confidence_intervals()["a"], 3)
         array([1.717, 2.203])
@@ -100,7 +100,7 @@ def band(
     `"prediction"` band adds the noise, to hold a new measurement. If the fit's `sigma` or
     `weights` varied between points, give theirs at `x`.
 
-    Example:
+    Examples:
         >>> result = jf.fit("a*x + b", [0, 1, 2, 3], [1.1, 2.9, 5.1, 6.9])
         >>> np.round(result.band([1.5], kind="prediction"), 2).ravel()
         array([3.39, 4.61])
@@ -133,7 +133,7 @@ def derived(result: "FitResult", quantity: str | Callable[..., Any]) -> Derived:
     `quantity` is an expression, or a `jax.numpy` function whose arguments name parameters.
     The error is NaN if it depends on a parameter that ended on a bound.
 
-    Example:
+    Examples:
         >>> result = jf.fit("a*x + b", [0, 1, 2, 3], [1.1, 2.9, 5.1, 6.9])
         >>> np.round(result.derived("-b/a"), 3)
         array([-0.541,  0.067])

@@ -13,8 +13,9 @@ from jaxfit.drivers.compile import Work
 from jaxfit.drivers.devices import on_cpu
 from jaxfit.fitting.model import Curve
 from jaxfit.fitting.parameters import Parameters
-from jaxfit.fitting.reweighting import POISSON, ROBUST, derivatives, poisson, robust
+from jaxfit.fitting.reweighting import POISSON, derivatives, poisson, robust
 from jaxfit.linalg import Triangle
+from jaxfit.losses import ROBUST
 from jaxfit.solvers import LevenbergMarquardt
 from jaxfit.solvers.descent import DescentState, rounding
 from jaxfit.solvers.protocol import Solver

@@ -60,7 +60,7 @@ class Model:
         name: What `FitResult.components` calls it.
         variables: Those of a formula, if not just x. A tuple x gives them in this order.
 
-    Example:
+    Examples:
         >>> decay = jf.Model("a*exp(-k*x)")
         >>> float(decay(0.0, a=2.0, k=1.0))
         2.0

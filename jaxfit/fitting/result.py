@@ -35,7 +35,7 @@ class FitResult(Criteria):
         names: All parameters, in the order of `covariance`.
         shared: Those that the rows of a global fit have in common.
 
-    Example:
+    Examples:
         >>> result = jf.fit("a*x + b", [0, 1, 2, 3], [1.1, 2.9, 5.1, 6.9])
         >>> round(result.params["a"], 3), round(result.stderr["a"], 3), result.dof
         (1.96, 0.057, 2)

@@ -13,16 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxfit import losses
+from jaxfit.losses import ROBUST
 from jaxfit.solvers.residuals import Reweighted
 
-# Each loss, and the cutoff in standard deviations that makes it 95% efficient on Gaussian noise.
-ROBUST: dict[str, tuple[Callable[..., Array], float]] = {
-    "huber": (losses.huber, 1.345),
-    "soft_l1": (losses.soft_l1, 1.287),
-    "cauchy": (losses.cauchy, 2.385),
-    "bisquare": (losses.bisquare, 4.685),
-}
 # Fisher's curvature gives the errors. The observed one finds the way when counts are sparse.
 POISSON = ("poisson", "observed poisson")
 
@@ -33,7 +26,7 @@ def derivatives(loss: str, r: Array, cutoff: Array) -> tuple[Array, Array, Array
     def with_slope(function: Callable[[Array], Array], r: Array) -> tuple[Array, Array]:
         return jax.jvp(function, (r,), (jnp.ones_like(r),))
 
-    terms = functools.partial(ROBUST[loss][0], scale=cutoff, axis=())
+    terms = functools.partial(ROBUST[loss].function, scale=cutoff, axis=())
     (rho, psi), (_, bend) = with_slope(functools.partial(with_slope, terms), r)  # type: ignore[arg-type]
     return rho, psi, bend
 

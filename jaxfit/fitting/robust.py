@@ -18,15 +18,13 @@ from jaxfit.fitting.kernel import (
 )
 from jaxfit.fitting.parameters import Parameters, take
 from jaxfit.fitting.passes import settle
-from jaxfit.fitting.reweighting import ROBUST
+from jaxfit.losses import NORMAL_MEDIAN, ROBUST
 from jaxfit.status import Status
 
-_NORMAL_MEDIAN = 0.6744897501960817  # of |z|
 _EFFICIENCY = 0.95
 # A change of the scale by this part moves the estimates by about 2e-5 standard errors.
 _SCALE_TOLERANCE = 1e-4
 _SECANT_ROUNDS, _MOST_ROUNDS = 8, 60
-_FADING = ("cauchy", "bisquare")
 
 
 class RobustFit:
@@ -44,9 +42,8 @@ class RobustFit:
     def solve(self) -> np.ndarray:
         sigma_given = self.careful.sigma_given
         # Huber's loss ignores no point, so it finds the way for those that do.
-        guide = (
-            self.careful._replace(loss="huber") if self.careful.loss in _FADING else self.careful
-        )
+        fading = ROBUST[self.careful.loss].fading
+        guide = self.careful._replace(loss="huber") if fading else self.careful
         # A wide first scale makes the loss nearly quadratic, and so quick to descend.
         given, scale = self.start.copy(), 3 * self._scale(self.rows)
         summary = self._fit(
@@ -105,7 +102,7 @@ class RobustFit:
         # Over half of the residuals may be exactly zero.
         rounding = 100 * self.rounding[rows] / np.sqrt(np.maximum(spread.points, 1))
         least = np.maximum(1e-13 * spread.largest_value + 1e-140, rounding)
-        return np.maximum(spread.median / _NORMAL_MEDIAN, least)
+        return np.maximum(spread.median / NORMAL_MEDIAN, least)
 
     def _fit(
         self, rows: np.ndarray, scale: np.ndarray, how: Pass, uniform: bool = False
@@ -113,7 +110,7 @@ class RobustFit:
         spread, free = Spread(*self.spread[rows].T), self.parameters.free
         # An outlier pulls no harder from further out, and would drown the rest in rounding.
         limit = 1e3 * spread.largest_value + 1e6 * np.maximum(scale, spread.median)
-        tuning = ROBUST[how.loss][1] * scale, limit, np.full(len(rows), uniform)
+        tuning = ROBUST[how.loss].cutoff * scale, limit, np.full(len(rows), uniform)
         self.start[rows, -TUNING:] = np.transpose(tuning)
         if not rows.size:
             return np.empty((0, summary_width(len(free))))
@@ -151,7 +148,7 @@ class RobustFit:
         summary[:, NORM] = np.sqrt(spread.squares)
         # On an empty baseline the median says nothing of the noise under the signal.
         ignored = (spread.zeros > spread.points / 3) & (lost > 1.3).any(1) & (not sigma_given)
-        if self.careful.loss in _FADING:
-            ignored |= (lost > 100).any(1) | (spread.median > ROBUST[self.careful.loss][1] * scale)
+        if (loss := ROBUST[self.careful.loss]).fading:
+            ignored |= (lost > 100).any(1) | (spread.median > loss.cutoff * scale)
         summary[ignored, STATUS] = Status.SIGNAL_REJECTED
         return summary

@@ -11,9 +11,9 @@ from jaxfit.fitting.estimate import estimate
 from jaxfit.fitting.kernel import NOISE, NORM, ORIGIN, STATUS, STEPS, Origin, Pass, Vectors
 from jaxfit.fitting.model import Curve
 from jaxfit.fitting.parameters import Parameters, take
-from jaxfit.fitting.reweighting import ROBUST
 from jaxfit.fitting.search import Search
 from jaxfit.fitting.table import Table
+from jaxfit.losses import ROBUST
 from jaxfit.solvers import LevenbergMarquardt
 from jaxfit.status import Status
 from jaxfit.tracing.affine import affine_inputs

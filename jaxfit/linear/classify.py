@@ -41,7 +41,7 @@ def logistic(A: Values, y: Values, lam: Values = 0.0, **options: Unpack[Options]
 
     A weight counts its row that many times. λ is scikit-learn's 1/C. `ridge` has the options.
 
-    Example:
+    Examples:
         >>> fit = jf.linear.logistic(np.ones((4, 1)), [0, 1, 1, 1])
         >>> round(float(fit.probabilities([[1.0]])[0]), 9)
         0.75
@@ -63,7 +63,7 @@ def softmax(
     Args:
         classes: K. By default the number of labels, which `jit` and `vmap` cannot know.
 
-    Example:
+    Examples:
         >>> fit = jf.linear.softmax(np.ones((4, 1)), [0, 1, 2, 2])
         >>> np.round(fit.probabilities([[1.0]]), 9).tolist()
         [[0.25, 0.25, 0.5]]
@@ -126,7 +126,7 @@ def _fit(data: Data, lam: Array, contrasts: Array) -> tuple[Array, Array, Array,
             spread = jnp.sqrt(weights * chances[0] * chances[1])[:, None] * logits[:, 0]
         else:
             shares = chances[1:] / (1 + jnp.sqrt(chances[0]))
-            centre = sum(share[:, None] * logits[:, k] for k, share in enumerate(shares))
+            centre: Any = sum(share[:, None] * logits[:, k] for k, share in enumerate(shares))
             spread = jnp.sqrt(weights * chances[1:]).T[..., None] * (logits - centre[:, None])
         root = jnp.vstack(
             [triangle(lax.stop_gradient(spread.reshape(rivals, -1))), jnp.sqrt(lam) * shrunk]

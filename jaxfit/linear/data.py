@@ -190,7 +190,7 @@ def regress(
     result = _compiled(kernel, options, data[0].shape)(*data, numbers)
     if len(data[0]) == (count := len(given[0])):
         return result
-    rows = (..., slice(count), *[slice(None)] * result.several_outputs)
+    rows: Any = (..., slice(count), *[slice(None)] * result.several_outputs)
     per_row = {name: value for name, value in vars(result).items() if name in _PER_ROW}
     trim = (lambda a: a[rows]) if is_traced(per_row) else (lambda a: np.asarray(a)[rows])
     return dataclasses.replace(result, **jax.device_put(jax.tree.map(trim, per_row)))

@@ -42,7 +42,7 @@ def nearest_neighbours(
 
     Distance is Euclidean, in standard deviations if `standardise`. Ties go to the earlier row.
 
-    Example:
+    Examples:
         >>> fit = jf.linear.nearest_neighbours([[0], [1], [9]], [2, 4, 50], [[0.4]], k=2)
         >>> fit.prediction.tolist()
         [3.0]

@@ -1,21 +1,18 @@
-"""Regression under other losses than the square: any ℓp norm, Huber's and Tukey's."""
+"""Regression under other losses than the square: any ℓp norm, and the robust ones."""
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxfit import losses
 from jaxfit.arrays import Values, as_array, pytree_class
 from jaxfit.linalg import matmul
 from jaxfit.linear import newton
 from jaxfit.linear.data import Data, Regression, implicit, regress, succeeded
 from jaxfit.linear.factor import factorise, whiten
 from jaxfit.linear.simplex import least_norm
+from jaxfit.losses import NORMAL_MEDIAN, ROBUST, lp_norm
 from jaxfit.status import Status
 
-# Each loss with the corner, in standard deviations, that is 95% efficient on Gaussian noise.
-_ROBUST_LOSSES = {"huber": (losses.huber, 1.345), "bisquare": (losses.bisquare, 4.685)}
-_GAUSSIAN_MEDIAN_DEVIATION = 0.6744897501960817
 _MOST_REWEIGHTINGS = 3000
 
 
@@ -37,7 +34,7 @@ def lp(
 
     Shapes are those of `lstsq`. A column that depends on others gets a zero coefficient.
 
-    Example:
+    Examples:
         >>> round(float(jf.linear.lp(np.ones((3, 1)), [1.0, 2.0, 9.0], 1).coef[0]), 9)
         2.0
     """
@@ -53,7 +50,7 @@ def _lp(data: Data, p: float) -> NormFit:
         x, _, status = least_norm(rows, target, p)
     else:
         x, status = _smooth(rows, target, kept, p)
-    value = losses.lp_norm(target - matmul(rows, x), p)
+    value = lp_norm(target - matmul(rows, x), p)
     return data.finish(NormFit, matmul(whitener, x), status, value=value)
 
 
@@ -119,21 +116,21 @@ def robust(
 ) -> RobustFit:
     """Minimise Σρ(√weights·(y − Aw)) by reweighted least squares, starting from the plain fit.
 
-    It resists outliers in y, but not outlying rows of A. The bisquare's minimum is local.
+    It resists outliers in y, but not outlying rows of A. A fading loss's minimum is local.
 
     Args:
-        loss: `"bisquare"` or `"huber"`, as in `jaxfit.losses`, with its corner at tuning·scale.
+        loss: `"bisquare"`, `"cauchy"`, `"huber"` or `"soft_l1"`, with its corner at tuning·scale.
         scale: The noise level; by default median|r|/0.6745 of the final residuals.
-        tuning: By default 4.685 for the bisquare and 1.345 for Huber's loss.
+        tuning: By default 4.685, 2.385, 1.345 and 1.287, in that order: 95% efficient.
 
-    Example:
+    Examples:
         >>> fit = jf.linear.robust(np.ones((5, 1)), [0.9, 1.0, 1.0, 1.1, 50.0])
         >>> round(float(fit.coef[0]), 6), float(fit.weights[-1])
         (1.0, 0.0)
     """
-    if loss not in _ROBUST_LOSSES:
-        raise ValueError(f"loss must be 'bisquare' or 'huber', not {loss!r}")
-    tuning = as_array(_ROBUST_LOSSES[loss][1] if tuning is None else tuning, "tuning", 0)
+    if loss not in ROBUST:
+        raise ValueError(f"loss must be one of {', '.join(ROBUST)}, not {loss!r}")
+    tuning = as_array(ROBUST[loss].cutoff if tuning is None else tuning, "tuning", 0)
     scale = None if scale is None else as_array(scale, "scale", 0)
     return regress(_robust, A, y, scale, tuning, weights=weights, intercept=intercept, loss=loss)
 
@@ -151,12 +148,12 @@ def _robust(data: Data, given: Array | None, tuning: Array, loss: str) -> Robust
         if given is not None:
             return given
         median = jnp.nanmedian(jnp.where(data.weights > 0, jnp.abs(residual), jnp.nan))
-        return jnp.maximum(median / _GAUSSIAN_MEDIAN_DEVIATION, rounding(x))
+        return jnp.maximum(median / NORMAL_MEDIAN, rounding(x))
 
     def trust(z: Array) -> Array:
         """ρ′(z)/z for residuals in units of the corner."""
         z = jnp.clip(jnp.abs(z), limits.eps, limits.max)
-        return jnp.maximum(jax.grad(_ROBUST_LOSSES[loss][0])(z) / z, 0)
+        return jnp.maximum(jax.grad(ROBUST[loss].function)(z) / z, 0)
 
     def reweight(carry: tuple[Array, ...]) -> tuple[Array, ...]:
         x, last, _, steps = carry

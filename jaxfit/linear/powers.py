@@ -23,7 +23,7 @@ def bridge(A: Values, y: Values, lam: Values, q: float, **options: Unpack[Option
     Below q = 1 the objective is not convex, and the answer is the local minimum that
     descent from the least-squares solution reaches. Up to q = 1 it has exact zeros.
 
-    Example:
+    Examples:
         >>> np.round(jf.linear.bridge(np.eye(2), [4.5, 0.5], 1.0, q=0.5).coef, 6).tolist()
         [4.0, 0.0]
     """

@@ -39,7 +39,7 @@ def ridge(A: Values, y: Values, lam: Values, **options: Unpack[Options]) -> Regr
     With `standardise=True`, the penalty acts as if each column had unit root mean square, after
     any centring. The coefficients are still returned in the units of A.
 
-    Example:
+    Examples:
         >>> np.round(jf.linear.ridge([[1], [1]], [3, 3], 1.0).coef, 9).tolist()
         [2.0]
     """
@@ -122,7 +122,7 @@ class RidgePath(Regression):
 def ridge_path(A: Values, y: Values, lams: Values, **options: Unpack[Options]) -> RidgePath:
     """`ridge` at each of `lams`, with its leave-one-out errors, from one factorisation.
 
-    Example:
+    Examples:
         >>> path = jf.linear.ridge_path([[1], [1]], [3, 3], [0.0, 1.0])
         >>> np.round(path.coef[:, 0], 9).tolist(), np.round(path.loo, 9).tolist()
         ([3.0, 2.0], [0.0, 2.25])
@@ -195,7 +195,7 @@ def tradeoff(
         F: Shape (k, p); the identity by default.
         g: Shape (k,); zero by default.
 
-    Example:
+    Examples:
         >>> curve = jf.linear.tradeoff([[1]], [0], [1.0, 3.0], F=[[1]], g=[4])
         >>> np.round(curve.rss, 9).tolist(), np.round(curve.penalty, 9).tolist()
         ([4.0, 9.0], [4.0, 1.0])

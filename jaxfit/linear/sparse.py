@@ -71,7 +71,7 @@ def lasso(A: Values, y: Values, lam: Values, **options: Unpack[Options]) -> Spar
 
     The other arguments are those of `ridge`.
 
-    Example:
+    Examples:
         >>> np.round(jf.linear.lasso(np.eye(2), [3.0, 0.5], 0.5).coef, 9).tolist()
         [2.0, 0.0]
     """
@@ -81,7 +81,7 @@ def lasso(A: Values, y: Values, lam: Values, **options: Unpack[Options]) -> Spar
 def lasso_path(A: Values, y: Values, lams: Values, **options: Unpack[Options]) -> Sparse:
     """`lasso` at each of `lams`, in the order given, for about the cost of the smallest.
 
-    Example:
+    Examples:
         >>> np.round(jf.linear.lasso_path(np.eye(2), [3.0, 0.5], [1.0, 0.125]).coef, 9).tolist()
         [[1.0, 0.0], [2.75, 0.25]]
     """
@@ -136,7 +136,7 @@ def elastic_net(
 ) -> Sparse:
     """Minimise ‖y − Aw‖²/2n + λρ‖w‖₁ + λ(1 − ρ)‖w‖²/2 exactly, with ρ = `l1_ratio`.
 
-    Example:
+    Examples:
         >>> np.round(jf.linear.elastic_net(np.eye(2), [3.0, 0.5], 1.0).coef, 9).tolist()
         [1.0, 0.0]
     """
@@ -149,7 +149,7 @@ def elastic_net_path(
 ) -> Sparse:
     """`elastic_net` at each of `lams`. Each costs one lasso, since its ridge part differs.
 
-    Example:
+    Examples:
         >>> jf.linear.elastic_net_path(np.eye(2), [3.0, 0.5], [1.0, 0.1, 0.01]).coef.shape
         (3, 2)
     """
@@ -173,7 +173,7 @@ def _elastic_net(data: Data, lam: Array, ratio: Array) -> Sparse:
 def sqrt_lasso(A: Values, y: Values, lam: Values, **options: Unpack[Options]) -> Sparse:
     """Minimise ‖y − Aw‖₂ + λ‖w‖₁ exactly. The norm is not squared, so λ ignores the noise level.
 
-    Example:
+    Examples:
         >>> np.round(jf.linear.sqrt_lasso([[1.0], [0.0]], [5.0, 4.0], 0.6).coef, 9).tolist()
         [2.0]
     """
@@ -208,7 +208,7 @@ def min_norm(A: Values, y: Values, p: float = 2, *, intercept: bool = False) -> 
     With p = 1 it has at most rank(A) non-zeros, and the result has a `gap`. An `intercept`
     counts in neither norm.
 
-    Example:
+    Examples:
         >>> np.round(jf.linear.min_norm([[1, 2]], [10]).coef, 9).tolist()
         [2.0, 4.0]
     """

@@ -131,7 +131,7 @@ def lstsq(
         rcond: Use the classical pseudo-inverse instead, dropping the singular values of the
             unscaled A below `rcond` times the largest. This depends on the columns' units.
 
-    Example:
+    Examples:
         >>> fit = jf.linear.lstsq([[1, 0], [1, 1], [1, 2]], [1, 3, 5])
         >>> np.round(fit.coef, 9).tolist(), int(fit.rank)
         ([1.0, 2.0], 2)
@@ -185,7 +185,7 @@ class Polynomial(Outcome):
 def polyfit(x: Values, y: Values, degree: int, *, weights: Values | None = None) -> Polynomial:
     """The least-squares polynomial through x of shape (n,), accurate however far x is from zero.
 
-    Example:
+    Examples:
         >>> t = 1.7e9 + np.arange(5.0)
         >>> round(float(jf.linear.polyfit(t, (t - t[0]) ** 3, 3).predict([t[0] + 10])[0]), 6)
         1000.0

@@ -58,7 +58,7 @@ def recursive_init(
 ) -> Stream:
     """The state before any sample, for `size` weights and a ridge penalty `lam` that fades too.
 
-    Example:
+    Examples:
         >>> state = jf.linear.recursive_init(1)
         >>> for y in 1.0, 3.0:
         ...     state = jf.linear.recursive_update(state, [1.0], y)
@@ -199,7 +199,7 @@ def recursive(
     of ones that escapes the penalty, and is left out of `history`. Unlike that of `lstsq`, it
     counts in the norm that decides among equally good solutions.
 
-    Example:
+    Examples:
         >>> fit = jf.linear.recursive(np.ones((3, 1)), [1.0, 3.0, 8.0], history=True)
         >>> np.round(fit.history[:, 0], 9).tolist()
         [1.0, 2.0, 4.0]
@@ -261,7 +261,7 @@ def lms(
         epochs: Passes over the rows.
         optimiser: An optax optimiser to use in place of `optax.sgd(rate)`.
 
-    Example:
+    Examples:
         >>> round(float(jf.linear.lms([[1.0], [2.0]], [3.0, 6.0], epochs=100).coef[0]), 6)
         3.0
     """

@@ -25,7 +25,7 @@ def nested(
     `coef` has shape (p, p), with zeros above the diagonal, and `rss`, `aic` and the rest
     have shape (p,). A column that depends on earlier ones gets a zero coefficient.
 
-    Example:
+    Examples:
         >>> fits = jf.linear.nested([[1, 0], [1, 1], [1, 2]], [1, 3, 5])
         >>> np.round(fits.coef, 9).tolist()
         [[3.0, 0.0], [1.0, 2.0]]
@@ -68,7 +68,7 @@ def best_subset(
     Raises `ValueError` if there are more than 5,000,000. The errors and likelihood take
     the subset as given: they do not allow for the search.
 
-    Example:
+    Examples:
         >>> A = [[1, 0, 1], [0, 1, 1], [0, 0, 1]]
         >>> np.round(jf.linear.best_subset(A, [2, 2, 2], 1).coef, 9).tolist()
         [0.0, 0.0, 2.0]
@@ -125,7 +125,7 @@ def threshold(
         coef: The coefficients to judge, shape (p,); by default those of `lstsq`.
         repeat: Go on until no refitted coefficient is below `cutoff`.
 
-    Example:
+    Examples:
         >>> fit = jf.linear.threshold([[1, 0], [1, 1], [1, 2]], [0.1, 2, 4], 0.2)
         >>> np.round(fit.coef, 9).tolist()
         [0.0, 2.0]

@@ -61,7 +61,7 @@ class SuccessiveLinear:
         p: The norm, 1 or `inf`.
         max_steps: The most trials.
 
-    Example:
+    Examples:
         >>> from jaxfit.drivers.loop import run
         >>> y = jnp.array([1.0, 4.0, 100.0])
         >>> state = run(SuccessiveLinear(p=1), Residuals(lambda x: x**2 - y, 3), jnp.ones(1))

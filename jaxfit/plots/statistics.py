@@ -15,6 +15,8 @@ def boxes(samples: Any, ax: Axes | None = None, *, xlabel: str = "", ylabel: str
     if not isinstance(samples, Mapping):
         samples = dict(enumerate(shaped("samples", samples, "draws", "boxes").T))
     columns = [shaped(f"samples[{name!r}]", draws, "draws") for name, draws in samples.items()]
+    if not columns or any(np.isinf(column).any() for column in columns):
+        raise ValueError("samples must hold at least one box, and no infinity")
     ax = or_new(ax)
     places = np.arange(len(columns))
     kept = [column[np.isfinite(column)] for column in columns]

@@ -76,7 +76,7 @@ def compare(results: Any, criterion: str = "aic") -> Comparison:
     Raises:
         ValueError: If the data differ, or a result has no likelihood.
 
-    Example:
+    Examples:
         >>> x, y = [0, 1, 2, 3], [1.1, 2.9, 5.1, 6.9]
         >>> jf.selection.compare({"line": jf.fit("a*x + b", x, y)}).best
         'line'

@@ -22,7 +22,7 @@ def region_errors(predictions: Values, truth: Values, x: Values, x_train: Values
 
     `predictions` has shape (..., n), `truth` (n,), and `x` (n,) or (n, d). An empty region is NaN.
 
-    Example:
+    Examples:
         >>> [float(e) for e in jf.selection.region_errors([1, 1, 6], [1, 1, 2], [0, 1, 2], [0, 1])]
         [0.0, 2.0]
     """
@@ -48,7 +48,7 @@ def _region_errors(predictions: Array, truth: Array, x: Array, x_train: Array) -
 def pareto_front(error: Values, complexity: Values) -> Array:
     """True where no other model is as good in both and better in one. A NaN is never on it.
 
-    Example:
+    Examples:
         >>> jf.selection.pareto_front([5.0, 1.0, 2.0, 0.5], [1, 2, 3, 4]).tolist()
         [True, True, False, True]
     """
@@ -74,7 +74,7 @@ def kl_divergence(p: Values, q: Values, x: Values, *, normalise: bool = False) -
     It is infinite if q is zero where p is not. The grid must cover p, but need not cover q.
     `normalise` first scales both to unit area on the grid.
 
-    Example:
+    Examples:
         >>> float(jf.selection.kl_divergence([1, 1], [1, 1], [0, 1]))
         0.0
     """
@@ -105,7 +105,7 @@ def kl_from_samples(p: Values, q: Values, bins: Values = None, *, floor: Values 
         floor: The least count of q in a bin that p occupies. With none, an empty bin gives
             infinity, whether q has no density there or only too few samples.
 
-    Example:
+    Examples:
         >>> float(jf.selection.kl_from_samples([0.5, 1.5], [0.5, 0.7], bins=[0, 1, 2]))
         inf
     """

@@ -29,7 +29,7 @@ def split(
 ) -> Split:
     """Training, validation and test rows: at random, or in that order without `shuffle`.
 
-    Example:
+    Examples:
         >>> [int(part.sum()) for part in jf.selection.split(50)]
         [35, 10, 5]
     """
@@ -45,7 +45,7 @@ def split(
 def kfold(n: int, k: int = 10, *, key: Any = None, shuffle: bool = True) -> Folds:
     """Hold out each of k parts in turn. With no `key` the shuffle is always the same one.
 
-    Example:
+    Examples:
         >>> jf.selection.kfold(5, 2, shuffle=False).test.astype(int).tolist()
         [[1, 1, 1, 0, 0], [0, 0, 0, 1, 1]]
     """
@@ -64,7 +64,7 @@ def forward(n: int, k: int = 5, *, gap: int = 0) -> Folds:
 
     The `gap` rows before a block are left out, against correlation in time.
 
-    Example:
+    Examples:
         >>> jf.selection.forward(6, 2).train.astype(int).tolist()
         [[1, 1, 0, 0, 0, 0], [1, 1, 1, 1, 0, 0]]
     """

@@ -86,7 +86,7 @@ def cross_validate(
         loss: `loss(y, prediction)` at each point; by default the squared error.
         batched: The estimator is `fit_batch` with a model, and gets all folds as one masked y.
 
-    Example:
+    Examples:
         >>> cv = jf.selection.cross_validate(jf.linear.ridge, np.ones((4, 1)), [1, 1, 1, 1], 2,
         ...                                  grid=[2.0, 0.0])
         >>> np.round(cv.error, 9).tolist(), float(cv.best([2.0, 0.0]))

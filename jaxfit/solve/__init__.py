@@ -37,7 +37,7 @@ def minimize(
         history: Record the path.
         key: A JAX random key, for global solvers and mini-batches.
 
-    Example:
+    Examples:
         >>> def lowest(c):
         ...     return jf.minimize(lambda x: jnp.exp(x) - c * x, 0.0).x  # log c
         >>> [round(float(v), 9) for v in jax.value_and_grad(lowest)(2.0)]
@@ -75,7 +75,7 @@ def least_squares(
         bounds: `(lower, upper)`, each shaped like `x0`, or a scalar or None for any part of it.
         history: Record the path.
 
-    Example:
+    Examples:
         >>> t, y = jnp.arange(4.0), jnp.array([2.0, 1.0, 0.5, 0.25])
         >>> solution = jf.least_squares(lambda p: p["a"] * p["r"] ** t - y, {"a": 1.0, "r": 1.0})
         >>> bool(solution.success), round(float(solution.x["r"]), 9)

@@ -20,7 +20,7 @@ class DifferentialEvolution(Population):
     A crossover rate survives with the trial that it made, so low rates take over where
     the parameters are separable and high ones where they are not.
 
-    Example:
+    Examples:
         >>> wavy = lambda x: x**2 - 10 * jnp.cos(2 * jnp.pi * (x - 1))
         >>> solver, key = jf.solvers.DifferentialEvolution(), jax.random.key(0)
         >>> jf.minimize(wavy, 4.0, solver=solver, bounds=(-5, 5), key=key).x.round(6) + 0

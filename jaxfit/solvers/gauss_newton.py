@@ -14,7 +14,7 @@ class GaussNewton(Descent):
 
     It solves a linear problem in one step, and needs a good start on a nonlinear one.
 
-    Example:
+    Examples:
         >>> solver = jf.solvers.GaussNewton()
         >>> int(jf.least_squares(lambda x: 2 * x - 4, 0.0, solver=solver).steps)
         1

@@ -40,7 +40,7 @@ class LBFGS(Minimiser):
         polish: None compiles sooner, but cannot tell a minimum from a saddle,
             or from a badly scaled valley.
 
-    Example:
+    Examples:
         >>> solver = jf.solvers.LBFGS(memory=5)
         >>> jf.minimize(lambda x: jnp.cosh(x - 2), 0.0, solver=solver).x.round(9)
         Array(2., dtype=float64)

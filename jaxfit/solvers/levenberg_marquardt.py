@@ -19,7 +19,7 @@ class LevenbergMarquardt(Descent):
     Attributes:
         damping: The first λ.
 
-    Example:
+    Examples:
         >>> solver = jf.solvers.LevenbergMarquardt(tolerance=1e-10)
         >>> jf.least_squares(lambda x: x**2 - 4, 1.0, solver=solver).x.round(9)
         Array(2., dtype=float64)

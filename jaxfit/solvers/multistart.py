@@ -30,7 +30,7 @@ class MultistartState(NamedTuple):
 class Multistart(Global):
     """Run `solver` from x0 and from random points of the box, and polish the lowest end.
 
-    Example:
+    Examples:
         >>> solver, key = jf.solvers.Multistart(population=8), jax.random.key(0)
         >>> jf.minimize(jnp.cos, -0.5, solver=solver, bounds=(-1, 6), key=key).x.round(6)
         Array(3.141593, dtype=float64)

@@ -40,7 +40,7 @@ class Newton(Minimiser):
             when δ is lost in rounding, which is what makes the stop follow the dtype.
         max_steps: The most trials.
 
-    Example:
+    Examples:
         >>> solution = jf.minimize(lambda x: (x - 3) ** 2, 0.0, solver=jf.solvers.Newton())
         >>> round(float(solution.x), 9), int(solution.steps)
         (3.0, 1)

@@ -40,7 +40,7 @@ class Optax(Minimiser):
             `key`. A pass leaves out the rows that do not fill a batch.
         polish: A small gradient may only mean a saddle, so this decides the status.
 
-    Example:
+    Examples:
         >>> import optax
         >>> solver = jf.solvers.Optax(optax.adam(0.1))
         >>> jf.minimize(lambda x: (x - 2) ** 2, 0.0, solver=solver).x.round(6)

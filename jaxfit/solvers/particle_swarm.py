@@ -16,7 +16,7 @@ class ParticleSwarm(Population):
     and u₁, u₂ are uniform in [0, 1). News spreads slowly round a ring, so several basins
     are searched at once.
 
-    Example:
+    Examples:
         >>> solver, key = jf.solvers.ParticleSwarm(), jax.random.key(0)
         >>> jf.minimize(jnp.cos, 0.0, solver=solver, bounds=(-1, 6), key=key).x.round(6)
         Array(3.141593, dtype=float64)

@@ -15,7 +15,7 @@ class SimulatedAnnealing(Population):
     A trial moves about two parameters, by anything from 1/1000 of the box to all of it.
     The search ends when coolingᵏ < tolerance; `patience` plays no part.
 
-    Example:
+    Examples:
         >>> solver, key = jf.solvers.SimulatedAnnealing(), jax.random.key(0)
         >>> jf.minimize(jnp.cos, 0.0, solver=solver, bounds=(-1, 6), key=key).x.round(6)
         Array(3.141593, dtype=float64)

@@ -49,7 +49,7 @@ class SteepestDescent(Minimiser):
         polish: Short steps may only mean a narrow valley, so this decides the status.
             It moves the last point only if that was short of the minimum.
 
-    Example:
+    Examples:
         >>> solver, start = jf.solvers.SteepestDescent(), jnp.array([3.0, 2.0])
         >>> int(jf.minimize(lambda x: x @ x, start, solver=solver).steps)
         1

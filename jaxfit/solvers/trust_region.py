@@ -14,7 +14,7 @@ class TrustRegion(Descent):
 
     Δ starts at ‖r‖, and shrinks or grows with how well the last step was predicted.
 
-    Example:
+    Examples:
         >>> solver = jf.solvers.TrustRegion()
         >>> jf.least_squares(lambda x: x**2 - 4, 1.0, solver=solver).x.round(9)
         Array(2., dtype=float64)

@@ -50,7 +50,7 @@ def identify(
             first `delays` outputs are not used.
         intercept: Add a constant to the model.
 
-    Example:
+    Examples:
         >>> u, noise = np.random.default_rng(1).normal(size=(2, 140))
         >>> y = np.convolve(u, [1.0, 0.5, -0.5])[:140] + 0.1 * noise
         >>> jf.timeseries.identify(u, y, 20).coef[:3].round(1).tolist()

@@ -25,7 +25,7 @@ def arima(y: Values, order: tuple[int, int, int], *, constant: bool | None = Non
         constant: Estimate the mean of the differenced series. By default only if d = 0;
             otherwise it is a drift.
 
-    Example:
+    Examples:
         >>> y = jf.timeseries.simulate(jax.random.key(0), 200, ar=[0.6, -0.3], ma=[0.4], mean=10)
         >>> fit = jf.timeseries.arima(y, (2, 0, 1))
         >>> round(float(fit.mean)), fit.ar.shape, fit.forecast(5).shape
@@ -61,7 +61,7 @@ def select_order(
 
     All must have the same d, since likelihoods of different differences are not comparable.
 
-    Example:
+    Examples:
         >>> y = jf.timeseries.simulate(jax.random.key(0), 200, ar=[0.6, -0.5])
         >>> orders = [(p, 0, q) for p in range(3) for q in range(2)]
         >>> jf.timeseries.select_order(y, orders).order.tolist()

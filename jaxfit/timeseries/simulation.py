@@ -28,7 +28,7 @@ def simulate(
     The result has shape (*batch, n). w starts in its stationary distribution, so nothing
     need be discarded. Give its `mean` or the `intercept`, which is mean·(1 − Σar).
 
-    Example:
+    Examples:
         >>> jf.timeseries.simulate(jax.random.key(0), 3, ar=[0.5], intercept=1, sigma2=0).tolist()
         [2.0, 2.0, 2.0]
     """

@@ -5,7 +5,7 @@ import pytest
 import statsmodels.api as sm
 from linear_cases import thorough
 from numpy.testing import assert_allclose
-from scipy.optimize import linprog
+from scipy.optimize import least_squares, linprog
 
 from jaxfit import Status, linear
 
@@ -110,3 +110,12 @@ def test_robust_fits(loss, peer):
     for outlier in 0, 1e12:
         y = A @ [1, 2, 3, 4] + outlier * (np.arange(60) < 5)
         assert_allclose(linear.robust(A, y, loss).coef, [1, 2, 3, 4], rtol=1e-11)
+
+
+@pytest.mark.parametrize("loss", ["cauchy", thorough("soft_l1")])
+def test_the_smooth_robust_losses(loss):
+    rng = np.random.default_rng(0)
+    A, y = rng.normal(size=(60, 4)), rng.standard_t(2, 60)
+    options = {"loss": loss, "f_scale": 2, "gtol": 1e-14, "ftol": None}
+    expected = least_squares(lambda w: A @ w - y, np.zeros(4), lambda _: A, **options)
+    assert_allclose(linear.robust(A, y, loss, scale=1, tuning=2).coef, expected.x, atol=1e-7)
