@@ -49,11 +49,14 @@ def forms():
     def fresh(x, y):
         return jaxfit(DECAY, lambda x, a, k, c: a * np.exp(-k * x) + c)(x, y)
 
-    # Reading a list defeats the proof that a function is unchanged, so it is traced every time.
-    holder, peers = [DECAY.function(jnp)], scipy(DECAY) | with_lmfit(DECAY)
+    class Instrument:
+        def model(self, x, a, k, c):  # nothing proves a method unchanged, so each call traces it
+            return a * jnp.exp(-k * x) + c
+
+    peers = scipy(DECAY) | with_lmfit(DECAY)
     looped(f"`fit`: {DECAY}, a fresh NumPy lambda", sets_of(DECAY), fresh, peers)
-    opaque = jaxfit(DECAY, lambda x, *p: holder[0](x, *p))
-    looped(f"`fit`: {DECAY}, a function that reads a list", sets_of(DECAY), opaque, peers)
+    opaque = jaxfit(DECAY, Instrument().model)
+    looped(f"`fit`: {DECAY}, a method, traced on every call", sets_of(DECAY), opaque, peers)
     for problem in DECAY, DOUBLET:
         adapter = scipy(problem, fit=jf.curve_fit)["SciPy"]
         looped(f"`curve_fit`: {problem}", sets_of(problem), adapter, scipy(problem))

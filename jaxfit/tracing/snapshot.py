@@ -1,8 +1,8 @@
 """Everything that a plain function can read, so that an unchanged one is not traced again.
 
 Tracing costs several times as much as a small fit. It is skipped only on proof: the
-function's bytecode reaches nothing but numbers, small arrays, JAX's and NumPy's mathematics
-and other functions of this kind, and none of them has changed.
+function's bytecode reaches nothing but numbers, small arrays and containers, JAX's and NumPy's
+mathematics and other functions of this kind, and none of them has changed.
 """
 
 import builtins
@@ -21,7 +21,7 @@ UNKNOWN = object()
 SIZED = object()
 
 _LARGEST_ARRAY_BYTES = 1 << 16
-_DEEPEST_CALL = 4
+_DEEPEST_CALL, _MOST_ITEMS = 4, 32
 _NUMBERS = int, float, complex, str, np.number
 _PURE_MODULES = ("jax.numpy.", "jax.scipy.", "jax.lax.", "jax.nn.", "math.", "numpy.fft.")
 _FILE_READERS = ("load", "fromfile")
@@ -57,6 +57,9 @@ def snapshot(value: Any, depth: int = 0) -> tuple[Any, ...]:
         return value.shape, value.dtype, value.tobytes(), value.size > 1 and SIZED
     if type(value) is tuple:
         return len(value), *[part for item in value for part in snapshot(item, depth)]
+    if type(value) in (list, dict) and len(value) <= _MOST_ITEMS and depth < _DEEPEST_CALL:
+        items = value.items() if type(value) is dict else value
+        return type(value), *snapshot(tuple(items), depth + 1)
     return (value if isinstance(value, np.ufunc) else UNKNOWN,)  # scipy.special's are ufuncs
 
 
@@ -78,6 +81,8 @@ def _function_snapshot(function: FunctionType, depth: int) -> tuple[Hashable, ..
         while attributes and isinstance(value, ModuleType):
             owner, name = value.__name__, attributes.pop(0)
             value = getattr(value, name, UNKNOWN)
+        while attributes and attributes[0] in getattr(value, "__dict__", ()):  # as in `config.gain`
+            owner, value = "", getattr(value, attributes.pop(0))
         if f"{owner}.".startswith(_PURE_MODULES) and callable(value) and name not in _FILE_READERS:
             key += _KNOWN.get(id(value), (value,))
         else:

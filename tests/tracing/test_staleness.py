@@ -64,6 +64,32 @@ def test_changed_arrays_attributes_items_and_cells():
         assert [slope(model) for model in models] == pytest.approx([6 / gain] * len(models))
 
 
+def test_changed_lists_methods_and_properties():
+    class Settings:
+        gain, nested = 1.0, types.SimpleNamespace(gains=[{"now": 1.0}])
+        current = property(lambda self: self.mean)
+
+        def scaled(self, x):
+            return self.mean * x
+
+    settings, gains, loop = Settings(), [1.0], []
+    loop += [loop, gains]
+    models = [
+        lambda x, a: a * gains[-1] * x,
+        lambda x, a: a * Settings.gain * x,
+        lambda x, a: a * Settings.nested.gains[0]["now"] * x,
+        lambda x, a: a * settings.current * x,
+        lambda x, a: a * settings.scaled(x),
+        lambda x, a: a * Settings.scaled(settings, x),
+        lambda x, a: a * loop[0][0][0][0][0][1][-1] * x,
+    ]
+    for gain in 1.0, 2.0:
+        gains.append(gain)
+        Settings.gain = Settings.nested.gains[0]["now"] = settings.mean = gain
+        assert [slope(model) for model in models] == pytest.approx([6 / gain] * len(models))
+    assert [UNKNOWN in snapshot(model) for model in models] == [False] * 3 + [True] * 4
+
+
 def test_a_rule_that_changes_behind_an_unchanged_value():
     def errors(factor):
         identity = jax.custom_jvp(lambda a: a)
