@@ -82,14 +82,36 @@ def is_traced(*trees: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
+def blocking_jit(
+    *static: int, names: tuple[str, ...] = ()
+) -> Callable[[Callable[..., T]], Callable[..., T]]:
+    """`jit`, whose call waits for its answer. JAX reads a NumPy argument in the background,
+    so a caller who refilled that array would otherwise change an answer already returned.
+    """
+
+    def decorate(function: Any) -> Any:
+        jitted = jax.jit(function, static_argnums=static or None, static_argnames=names or None)
+
+        @functools.wraps(function)
+        def call(*args: Any, **named: Any) -> Any:
+            answer = jitted(*args, **named)
+            if _is_plain(first := jax.tree.leaves(answer)[0]):
+                first.block_until_ready()
+            return answer
+
+        return call
+
+    return decorate
+
+
 def one_call(*static_names: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
-    """`jit` for a call on plain arrays, where each separate operation would cost as much.
+    """`blocking_jit` for a call on plain arrays, where each separate operation would cost as much.
 
     Under a transformation, or on a list or a data frame, the function runs as it is written.
     """
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
-        jitted = jax.jit(function, static_argnames=static_names)
+        jitted = blocking_jit(names=static_names)(function)
 
         @functools.wraps(function)
         def call(*args: P.args, **named: P.kwargs) -> T:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxfit.arrays import as_array, is_traced, whole
+from jaxfit.arrays import as_array, blocking_jit, is_traced, whole
 
 
 def polynomial(x: Any, degree: int) -> Array:
@@ -30,7 +30,7 @@ def polynomial(x: Any, degree: int) -> Array:
     return _polynomial(_points(x), whole(degree, "degree"))
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@blocking_jit(1)
 def _polynomial(x: Array, degree: int) -> Array:
     return _products(x, degree, lambda terms: terms[-1] * x)
 
@@ -53,7 +53,7 @@ def chebyshev(x: Any, degree: int, domain: Any = (-1.0, 1.0)) -> Array:
     return _chebyshev(x, low, high, whole(degree, "degree"))
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@blocking_jit(3)
 def _chebyshev(x: Array, low: Array, high: Array, degree: int) -> Array:
     t = ((x - low) - (high - x)) / (high - low)
     return _products(t, degree, lambda terms: 2 * t * terms[-1] - terms[-2])
@@ -108,7 +108,7 @@ def sigmoidal(x: Any, centres: Any, width: Any, *, constant: bool = False) -> Ar
     return _bumps(*_placed(_numbers(x, "x"), centres, width), bool(constant), True)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
+@blocking_jit(3, 4)
 def _bumps(x: Array, centres: Array, width: Array, constant: bool, steps: bool) -> Array:
     offsets = (x[:, None] - centres) / jnp.where(width == 0, jnp.nan, width)[..., None]
     columns = jax.nn.sigmoid(offsets[..., 0]) if steps else jnp.exp(-jnp.sum(offsets**2, -1) / 2)
@@ -126,7 +126,7 @@ def fourier(x: Any, harmonics: int, period: Any = 1.0) -> Array:
     return _fourier(x, _nonzero(period, "period", 1, x), whole(harmonics, "harmonics"))
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@blocking_jit(2)
 def _fourier(x: Array, period: Array, harmonics: int) -> Array:
     # The remainder is exact, so the phase keeps its digits when x is far from zero.
     angles = 2 * jnp.pi * jnp.fmod(x, period) / period
@@ -151,7 +151,7 @@ def lagged(u: Any, delays: int, *, trim: bool = False) -> Array:
     return _lagged(u, delays, bool(trim))
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
+@blocking_jit(1, 2)
 def _lagged(u: Array, delays: int, trim: bool) -> Array:
     times = jnp.arange(delays if trim else 0, len(u))[:, None] - jnp.arange(delays + 1)
     return jnp.pad(u, ((delays, 0), (0, 0)))[times + delays].reshape(len(times), -1)

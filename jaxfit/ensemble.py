@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxfit.arrays import Values, as_array, floating, pytree_class
+from jaxfit.arrays import Values, as_array, blocking_jit, floating, pytree_class
 from jaxfit.drivers.devices import using
 from jaxfit.drivers.members import members, predicted, shares, sound, stacked
 from jaxfit.linear.data import Outcome, blank
@@ -85,7 +85,7 @@ def _screened(predictions: Array, truth: Array, success: Any = True) -> tuple[Ar
     return predictions.astype(floating(predictions)), jnp.expand_dims(used, _last(truth.ndim))
 
 
-@jax.jit
+@blocking_jit()
 def _decomposed(parts: list[_Moments], truth: Array, noise: Array, count: Array) -> BiasVariance:
     each, points = jax.tree.map(lambda *a: jnp.stack(a), *parts), _last(truth.ndim)
     nothing = jax.tree.map(jnp.zeros_like, parts[0])
@@ -126,7 +126,7 @@ def bias_variance(predictions: Values, truth: Values, noise: Values = 0.0) -> Bi
     return _decomposed([moments], truth, as_array(noise, "noise"), len(predictions))
 
 
-@jax.jit
+@blocking_jit()
 def _moments(predictions: Array, truth: Array) -> _Moments:
     return _Moments.of(_screened(predictions, truth), jnp.ones(len(predictions), bool))
 
@@ -272,7 +272,7 @@ def box(values: Values) -> Box:
     return _box(values)
 
 
-@jax.jit
+@blocking_jit()
 def _box(values: Array) -> Box:
     finite = jnp.isfinite(values)
     values = jnp.where(finite, values.astype(floating(values)), jnp.nan)

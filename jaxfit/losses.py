@@ -16,7 +16,7 @@ from jax import Array, lax
 from jax.scipy.special import gammaln
 from jax.typing import ArrayLike
 
-from jaxfit.arrays import one_call
+from jaxfit.arrays import blocking_jit, is_traced, one_call
 from jaxfit.linalg import matmul
 
 Axis = int | tuple[int, ...] | None
@@ -272,14 +272,14 @@ def interpolated(axes: Sequence[ArrayLike], values: ArrayLike) -> Callable[[Arra
         Array(1.7, dtype=float64)
     """
     table = _real(values)
-    knots = [jnp.asarray(axis, table.dtype) for axis in axes]
+    knots = [jnp.array(axis, table.dtype) for axis in axes]
     if [k.shape for k in knots] != [(n,) for n in table.shape] or min(table.shape, default=0) < 3:
         raise ValueError(
             f"values of shape {table.shape} need one axis of that length, at least 3, for each "
             f"dimension, not axes of shapes {[k.shape for k in knots]}"
         )
     for at, axis in enumerate(knots):
-        if not isinstance(axis, jax.core.Tracer) and not np.all(np.diff(np.asarray(axis)) > 0):
+        if not is_traced(axis) and not np.all(np.diff(np.asarray(axis)) > 0):
             raise ValueError(f"axes[{at}] must increase strictly")
         table = jnp.moveaxis(_with_bends(axis, jnp.moveaxis(table, at, 0)), 0, at)
 
@@ -296,7 +296,7 @@ def interpolated(axes: Sequence[ArrayLike], values: ArrayLike) -> Callable[[Arra
     return objective
 
 
-@jax.jit
+@blocking_jit()
 def _with_bends(knots: Array, table: Array) -> Array:
     """Append the spline's second derivatives along the first axis, constant in the end cells."""
     widths = jnp.diff(knots)

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
+from jaxfit.arrays import blocking_jit
 from jaxfit.drivers.implicit import moving_part, with_still_zeros
 from jaxfit.linalg import Solved, Triangle, diagonal
 from jaxfit.solve.arguments import start_and_bounds
@@ -93,7 +94,7 @@ def _call(
 
 @functools.lru_cache(maxsize=64)
 def _compiled(program: Program, matrix: bool) -> Callable[..., Any]:
-    @jax.jit
+    @blocking_jit()
     def uncertainty(inputs: Inputs, x: Any, bounds: Any, status: Array, absolute: Array) -> Any:
         (flat, unravel), limits = ravel_pytree(x), flat_bounds(bounds)
         lower, upper = limits or (-jnp.inf, jnp.inf)

@@ -1,5 +1,6 @@
 """Data of many lengths share compiled programs, and the padding changes no answer."""
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -50,6 +51,7 @@ def regressions(points):
     assert_allclose(
         fit.stderr**2, rss / (points - 3) * np.diag(np.linalg.inv(design.T @ design))[:2]
     )
+    assert_allclose(fit.predict(A), design @ coef)
     hat = A @ np.linalg.solve(A.T @ A + np.eye(2), A.T)
     left_out = jf.linear.ridge_path(A, y, [1.0]).loo_residuals
     assert_allclose(left_out, [(y - hat @ y) / (1 - np.diag(hat))])
@@ -74,3 +76,12 @@ def test_a_model_that_reads_the_length_sees_the_true_one(model):
         fit = jf.fit(model, x, x, [1])
         assert_allclose(fit.params["a"], points)
         assert_allclose(fit.predict(x), x)
+
+
+def test_a_slice_that_is_empty_at_the_first_length():
+    def gated(x, a):
+        return (a * jnp.asarray(x)).at[50:].set(0.0)
+
+    for points in 40, 80:
+        x = np.arange(1.0, points + 1)
+        assert_allclose(jf.fit(gated, x, 3 * x * (x <= 50), [1]).params["a"], 3)

@@ -191,7 +191,7 @@ class Model:
         (output,) = traced.outputs
         if output.dtype.kind == "c":
             raise TypeError("the model is complex: fit its real and imaginary parts, stacked")
-        captured = [np.array(array) for array in traced.arrays]
+        captured = [np.asarray(array) for array in traced.arrays]
         simple = pointwise(traced.program)
         if not all(
             broadcasts(shape, output.shape) for shape in [*shapes, *map(np.shape, captured)]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxfit.arrays import Values, as_array, only_when, pytree_class
+from jaxfit.arrays import Values, as_array, is_traced, only_when, pytree_class
 from jaxfit.linalg import in_turn, matmul, norm
 from jaxfit.linear import newton, simplex
 from jaxfit.linear.data import Data, Options, Regression, implicit, is_penalty, regress
@@ -70,7 +70,7 @@ def softmax(
     """
     y, lam = as_array(y, "y", 1), as_array(lam, "lam", 0)
     if classes is None:
-        if isinstance(y, jax.core.Tracer):
+        if is_traced(y):
             raise TypeError("softmax needs classes=K when the labels are traced")
         seen = np.unique(np.asarray(y)[np.isfinite(np.asarray(y))])
         if np.any(seen != np.arange(classes := len(seen))):

@@ -14,7 +14,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxfit.arrays import Values, as_array, floating, is_traced, one_call, pytree_class, static
+from jaxfit.arrays import (
+    Values,
+    as_array,
+    blocking_jit,
+    floating,
+    is_traced,
+    pytree_class,
+    static,
+)
 from jaxfit.linalg import matmul
 from jaxfit.linear.lapack import solve
 from jaxfit.losses import lp_norm
@@ -60,15 +68,22 @@ class Regression(Outcome):
         A, size = as_array(A, "A"), self.coef.shape[-1 - self.several_outputs]
         if A.ndim != 2 or A.shape[1] != size:
             raise ValueError(f"A must have shape (n, {size}), not {A.shape}")
-        return _predicted(A, self.coef, self.intercept, self.several_outputs)
+        arrays: Any = A, self.coef, self.intercept
+        if type(A) is not np.ndarray or is_traced(arrays):
+            return _predicted_by_jax(matmul, *arrays, self.several_outputs)
+        with np.errstate(all="ignore"):  # NumPy compiles nothing for a new number of rows
+            coef, intercept = map(np.asarray, arrays[1:])
+            found = _predicted(np.matmul, A, coef, intercept, self.several_outputs)
+        return jax.device_put(found.astype(floating(*arrays), copy=False))
 
 
-@one_call("several_outputs")
-def _predicted(A: Array, coef: Array, intercept: Array, several_outputs: bool) -> Array:
+def _predicted(product: Any, A: Any, coef: Any, intercept: Any, several_outputs: bool) -> Any:
     if several_outputs:
-        return matmul(A, coef) + intercept[..., None, :]
-    return matmul(coef, A.T) + intercept[..., None]
+        return product(A, coef) + intercept[..., None, :]
+    return product(coef, A.T) + intercept[..., None]
 
+
+_predicted_by_jax = blocking_jit(0, 4)(_predicted)
 
 R = TypeVar("R", bound=Regression)
 _DIRECT: set[Callable] = set()
@@ -212,7 +227,7 @@ def with_shared_length(key: Any, A: Any, y: Any, weights: Any) -> tuple[Any, Any
 # The shape is in the key so that the cache also bounds the shapes for which code is kept.
 @functools.lru_cache(maxsize=256)
 def _compiled(kernel: Callable[..., R], options: Any, shape: Any) -> Callable[..., R]:
-    return jax.jit(functools.partial(_regress, kernel, options))
+    return blocking_jit()(functools.partial(_regress, kernel, options))
 
 
 def _regress(

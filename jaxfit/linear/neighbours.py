@@ -1,13 +1,11 @@
 """The nearest-neighbour regressor: the baseline that assumes no model."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxfit.arrays import Values, as_array, floating, pytree_class
+from jaxfit.arrays import Values, as_array, blocking_jit, floating, pytree_class
 from jaxfit.linalg import matmul
 from jaxfit.linear.data import Outcome, blank, checked, prepare, succeeded
 from jaxfit.linear.factor import lengths
@@ -55,7 +53,7 @@ def nearest_neighbours(
     return _nearest(A, y, weights, queries, int(k), bool(standardise))
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5))
+@blocking_jit(4, 5)
 def _nearest(
     A: Array, y: Array, weights: Array | None, queries: Array, k: int, standardise: bool
 ) -> Neighbours:

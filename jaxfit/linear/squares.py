@@ -1,13 +1,10 @@
 """Ordinary least squares, with its errors and likelihood."""
 
-import functools
-
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxfit import basis
-from jaxfit.arrays import Values, as_array, floating, pytree_class
+from jaxfit.arrays import Values, as_array, blocking_jit, floating, pytree_class
 from jaxfit.criteria import Criteria, fingerprint
 from jaxfit.linalg import matmul, norm
 from jaxfit.linear.data import (
@@ -195,7 +192,7 @@ def polyfit(x: Values, y: Values, degree: int, *, weights: Values | None = None)
     return _polyfit(x[:, 0], y, weights, degree)
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@blocking_jit(3)
 def _polyfit(x: Array, y: Array, weights: Array | None, degree: int) -> Polynomial:
     x, used = x.astype(floating(x, y)), None if weights is None else weights != 0
     low, high = x.min(where=used, initial=jnp.inf), x.max(where=used, initial=-jnp.inf)

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxfit.arrays import Values, as_array, pytree_class, select, static
+from jaxfit.arrays import Values, as_array, blocking_jit, pytree_class, select, static
 from jaxfit.linalg import matmul, norm, rank_tolerance
 from jaxfit.linear.data import Data, Regression, blank, is_penalty, regress, succeeded
 from jaxfit.linear.factor import Factors, factorise, least_squares, lengths
@@ -90,7 +90,7 @@ def recursive_update(
     return _update(state, a, y, *numbers)
 
 
-@jax.jit
+@blocking_jit()
 def _update(state: Stream, a: Array, y: Array, forgetting: Array, weight: Array) -> Stream:
     dtype = state.rows.dtype
     a, y, forgetting, weight = (value.astype(dtype) for value in (a, y, forgetting, weight))
@@ -135,7 +135,7 @@ def _rotate(old: Entries, new: Entries, fade: Array) -> tuple[Entries, Entries]:
     return (row, lax.stop_gradient(kept)), (shifted(left), shifted(lax.stop_gradient(passed)))
 
 
-@jax.jit
+@blocking_jit()
 def _read(state: Stream) -> tuple[Array, Array]:
     *batch, size, width = state.rows.shape
     coef = _estimates(state.rows.reshape(-1, size, width), state.terms[..., 0].reshape(-1, size))

@@ -2,13 +2,12 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.scipy.special import rel_entr
 
-from jaxfit.arrays import Values, as_array, floating
+from jaxfit.arrays import Values, as_array, blocking_jit, floating, is_traced
 from jaxfit.losses import lp_norm
 
 
@@ -34,7 +33,7 @@ def region_errors(predictions: Values, truth: Values, x: Values, x_train: Values
     return _region_errors(predictions, truth, x, x_train)
 
 
-@jax.jit
+@blocking_jit()
 def _region_errors(predictions: Array, truth: Array, x: Array, x_train: Array) -> RegionErrors:
     def error(region: Array) -> Array:
         misfit = lp_norm(jnp.where(region, predictions - truth, 0), 2, -1)
@@ -58,7 +57,7 @@ def pareto_front(error: Values, complexity: Values) -> Array:
     return _front(error, complexity)
 
 
-@jax.jit
+@blocking_jit()
 def _front(error: Array, complexity: Array) -> Array:
     error = jnp.where(jnp.isnan(error + complexity), jnp.inf, error)
     order, place = jnp.lexsort((error, complexity)), jnp.arange(len(error))
@@ -88,7 +87,7 @@ def kl_divergence(p: Values, q: Values, x: Values, *, normalise: bool = False) -
     return _valid(fault, *_integrated(p, q, x, bool(normalise)))
 
 
-@jax.jit
+@blocking_jit()
 def _integrated(p: Array, q: Array, x: Array, normalise: Array) -> tuple[Array, Array]:
     p, q = (a / jnp.where(normalise, jnp.trapezoid(a, x)[..., None], 1) for a in (p, q))
     valid = (jnp.abs(jnp.trapezoid(p, x) - 1) < 0.05) & (jnp.trapezoid(q, x) < 1.05)
@@ -119,7 +118,7 @@ def kl_from_samples(p: Values, q: Values, bins: Values = None, *, floor: Values 
     return _valid(fault, *_binned(p, q, as_array(bins, "bins", 1), floor))
 
 
-@jax.jit
+@blocking_jit()
 def _binned(p: Array, q: Array, edges: Array, floor: Array) -> tuple[Array, Array]:
     valid = jnp.isfinite(p).all() & jnp.isfinite(q).all() & (jnp.diff(edges) >= 0).all()
 
@@ -135,6 +134,6 @@ def _binned(p: Array, q: Array, edges: Array, floor: Array) -> tuple[Array, Arra
 
 def _valid(fault: str, value: Array, valid: Any) -> Array:
     """Raise if it can be known now, and give NaN under a transformation."""
-    if not isinstance(valid, jax.core.Tracer) and not np.all(valid):
+    if not is_traced(valid) and not np.all(valid):
         raise ValueError(fault)
     return jnp.where(valid, value, jnp.nan)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxfit.arrays import Values, as_array, floating, pytree_class
+from jaxfit.arrays import Values, as_array, blocking_jit, floating, pytree_class
 from jaxfit.drivers.members import is_numeric, members, predicted, sound, stacked
 from jaxfit.linear.data import blank, succeeded
 from jaxfit.selection.splits import Folds, kfold
@@ -179,7 +179,7 @@ def _scored(losses: Array, fitted: Array, held: Array, status: Array) -> tuple[A
 _scored_folds = jax.jit(jax.vmap(_scored))
 
 
-@jax.jit
+@blocking_jit()
 def _summarised(
     scores: Array, training: Array, sizes: Array, status: Array, estimates: Any
 ) -> CrossValidation:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
+from jaxfit.arrays import blocking_jit, is_traced
 from jaxfit.drivers.implicit import differentiable
 from jaxfit.drivers.loop import History, record, run
 from jaxfit.drivers.polish import polished
@@ -86,7 +87,7 @@ def solve(
     key: Any = None,
 ) -> Solution:
     """Whatever `function` captures becomes an argument, so it can change or be differentiated."""
-    if history and isinstance(solver.max_steps, jax.core.Tracer):
+    if history and is_traced(solver.max_steps):
         raise TypeError("history=True needs a known max_steps: make the solver inside the jit")
     program, inputs = split(function, x0, args)
     batch_program = batch_inputs = None
@@ -135,7 +136,7 @@ def _scalar(outputs: list[Array]) -> Array:
 
 @functools.lru_cache(maxsize=64)
 def _compiled(plan: _Plan) -> Callable[..., Solution]:
-    @jax.jit
+    @blocking_jit()
     def solve(
         solver: Solver, x0: Any, bounds: Any, key: Any, inputs: Inputs, batch_inputs: Any
     ) -> Solution:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxfit.arrays import only_when, static
+from jaxfit.arrays import is_traced, only_when, static
 from jaxfit.solvers.nelder_mead import NelderMead
 from jaxfit.solvers.newton import Newton
 from jaxfit.solvers.objective import Minimiser, Objective, integer, slack
@@ -30,7 +30,7 @@ class Global(Minimiser):
 
     def check(self, bounds: Any, key: Any) -> None:
         name = type(self).__name__
-        known = [b for b in jax.tree.leaves(bounds) if not isinstance(b, jax.core.Tracer)]
+        known = [b for b in jax.tree.leaves(bounds) if not is_traced(b)]
         if bounds is None or any(np.isinf(np.asarray(b)).any() for b in known):
             raise ValueError(f"{name} searches a box: pass finite bounds=(lower, upper)")
         if key is None:

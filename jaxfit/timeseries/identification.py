@@ -1,12 +1,9 @@
 """A system's impulse response from its input and output, with the length chosen by validation."""
 
-import functools
-
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxfit.arrays import Values, as_array, floating, pytree_class, whole
+from jaxfit.arrays import Values, as_array, blocking_jit, floating, pytree_class, whole
 from jaxfit.basis import lagged
 from jaxfit.linear.data import Outcome, blank
 from jaxfit.linear.subsets import nested
@@ -70,7 +67,7 @@ def identify(
     return _identify(u, y, train, skip, delays, bool(intercept))
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
+@blocking_jit(2, 3, 4, 5)
 def _identify(u: Array, y: Array, train: int, skip: int, delays: int, offset: bool) -> Identified:
     design = lagged(u.astype(floating(u, y)), delays)
     used = ~jnp.isnan(design).any(1) & ~jnp.isnan(y)

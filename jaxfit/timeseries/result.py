@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.special import ndtri
 
-from jaxfit.arrays import pytree_class, static, whole
+from jaxfit.arrays import is_traced, pytree_class, static, whole
 from jaxfit.criteria import Criteria
 from jaxfit.linear.data import Outcome
 from jaxfit.timeseries.kalman import MISSING, Belief, System, advance
@@ -73,7 +73,7 @@ class Arima(Outcome, Criteria):
 
     def forecast_interval(self, h: int, level: float = 0.95) -> tuple[Array, Array]:
         """`(low, high)`, between which each value falls with probability `level`."""
-        if not isinstance(level, jax.core.Tracer) and not 0 < level < 1:
+        if not is_traced(level) and not 0 < level < 1:
             raise ValueError(f"level must lie between 0 and 1, such as 0.95, not {level!r}")
         mean, stderr = self._ahead(h)
         reach = stderr * ndtri(jnp.asarray((1 + level) / 2, stderr.dtype))

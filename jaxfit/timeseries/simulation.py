@@ -1,12 +1,10 @@
 """Drawing series from an ARIMA model."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxfit.arrays import Values, as_array, floating, whole
+from jaxfit.arrays import Values, as_array, blocking_jit, floating, is_traced, whole
 from jaxfit.linalg import matmul
 from jaxfit.timeseries.kalman import resized, shift, stationary
 
@@ -41,7 +39,7 @@ def simulate(
     numbers = [as_array(0 if a is None else a, name, 0) for name, a in given.items()]
     sizes = [whole(k, "batch") for k in (batch if isinstance(batch, tuple) else [batch])]
     y = _draw(key, ar.ravel(), ma.ravel(), *numbers, (whole(n, "n", 1), *sizes), whole(d, "d"))
-    if not isinstance(y, jax.core.Tracer) and not jnp.isfinite(y).all():
+    if not is_traced(y) and not jnp.isfinite(y).all():
         raise ValueError(
             "the model must be finite, with sigma2 ≥ 0 and a stationary ar (for a unit root use "
             f"d), but ar = {ar}, ma = {ma} and sigma2 = {sigma2}"
@@ -49,7 +47,7 @@ def simulate(
     return y
 
 
-@functools.partial(jax.jit, static_argnums=(6, 7))
+@blocking_jit(6, 7)
 def _draw(
     key: Array,
     ar: Array,

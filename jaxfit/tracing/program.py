@@ -159,6 +159,8 @@ def trace(function: Callable[..., Any], *arguments: Any) -> Traced:
 
     inputs = [Slot("input", i, aval.dtype) for i, aval in enumerate(closed.in_avals)]
     outputs = inline(closed, inputs)
+    # A trace outlives its call, and the user may write to a NumPy array meanwhile.
+    arrays = [array if isinstance(array, Array) else np.array(array) for array in arrays]
     return Traced(Program(instructions, outputs), np.array(scalars), arrays, closed.out_avals)
 
 

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
+from jaxfit.arrays import only_when
 from jaxfit.linalg import matmul
 
 
@@ -114,12 +115,20 @@ def correlation(signal: Array, taps: Array, padding: tuple[int, int]) -> Array:
     count, block = signal.size + sum(padding) - taps.size + 1, max(32, taps.size // 16)
     rows, spans = -(-count // block), -(-(taps.size + block - 1) // block)
     spare = (rows + spans) * block - signal.size - padding[0]
-    blocks = jnp.pad(signal.ravel(), (padding[0], spare)).reshape(-1, block)
+    signal = jnp.pad(signal.ravel(), (padding[0], spare))
+    gaps = ~jnp.isfinite(signal)  # which the band's zeros would spread over whole blocks
+    blocks = jnp.where(gaps, 0, signal).reshape(-1, block)
     windows = jnp.hstack([blocks[i : i + rows] for i in range(spans)])
     # Reading rows one entry shorter than they were written shifts each by one more.
     shifted = jnp.tile(jnp.pad(taps.ravel(), (0, spans * block + 1 - taps.size)), block)
     band = shifted[:-block].reshape(block, -1)
-    return matmul(windows, band.T).ravel()[None, None, :count]
+
+    def reached(gaps: Array) -> Array:
+        before = jnp.cumulative_sum(gaps, dtype=jnp.int32, include_initial=True)
+        return before[taps.size :][:count] > before[:count]
+
+    spoilt = only_when(gaps.any(), reached, jnp.zeros(count, bool), gaps)
+    return jnp.where(spoilt, jnp.nan, matmul(windows, band.T).ravel()[:count])[None, None]
 
 
 FORWARD_RULES: dict[Any, Callable[..., Array]] = {

@@ -109,6 +109,8 @@ def _reads(code: CodeType) -> tuple[frozenset[tuple[Any, ...]], bool, bool]:
         else:
             chained = False
             pure &= not operation.startswith(_WRITES)
+            # A slice leaves no trace at a length where it is empty or whole.
+            sized |= "SLICE" in operation or isinstance(name, slice)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             inner_paths, inner_pure, inner_sized = _reads(constant)

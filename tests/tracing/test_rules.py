@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from jax import lax
 
+import jaxfit as jf
 from jaxfit.tracing.affine import affine_inputs
 from jaxfit.tracing.program import trace
 from jaxfit.tracing.rules import FORWARD_RULES
@@ -55,3 +56,14 @@ def test_a_convolution_keeps_the_digits_of_a_faint_tail(mode, points, taps):
     replaced = jax.jit(lambda *both: traced.program(traced.scalars, both, forward=True)[0])
     assert "convolution" not in replaced.lower(signal, kernel).as_text()
     np.testing.assert_allclose(replaced(signal, kernel), np.convolve(signal, kernel, mode), 1e-13)
+
+
+def test_a_gap_in_a_convolved_signal_spoils_only_its_own_outputs():
+    def filtered(x, gain, lag):
+        return gain * np.convolve(x, np.exp(-np.arange(5) / lag))[: len(x)]
+
+    x = np.sin(np.arange(200) / 7) + 1
+    x[100] = np.nan
+    y = filtered(x, 2, 3)
+    fit = jf.fit(filtered, x, y, [1, 1], nan_policy="omit")
+    np.testing.assert_allclose(fit.predict(x), y)

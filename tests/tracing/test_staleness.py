@@ -128,3 +128,16 @@ def test_what_the_snapshot_can_vouch_for():
     assert UNKNOWN not in snapshot(lambda x, a: jnp.exp(-a * helper(x)).sum() * math.sqrt(np.pi))
     for function in imports, lambda x: np.random.rand(), lambda x: jnp.load("f"), lambda x: open(x):  # noqa: SIM115
         assert UNKNOWN in snapshot(function)
+
+
+def test_a_recalled_trace_does_not_follow_an_array_that_was_changed_since():
+    data = {}
+
+    def solve():
+        return jf.least_squares(lambda p: p - data["y"], np.zeros(3)).x
+
+    for _ in range(2):
+        data["y"] = np.array([1.0, 2.0, 3.0])
+        np.testing.assert_allclose(solve(), [1, 2, 3])
+        data["y"] += 10
+        np.testing.assert_allclose(solve(), [11, 12, 13])
