@@ -1,3 +1,4 @@
+import contextlib
 import dataclasses
 
 import jax
@@ -53,7 +54,7 @@ def test_a_key_fixes_the_data_whatever_the_tiling(monkeypatch):
     sets = Ensemble(jax.random.key(0), line, lambda key: jax.random.uniform(key, (6,)), 0.5, 37)
     x, y = sets.data()
     assert len(np.unique(x)) == len(np.unique(y - line(x))) == 37 * 6
-    monkeypatch.setattr(members, "worker_count", lambda: 3)
+    monkeypatch.setattr(members, "share_count", lambda: 3)
     other = dataclasses.replace(sets, count=20, tile=1).data()
     assert_array_equal(other[0], np.asarray(x)[:20])
     assert_allclose(other[1], np.asarray(y)[:20], 0, 1e-15)
@@ -93,13 +94,14 @@ def test_an_unconverged_result_fails_though_it_is_finite():
 
 @pytest.mark.thorough
 def test_a_million_sets_match_theory_in_the_memory_of_a_thousand(monkeypatch):
-    calls, share = [], members._share
-    monkeypatch.setattr(members, "_share", lambda *a: calls.append(a) or share(*a))
-    monkeypatch.setattr(members, "worker_count", lambda: 2)
+    calls, compiled = [], members._compiled
+    monkeypatch.setattr(members, "_compiled", lambda *a: calls.append(a) or compiled(*a))
 
     def memory(count):
         split = ensemble(count).bias_variance(lambda x, y: y.mean(), X, level)
-        stats = share.lower(*calls[-1]).compile().memory_analysis()
+        (_, blank, advance), each = compiled(*calls[-1]), calls[-1][0].unflatten(calls[-1][1])
+        each = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), each)
+        stats = advance.lower(blank.eval_shape(each), each, 0, 1, 0, 1).compile().memory_analysis()
         return split, stats.temp_size_in_bytes + stats.output_size_in_bytes
 
     (_, few), (split, many) = memory(1000), memory(1_000_000)
@@ -195,3 +197,29 @@ def test_nonlinear_solves_and_orders_run_in_an_ensemble():
     assert_allclose(fits.values.x, np.polyfit(X, y.T, 1).T, 1e-7)
     split = sets.bias_variance(jf.linear.polyfit, X, grid=range(2))
     assert_allclose(split.mean[1], np.polyval(np.polyfit(x[0], y.mean(0), 1), X))
+
+
+def test_an_interruption_stops_the_workers(monkeypatch):
+    reports, workers = [], []
+
+    @contextlib.contextmanager
+    def progress(total):
+        def report(done):
+            reports.append(done)
+            if len(reports) == 3:
+                raise KeyboardInterrupt
+
+        yield report
+
+    def on_all_hosts(work, items):
+        with pytest.raises(KeyboardInterrupt):
+            work(items[0])
+        workers.append(work)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(members, "progress", progress)
+    monkeypatch.setattr(members, "on_all_hosts", on_all_hosts)
+    with pytest.raises(KeyboardInterrupt):
+        ensemble(10**9).bias_variance(lambda x, y: y.mean(), X, level)
+    workers[0](0)  # one that was still running
+    assert len(reports) == 3 and 0 < sum(reports) < 10**7

@@ -16,6 +16,7 @@ import numpy as np
 T = TypeVar("T")
 U = TypeVar("U")
 
+_ASSUMED_CORES = 16
 _chosen: ContextVar[tuple[Any, ...]] = ContextVar("devices", default=())
 
 
@@ -93,6 +94,13 @@ def worker_count() -> int:
 def process_count() -> int:
     """The processes that share the work."""
     return len({device.process_index for device in _chosen.get()}) or 1
+
+
+def share_count() -> int:
+    """`worker_count` for all processes. They must agree, so several do not count their cores."""
+    if process_count() == 1:
+        return worker_count()
+    return max(len(_chosen.get()), on_cpu() * _ASSUMED_CORES * process_count())
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -13,14 +14,14 @@ from jax import Array, lax
 from threadpoolctl import ThreadpoolController
 
 from jaxfit.arrays import is_traced, pytree_class, static
-from jaxfit.drivers.devices import on_all_hosts, on_cpu, process_count, worker_count
+from jaxfit.drivers.devices import on_all_hosts, on_cpu, process_count, share_count
 from jaxfit.drivers.progress import progress
 from jaxfit.tracing.program import Instruction, Program, Slot
 
 _FACTORISATIONS = "cholesky eig eigh geqp3 geqrf lu qr svd triangular_solve".split()
 # jaxlib 0.10 hands a larger batch of them to its thread pool, where two at once deadlock.
 _MOST_FACTORING = 1 << 14
-_MOST_ROUNDS = 16  # between which progress shows, and Ctrl-C takes effect
+_SECONDS = 0.2  # of one call, after which progress shows and Ctrl-C takes effect
 _limiting = threading.Lock()
 
 
@@ -136,19 +137,75 @@ def shares(each: Members, count: int, tile: int | None, total: Any = None) -> li
     if tile is not None and (not isinstance(tile, int | np.integer) or tile < 1):
         raise ValueError(f"tile must be a positive integer, not {tile!r}")
     if is_traced(each):
-        return [_share(each, 0, count, count, tile, total)]
-    workers = worker_count() * process_count()
-    rounds = min(_MOST_ROUNDS, count // (workers * (1 << 8 if on_cpu() else 1 << 18))) or 1
-    size = -(-count // (workers * rounds))
-    with _one_blas_thread(), progress(count // process_count()) as advance:
+        share = _Share.of(each, count, tile, total)
+        return [share.advance(share.blank(each), each, 0, count, 0, share.tiles)]
+    size, stop = -(-count // share_count()), threading.Event()
+    shapes = tuple(map(jax.typeof, jax.tree.leaves(each)))
+    share, blank, advance = _compiled(jax.tree.structure(each), shapes, size, tile, total, on_cpu())
 
-        def work(first: int) -> Any:
-            end = min(first + size, count)
-            part = jax.block_until_ready(_share(each, first, end, size, tile, total))
-            advance(end - first)
-            return part
+    def work(first: int) -> Any:
+        part, end, done, stride = blank(each), min(first + size, count), 0, 1
+        while done < share.tiles and not stop.is_set():
+            began, last = time.perf_counter(), min(done + stride, share.tiles)
+            part = jax.block_until_ready(advance(part, each, first, end, done, last))
+            report(len(range(first, end)[done * share.lanes : last * share.lanes]))
+            done, stride = last, 1 + int(stride * min(64, _SECONDS / (time.perf_counter() - began)))
+        return part
 
-        return list(on_all_hosts(work, range(0, count, size)))
+    with _one_blas_thread(), progress(count // process_count()) as report:
+        try:
+            return list(on_all_hosts(work, range(0, count, size)))
+        finally:
+            stop.set()
+
+
+class _Share(NamedTuple):
+    """One worker's `size` members, in `tiles` of `lanes`."""
+
+    size: int
+    tiles: int
+    lanes: int
+    total: Any
+
+    @classmethod
+    def of(cls, each: Members, size: int, tile: int | None, total: Any) -> "_Share":
+        tiles = -(-size // (tile or _lanes(each)))
+        return cls(size, tiles, -(-size // tiles), total)
+
+    def blank(self, each: Members) -> Any:
+        one = jax.eval_shape(self._tile, each, np.int32(0), np.int32(1))
+        if self.total is not None:
+            return jax.tree.map(jnp.zeros_like, one)
+        return jax.tree.map(lambda a: jnp.zeros((self.size, *a.shape[1:]), a.dtype), one)
+
+    def advance(self, part: Any, each: Members, first: Any, end: Any, *tiles: Any) -> Any:
+        """`part` with a range of tiles added, where the members run from `first` to `end`."""
+
+        def add(tile: Array, part: Any) -> Any:
+            if self.total is not None:
+                return part.join(self._tile(each, first + tile * self.lanes, end))
+            row = jnp.minimum(tile * self.lanes, self.size - self.lanes)  # the last one overlaps
+            write = functools.partial(lax.dynamic_update_slice_in_dim, start_index=row, axis=0)
+            return jax.tree.map(write, part, self._tile(each, first + row, end))
+
+        return lax.fori_loop(tiles[0], tiles[1], add, part)
+
+    def _tile(self, each: Members, first: Array, end: Array) -> Any:
+        rows = (first + jnp.arange(self.lanes)).astype(jnp.int32)
+        if self.lanes == 1:  # under `vmap` a loop copies its state, and a `cond` runs both branches
+            values = jax.tree.map(lambda a: a[None], each(jnp.minimum(rows[0], end - 1)))
+        else:
+            values = jax.vmap(each)(jnp.minimum(rows, end - 1))
+        return values if self.total is None else self.total.of(values, rows < end)
+
+
+@functools.lru_cache(maxsize=64)
+def _compiled(
+    structure: Any, shapes: Any, size: int, tile: int | None, total: Any, cpu: bool
+) -> tuple[_Share, Any, Any]:
+    each = structure.unflatten(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in shapes)
+    share = _Share.of(each, size, tile, total)
+    return share, jax.jit(share.blank), jax.jit(share.advance, donate_argnums=0)
 
 
 @contextlib.contextmanager
@@ -168,31 +225,10 @@ def _blas() -> ThreadpoolController:
     return ThreadpoolController()
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4, 5))
-def _share(each: Members, first: Array, end: Array, size: int, tile: Any, total: Any) -> Any:
-    tiles = -(-size // (tile or _lanes(each)))
-    lanes = -(-size // tiles)
-
-    @jax.jit
-    def run(tile: Array) -> Any:
-        rows = (first + tile * lanes + jnp.arange(lanes)).astype(jnp.int32)
-        if lanes == 1:  # under `vmap` a loop copies its state, and a `cond` runs both branches
-            values = jax.tree.map(lambda a: a[None], each(jnp.minimum(rows[0], end - 1)))
-        else:
-            values = jax.vmap(each)(jnp.minimum(rows, end - 1))
-        return values if total is None else total.of(values, rows < end)
-
-    if total is None:
-        values = lax.map(run, jnp.arange(tiles))
-        return jax.tree.map(lambda a: a.reshape(tiles * lanes, *a.shape[2:])[:size], values)
-    nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(run, 0))
-    return lax.fori_loop(0, tiles, lambda i, so_far: so_far.join(run(i)), nothing)
-
-
 def _lanes(each: Members) -> int:
     """As many members as keep a tile in a CPU's cache, or in modest memory on a GPU."""
     largest = work = 1
-    for equation in _equations(jax.make_jaxpr(each)(np.int32(0))):
+    for equation in _equations(jax.make_jaxpr(Members.__call__)(each, np.int32(0))):
         size = max((getattr(v.aval, "size", 1) for v in equation.outvars), default=1)
         largest = max(largest, size)
         if equation.primitive.name in _FACTORISATIONS:

@@ -49,7 +49,7 @@ _TILE_POINTS = 1 << 13  # a tile's columns stay in the second-level cache
 _CHUNK_POINTS = 1 << 18
 _MOST_PADDING = 1 << 22  # points, which take a small part of the time of a compilation
 _GPU_ROWS = 1 << 17
-_FLOAT32_TOLERANCE = 1e-3
+_FLOAT32_TOLERANCE, _MOST_EXCESS_SCATTER = 1e-3, 2
 
 
 class Rows(ABC):
@@ -158,7 +158,10 @@ class Batch(Rows):
             mask = None if source.mask is None else take(source.mask, index)
             if isinstance(source.values, Array):
                 return Column(source.name, _gathered(source.values, rows))
-            return Column(source.name, take(source.values, index), mask)
+            values = take(source.values, index)
+            if self.on_device:  # JAX takes no foreign byte order
+                values = values.astype(float, copy=False)
+            return Column(source.name, values, mask)
 
         def on_fault(source: Column, bad: np.ndarray, what: str, remedy: str) -> None:
             if source.name in shared:
@@ -207,12 +210,19 @@ class Float32Batch(Batch):
             return super().run(how, rows, starts)
         loose = how._replace(tolerance=max(how.tolerance, _FLOAT32_TOLERANCE))
         summary = Batch.run(self.rough, loose, rows, starts)
+        found, noise = Vectors.of(summary, len(self.parameters.free)), summary[:, NOISE]
+        # The tests measured against the scatter, but these errors come from a stated noise.
+        stated = self.observed.counts or getattr(self.observed.spread, "name", "") == "sigma"
+        doubtful = noise > (_MOST_EXCESS_SCATTER if stated else np.inf)
         if (bounds := self.parameters.bounds) is not None:  # which float32 has rounded
-            x = Vectors.of(summary, len(self.parameters.free)).x
             for bound in take(bounds, rows)[..., self.parameters.free].swapaxes(0, 1):
-                with np.errstate(over="ignore"):
-                    np.copyto(x, bound, where=x == bound.astype(np.float32))
-        again = np.flatnonzero(~np.isin(summary[:, STATUS], [Status.CONVERGED, Status.BAD_DATA]))
+                with np.errstate(all="ignore"):
+                    on_it = found.x == bound.astype(np.float32)
+                    moved = np.where(on_it, abs(found.x - bound) * found.norms, 0).sum(1)
+                doubtful |= moved > FLOAT32_DOUBT * noise
+                np.copyto(found.x, bound, where=on_it)
+        doubtful |= summary[:, STATUS] != Status.CONVERGED
+        again = np.flatnonzero(doubtful & (summary[:, STATUS] != Status.BAD_DATA))
         summary[again] = super().run(how, rows[again], take(starts, again))
         return summary
 

@@ -107,16 +107,20 @@ def variables(model: Model, x: Any, lazy: bool = False) -> tuple[Layout, list[Co
         layout, columns = len(x), [column(f"x[{i}]", part, lazy) for i, part in enumerate(x)]
     else:
         layout, columns = None, [column("x", x, lazy)]
-    for name, values, _ in columns:
-        if values.dtype.kind not in "iu" or is_elsewhere(values) or not values.size:
-            continue
-        # Past 2⁵³ float64 rounds whole numbers. It must keep five digits of their variation.
-        low, high = int(values.min()), int(values.max())
-        if (size := max(-low, high)) > 1 << 53 and 0 < high - low < 2e-11 * size:
-            raise ValueError(
-                f"{name} varies too little for float64 to hold: subtract its first value"
-            )
+    for source in columns:
+        if not is_elsewhere(source.values):  # which is checked a slice at a time
+            check_digits(source)
     return layout, columns
+
+
+def check_digits(source: Column) -> None:
+    """Past 2⁵³ float64 rounds whole numbers. It must keep five digits of their variation."""
+    name, values, _ = source
+    if values.dtype.kind not in "iu" or not values.size:
+        return
+    low, high = int(values.min()), int(values.max())
+    if (size := max(-low, high)) > 1 << 53 and 0 < high - low < 2e-11 * size:
+        raise ValueError(f"{name} varies too little for float64 to hold: subtract its first value")
 
 
 def observations(

@@ -170,6 +170,8 @@ def fit_batch(
 
     def batch_of(rows: slice) -> Batch:
         y, *x = (as_rows(source, batch, rows) for source in (measured, *variables))
+        for source in x:
+            data.check_digits(source)
         part = observed._replace(y=y, x=x, spread=spread and as_rows(spread, batch, rows))
         if dtype == _FLOAT64:
             return Batch(curve, unknowns.rows(rows), part)

@@ -1,5 +1,6 @@
 """A model as users hold it, and how it becomes a traced program."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -180,7 +181,9 @@ class Model:
             x: Any = arrays[0] if layout is None else arrays
             if isinstance(layout, tuple):
                 x = _Columns(zip(layout, arrays, strict=True))
-            return self._form.evaluate(x, dict(zip(names, values, strict=True)))
+            exact = jax.default_matmul_precision("highest") if dtype == np.float32 else None
+            with exact or contextlib.nullcontext():  # or a product inside a loop would be TF32
+                return self._form.evaluate(x, dict(zip(names, values, strict=True)))
 
         try:
             traced = trace(

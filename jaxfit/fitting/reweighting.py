@@ -64,7 +64,7 @@ def saturated_poisson(counts: np.ndarray) -> np.ndarray:
         return exact(counts.astype(float))
     largest = counts.max(initial=0)
     if largest < counts.size and np.array_equal(whole := counts.astype(np.intp), counts):
-        return exact(np.arange(largest + 1.0))[whole]
+        return exact(np.arange(float(largest) + 1))[whole]
     return exact(counts.astype(float))
 
 

@@ -10,11 +10,11 @@ from jax import Array
 
 from jaxfit.arrays import namespace
 from jaxfit.drivers.devices import (
-    core_count,
     on_all_cores,
     on_all_hosts,
     on_cpu,
     process_count,
+    share_count,
 )
 from jaxfit.drivers.progress import progress
 from jaxfit.fitting.data import Column, column, is_elsewhere
@@ -38,7 +38,8 @@ def rows_per_slice(curve: Curve, parameters: Parameters, loss: str, length: int)
     effort *= {"l2": 1, "poisson": 1, "l1": 32, "linf": 32}.get(loss, 2)
     if any(step.primitive.name in _OPEN_ENDED for step in curve.program.instructions):
         effort *= 128
-    return core_count() * max(_CPU_POINTS / length / effort, min(_LEAST_ROWS, _CPU_POINTS / length))
+    cores = share_count() / process_count()
+    return cores * max(_CPU_POINTS / length / effort, min(_LEAST_ROWS, _CPU_POINTS / length))
 
 
 def solve_slices(solve: Callable[[slice], Solved], count: int, size: float) -> Solved:

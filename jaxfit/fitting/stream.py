@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxfit.drivers.compile import compiled
-from jaxfit.drivers.devices import free_memory, on_all_hosts, on_cpu, process_count, worker_count
+from jaxfit.drivers.devices import free_memory, on_all_hosts, on_cpu, process_count, share_count
 from jaxfit.fitting.kernel import STATUS, Kernel, summarise
 from jaxfit.linalg import Gram, Linearisation, Triangle
 from jaxfit.solvers.residuals import Residuals
@@ -25,7 +25,7 @@ class Stream:
     """The columns `(*inputs, y, roots)`, each a scalar or of length `count`, cut into chunks."""
 
     def __init__(self, columns: Sequence[np.ndarray], count: int) -> None:
-        each = max(BLOCK, count // (process_count() * (1 if on_cpu() else worker_count())))
+        each = max(BLOCK, count // (process_count() if on_cpu() else share_count()))
         size = min(_CPU_CHUNK if on_cpu() else _GPU_CHUNK, 1 << (each.bit_length() - 1))
         # JAX takes neither a long double nor the byte order of a FITS file.
         columns = [a if a.dtype.isnative and a.itemsize <= 8 else a.astype(float) for a in columns]
@@ -36,7 +36,7 @@ class Stream:
             views = [a[begin : begin + size] if a.ndim else a for a in columns]
             self.chunks.append((first - begin, views))
         # An accelerator keeps its chunks, if they fit, rather than fetch them for every step.
-        held = sum(a.nbytes for a in columns) / (process_count() * worker_count())
+        held = sum(a.nbytes for a in columns) / share_count()
         self.resident = not on_cpu() and held < free_memory() / 2
 
     def solve(self, kernel: Kernel, vector: np.ndarray) -> np.ndarray:

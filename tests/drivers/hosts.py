@@ -9,9 +9,11 @@ import numpy as np
 from jax._src.lib import _jax
 
 import jaxfit as jf
+from jaxfit.drivers import devices
 from jaxfit.fitting import batch
 
 processes, rank, port = map(int, sys.argv[1:])
+devices.core_count = lambda: 2 + rank  # hosts may differ
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_num_cpu_devices", 4 if processes == 1 else 1)

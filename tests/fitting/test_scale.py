@@ -72,6 +72,18 @@ def test_what_float32_cannot_do_is_done_in_float64(x, y, start):
     assert_same(found, jf.fit_batch(DECAY, x, y, **options), 0.02)
 
 
+@pytest.mark.parametrize("options", [{"bounds": {"m": (1e6 + 3.47, 1e6 + 3.53)}}, {"sigma": 1e-7}])
+def test_float32_yields_to_a_bound_that_it_rounds_and_to_tiny_stated_errors(options):
+    rng, x = np.random.default_rng(0), np.arange(30) / 4
+    y = np.exp(-((x - rng.uniform(3, 4, (40, 1))) ** 2) / 2) + rng.normal(0, 0.02, (40, 30))
+    offset = 1e6 * ("bounds" in options)
+    found, expected = (
+        jf.fit_batch("a*exp(-(x-m)^2/2)", x + offset, y, [1, offset + 3.5], dtype=dtype, **options)
+        for dtype in (np.float32, np.float64)
+    )
+    assert_same(found, expected, 0.02)
+
+
 @pytest.mark.parametrize(
     ("x", "w", "options"),
     [
@@ -110,7 +122,8 @@ def test_float32_programs_lower_for_cuda_without_tf32(monkeypatch, terms):
         return call
 
     def model(x, *p):
-        return jnp.stack(p) @ jnp.cos(jnp.arange(terms, dtype=x.dtype)[:, None] * x)
+        waves = jnp.cos(jnp.arange(terms, dtype=x.dtype)[:, None] * x)
+        return jnp.stack(p) @ waves + jax.lax.map(lambda w: jnp.stack(p) @ w, waves.T)
 
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     monkeypatch.setattr(batch, "compiled", lower)
@@ -197,6 +210,12 @@ def test_a_small_stored_array_keeps_its_mask(kind):
     assert_same(found, jf.fit_batch(DECAY, X, y.filled(np.nan), START, nan_policy="omit"))
 
 
+def test_nanosecond_stamps_in_a_file_are_refused_as_in_memory():
+    x = np.tile(1_700_000_000_000_000_000 + 20 * np.arange(30), (9000, 1))
+    with pytest.raises(ValueError, match="subtract its first value"):
+        jf.fit_batch("a*x", Watched(x), np.ones(x.shape), [1])
+
+
 def test_a_result_outlives_its_file(tmp_path):
     with h5py.File(tmp_path / "y.h5", "w") as file:
         file["y"] = y = decays((9000,))
@@ -221,7 +240,7 @@ def test_data_on_a_device_are_checked_there(monkeypatch, loss):
     def fit(xp):
         sigma = None if loss == "poisson" else xp.asarray(np.sqrt(y + 1))
         with pytest.warns(jf.FitWarning, match="2 of 300"):
-            return jf.fit_batch(DECAY, X, xp.asarray(y), sigma=sigma, **options)
+            return jf.fit_batch(DECAY, X.astype(">f8"), xp.asarray(y), sigma=sigma, **options)
 
     expected = fit(np)
     monkeypatch.setattr(data, "_on_accelerator", lambda array: True)
