@@ -10,10 +10,11 @@ plugins:
         python:
           options:
             docstring_options:
-              # One entry may describe two arguments.
-              warn_missing_types: false
-              warn_unknown_params: false
+              returns_multiple_items: false
             docstring_section_style: list
+            force_inspection: true  # for the constructors that `pytree_class` makes
+            filters: ["!^_"]
+            merge_init_into_class: true
             inherited_members: true
             signature_crossrefs: true
             members_order: source

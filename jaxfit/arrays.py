@@ -33,6 +33,12 @@ def as_array(value: Values, name: str, ndim: int | None = None) -> Any:
     return value
 
 
+def dates_of(series: Any) -> Any:
+    """The index of a pandas Series of several dates, or None."""
+    index: Any = getattr(series, "index", None)
+    return index if hasattr(index, "freq") and index.dtype.kind == "M" and len(index) > 1 else None
+
+
 def floating(*arrays: Any) -> Any:
     """The dtype to work in: that of the floating arrays, and at least float32."""
     floats = [a.dtype for a in arrays if jnp.issubdtype(a.dtype, jnp.floating)]

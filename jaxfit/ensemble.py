@@ -25,8 +25,10 @@ class BiasVariance:
 
     Attributes:
         failed: How many of the `count` data sets failed, and are left out.
-        bias2, variance: The means over the points of (mean − truth)² and of the variance.
-        noise, test_error: The noise variance, and bias2 + variance + noise.
+        bias2: The mean over the points of (mean − truth)².
+        variance: The mean over the points of the predictions' variance.
+        noise: The variance of the noise.
+        test_error: bias2 + variance + noise.
         mean: The mean prediction at each point.
     """
 
@@ -246,16 +248,22 @@ class Ensemble:
 
 
 class Box(NamedTuple):
-    """Box-plot statistics of each column, over its finite values."""
+    """Box-plot statistics of each column, over its finite values.
 
-    failed: Array  # how many values are not finite
+    Attributes:
+        failed: How many values are not finite.
+        lower_whisker: The furthest value within 1.5 interquartile ranges below the box.
+        outliers: Shaped like the values: true beyond the whiskers.
+    """
+
+    failed: Array
     mean: Array
     median: Array
     lower_quartile: Array
     upper_quartile: Array
-    lower_whisker: Array  # the furthest value within 1.5 interquartile ranges of the box
+    lower_whisker: Array
     upper_whisker: Array
-    outliers: Array  # shaped like the values: true beyond the whiskers
+    outliers: Array
 
 
 def box(values: Values) -> Box:

@@ -14,6 +14,8 @@ Examples:
 from collections.abc import Callable
 from numbers import Integral
 
+from jaxfit.fitting.expression import Expression
+from jaxfit.fitting.forms import Formula
 from jaxfit.fitting.model import Model
 
 _HIGHEST_DEGREE = 64
@@ -78,11 +80,12 @@ def pseudo_voigt(prefix: str = "") -> Model:
     """A Gaussian and a Lorentzian peak of one amplitude, centre and fwhm, mixed by fraction.
 
     fwhm is the full width at half maximum, and fraction is the Lorentzian's share of the
-    height. Bound it to (0, 1) to rule out other shapes.
+    height, which is bounded to (0, 1) unless a fit says otherwise. The area is
+    amplitude·fwhm·(fraction·π/2 + (1 − fraction)·1.06447).
     """
     square = "((x - centre)/fwhm)^2"
     formula = f"amplitude*(exp2(-4*{square})*(1 - fraction) + fraction/(1 + 4*{square}))"
-    return _curve("pseudo_voigt", formula, prefix)
+    return _curve("pseudo_voigt", formula, prefix, fraction=(0, 1))
 
 
 def gaussian_2d(prefix: str = "") -> Model:
@@ -131,8 +134,8 @@ def michaelis_menten(prefix: str = "") -> Model:
     return _curve("michaelis_menten", "vmax*x/(km + x)", prefix)
 
 
-def _curve(name: str, formula: str, prefix: str) -> Model:
-    return Model(formula, prefix=prefix, name=name, variables=("x",))
+def _curve(name: str, formula: str, prefix: str, **bounds: tuple[float, float]) -> Model:
+    return Model(Formula(Expression(formula), ("x",), bounds=bounds), prefix=prefix, name=name)
 
 
 _FACTORIES: list[Callable[..., Model]] = [

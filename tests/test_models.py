@@ -152,3 +152,11 @@ def test_a_common_variable_is_no_clash():
 def test_refusals(build, message):
     with pytest.raises((ValueError, TypeError), match=message):
         build()
+
+
+def test_a_pseudo_voigt_stays_a_mixture_unless_told_otherwise():
+    model = models.pseudo_voigt("p_") + models.constant()
+    y, start = model(X, 2, 3, 2, 1.3, 0), [2, 3, 2, 0.5, 0]
+    assert jf.fit(model, X, y, start).params["p_fraction"] == 1
+    free = jf.fit(model, X, y, start, bounds={"p_fraction": None})
+    assert free.params["p_fraction"] == pytest.approx(1.3)

@@ -3,6 +3,7 @@ import io
 import jax.numpy as jnp
 import matplotlib as mpl
 import numpy as np
+import pandas as pd
 import pytest
 from matplotlib import pyplot
 from matplotlib.figure import Figure
@@ -201,3 +202,21 @@ def test_bad_input_is_named(descent):
         plots.convergence(jf.Solution(descent.x, descent.value, descent.status, descent.steps))
     with pytest.raises(ValueError, match="not a batch"):
         plots.maps(jf.fit(DECAY, X, Y, START))
+
+
+def test_dark_pixels_do_not_take_the_colours_of_a_map():
+    rates = np.linspace(0.5, 1.5, 100).reshape(10, 10)
+    heights = np.where(np.arange(10) < 4, 0.003, 3)[:, None]
+    y = heights * np.exp(-rates[..., None] * X) + np.random.default_rng(0).normal(
+        0, 0.01, (10, 10, 20)
+    )
+    y[0, 0] = 0
+    (panel,) = jf.fit_batch(DECAY, X, y, START, bounds={"k": (-1, 30)}).plot(names=["k"])
+    np.testing.assert_allclose(panel.images[0].get_clim(), [0.5, 1.5], atol=0.1)
+    assert panel.images[0].get_array().mask[0, 0]
+
+
+def test_a_forecast_continues_the_dates_of_a_series(ax):
+    series = pd.Series([1.0, 2, 3], pd.date_range("2024-01-01", periods=3, freq="MS"))
+    plots.forecast(series, [4, 5], ax, interval=[[3, 4], [5, 6]])
+    assert list(ax.lines[1].get_xdata()) == list(pd.to_datetime(["2024-04-01", "2024-05-01"]))

@@ -28,6 +28,7 @@ class Formula:
     expression: Expression
     variables: tuple[str, ...] = ()
     name: str = ""
+    bounds: dict[str, tuple[float, float]] = dataclasses.field(default_factory=dict)
 
     def __str__(self) -> str:
         return " ".join(self.expression.text.split())
@@ -38,7 +39,8 @@ class Formula:
 
     def prefixed(self, prefix: str) -> "Formula":
         renamed = self.expression.prefixed(prefix, self.parameters(None))
-        return Formula(renamed, self.variables, self.name and prefix + self.name)
+        bounds = {prefix + name: pair for name, pair in self.bounds.items()}
+        return Formula(renamed, self.variables, self.name and prefix + self.name, bounds)
 
     def reads(self, key: str) -> bool:
         return key in (self.variables or self.expression.names)
@@ -107,6 +109,10 @@ class Function:
     @property
     def defaults(self) -> dict[str, float]:
         return {self.prefix + name: value for name, value in self.signature.defaults.items()}
+
+    @property
+    def bounds(self) -> dict[str, tuple[float, float]]:
+        return {}
 
     def prefixed(self, prefix: str) -> Self:
         return dataclasses.replace(self, prefix=prefix + self.prefix, name=prefix + self.name)
@@ -178,6 +184,10 @@ class Combination:
     @property
     def defaults(self) -> dict[str, float]:
         return {name: value for part in self.parts for name, value in part.defaults.items()}
+
+    @property
+    def bounds(self) -> dict[str, tuple[float, float]]:
+        return {name: pair for part in self.parts for name, pair in part.bounds.items()}
 
     def prefixed(self, prefix: str) -> "Combination":
         parts = tuple(part.prefixed(prefix) for part in self.parts)

@@ -79,7 +79,7 @@ def fit(
     measured = data.column("y", y)
     shape, shapes = measured.values.shape, tuple([source.values.shape for source in variables])
     names = model.names(layout, p0)
-    unknowns = parameters(names, model.defaults, p0, bounds, fixed)
+    unknowns = parameters(names, model, p0, bounds, fixed)
     curve = _curve(model, names, layout, variables, shapes, shape)
 
     screened = variables
@@ -154,7 +154,7 @@ def fit_batch(
         )
     batch, length = shape[:-1], shape[-1]
     names = model.names(layout, p0)
-    unknowns = parameters(names, model.defaults, p0, bounds, fixed, batch)
+    unknowns = parameters(names, model, p0, bounds, fixed, batch)
     shared = shared_names(shared, unknowns, loss)
     if length < (own := len(unknowns.free) - len(shared)):
         raise ValueError(
@@ -166,7 +166,7 @@ def fit_batch(
     if spread and not spread.values.shape:
         spread = spread._replace(values=spread.values[None])
     shapes = tuple(as_rows(source, batch, slice(0)).values.shape[1:] for source in variables)
-    curve = _curve(model, names, layout, variables, shapes, (length,))
+    curve = _curve(model, names, layout, variables, shapes, (length,), batch=True)
 
     def batch_of(rows: slice) -> Batch:
         y, *x = (as_rows(source, batch, rows) for source in (measured, *variables))
@@ -225,6 +225,7 @@ def _curve(
     variables: list[Column],
     shapes: tuple[Shape, ...],
     wanted: Shape,
+    batch: bool = False,
 ) -> Curve:
     """Trace the model, and refuse an output that would only broadcast against y."""
     curve = model.curve(names, layout, shapes, _FLOAT64)
@@ -233,10 +234,14 @@ def _curve(
         given = ", ".join(
             f"{c.name} of shape {shape}" for c, shape in zip(variables, shapes, strict=True)
         )
+        remedy = "make the lengths agree, " + (
+            "or move the points of a stack to its last axis with np.moveaxis(y, 0, -1)"
+            if batch
+            else "flatten a column with .ravel(), or for many curves use fit_batch"
+        )
         raise ValueError(
             f"the model returns shape {curve.shape} for {given}, but y has shape {wanted} for "
-            "one fit: make the lengths agree, flatten a column with .ravel(), or for many "
-            "curves use fit_batch, with the points on the last axis of y"
+            f"one fit: {remedy}"
         )
     return curve
 
@@ -282,5 +287,6 @@ def _raise_failure(
                 f"({', '.join(places + start)}): change the start, or leave out that point"
             )
     # The errors of a point that is not stationary mean nothing.
-    Vectors.of(result._summary, len(result._parameters.free)).unit_stderr[:] = np.nan
+    errors = Vectors.of(result._summary, len(result._parameters.free)).unit_stderr
+    errors[np.isfinite(errors) | (result.status != Status.PLATEAU)] = np.nan
     raise FitError(result)

@@ -140,6 +140,11 @@ class Model:
         """Starting values that the function's signature gives."""
         return self._form.defaults
 
+    @property
+    def bounds(self) -> dict[str, tuple[float, float]]:
+        """Those that hold unless a fit gives its own for that name."""
+        return self._form.bounds
+
     def reads(self, key: str) -> bool:
         """Whether the model can depend on this entry of a mapping x."""
         return self._form.reads(key)

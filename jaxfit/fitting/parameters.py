@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxfit.fitting.data import column, filled
-from jaxfit.fitting.model import Shape, broadcasts
+from jaxfit.fitting.model import Model, Shape, broadcasts
 
 
 class Parameters(NamedTuple):
@@ -29,7 +29,7 @@ class Parameters(NamedTuple):
 
 def parameters(
     names: tuple[str, ...],
-    defaults: Mapping[str, float],
+    model: Model,
     p0: Any,
     bounds: Any,
     fixed: Any,
@@ -37,14 +37,15 @@ def parameters(
 ) -> Parameters:
     """Check and arrange. A bad value that all fits share raises; one of a single fit is marked."""
     given = _starts(names, p0)
-    if bounds is None and fixed is None and names:  # the usual call, for which checks are dear
+    if bounds is None and fixed is None and names and not model.bounds:  # the usual call
         plain = [given.get(name) for name in names]
         if all(isinstance(value, (float, int)) and math.isfinite(value) for value in plain):
             return Parameters(
                 names, (*range(len(names)),), np.array([plain], float), None, None, ()
             )
     fixed = _by_name("fixed", fixed, names, '{"c": 0.0}')
-    bounds = _by_name("bounds", bounds, names, '{"k": (0, None)}')
+    bounds = {**model.bounds, **_by_name("bounds", bounds, names, '{"k": (0, None)}')}
+    defaults = model.defaults
     free = tuple([i for i, name in enumerate(names) if name not in fixed])
     if not free:
         raise ValueError(

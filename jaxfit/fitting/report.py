@@ -11,6 +11,7 @@ from jaxfit.fitting.kernel import NORMS, ORIGIN, Origin
 from jaxfit.status import Status
 
 _STRONG_CORRELATION = 0.95
+_QUANTILES = 0.5, 0.05, 0.95
 _ORIGINS = {
     Origin.SEARCH: "The start was found by a search.",
     Origin.RESCUE: "The given start failed, and a search rescued the fit.",
@@ -121,7 +122,8 @@ def _batch_lines(result: Any) -> Iterator[str]:
         return
     rows: list[Sequence[str]] = [("parameter", "median", "5%", "95%", "median error", "")]
     for name in result.names:
-        quantiles = np.quantile(result.params[name][success], [0.5, 0.05, 0.95])
+        known = success & ~result.undetermined[name]
+        quantiles = np.quantile(result.params[name][known if known.any() else success], _QUANTILES)
         errors = result.stderr[name][success & ~result.at_bound[name]]
         counts = (
             (result.at_bound[name].sum(), "at bound"),

@@ -31,7 +31,8 @@ class FitResult(Criteria):
     the joint covariance, with one s for all.
 
     Attributes:
-        model, loss: What was fitted, and how.
+        model: What was fitted.
+        loss: The name of the loss.
         names: All parameters, in the order of `covariance`.
         shared: Those that the rows of a global fit have in common.
 
@@ -246,7 +247,11 @@ class FitError(RuntimeError):
     def __str__(self) -> str:
         status, values = self.result.status, self.result.params.items()
         where = ", ".join(f"{name} = {value:.6g}" for name, value in values)
-        return f"the fit did not converge ({status.name}): {status.advice}. It stopped at {where}"
+        idle = ", ".join(name for name, flag in self.result.undetermined.items() if flag)
+        return (
+            f"the fit did not converge ({status.name}): {status.advice}. "
+            f"{idle and f'Undetermined there: {idle}. '}It stopped at {where}"
+        )
 
 
 class FitWarning(RuntimeWarning):

@@ -119,6 +119,8 @@ def _searched(
             worse = new[:, NORM] > old[:, NORM] * (1 + margin)
             worse &= careful.loss in ("l2", "poisson")
             kept = (new[:, STATUS] == Status.CONVERGED) & ~worse
+            # Of two failures from our own starts, the one that got under way says more.
+            kept |= (old[:, STATUS] == Status.NOT_FINITE) & (failed is None)
             new[:, STEPS] += np.nan_to_num(old[:, STEPS])
             new[:, ORIGIN] = Origin.SEARCH if failed is None else Origin.RESCUE
             summary[chosen[kept]] = new[kept]

@@ -14,7 +14,7 @@ from jaxfit.fitting.result import FitResult
 from jaxfit.plots.axes import PLAIN, entry, finish, ink, scale, subplots
 
 _MANY = 500  # points, beyond which markers shrink and lose their error bars
-_GRID = 512
+_GRID, _MOST_ENTRIES = 512, 5
 
 
 def result(result: FitResult, *args: Any, **options: Any) -> Any:
@@ -38,11 +38,13 @@ def fit(
     left out of the fit are not drawn. Returns `ax`, whose `figure` can be saved.
 
     Args:
-        ax, residual_ax: By default a new figure with both. With only `ax`, no residuals.
-        level, kind: Of the band, as in `FitResult.band`. A level of None draws none.
+        ax: By default in a new figure, which has a `residual_ax` too.
+        level: Of the band. None draws none.
+        kind: Of the band, as in `FitResult.band`.
     """
     if np.ndim(result.success):
         raise ValueError("this result is a batch: use plots.maps, or fit one row")
+    own_figure = ax is None
     if ax is None:
         ax, residual_ax = subplots(2, 1, sharex=True, height_ratios=(3, 1))
     data = result.data
@@ -92,7 +94,10 @@ def fit(
         finish(residual_ax, xlabel, label)
         xlabel = "" if ax.get_shared_x_axes().joined(ax, residual_ax) else xlabel
     finish(ax, xlabel, ylabel)
-    if y.size > 20 * _MANY and (legend := ax.get_legend()):
+    if (legend := ax.get_legend()) and own_figure and len(legend.get_texts()) > _MOST_ENTRIES:
+        legend.set_loc("upper left")
+        legend.set_bbox_to_anchor((1, 1))  # or it would hide some of the parts
+    elif legend and y.size > 20 * _MANY:
         legend.set_loc("upper right")  # the search for an empty corner visits every point
     return ax
 
@@ -154,14 +159,15 @@ def maps(
     """One panel for each parameter of a batch. Returns an array of their axes.
 
     A row of fits gives estimates with standard errors, a grid of fits gives images in which
-    failures are grey, and more axes give histograms.
+    failed and undetermined values are grey, and more axes give histograms.
 
     Args:
-        names: The parameters to draw; by default all that are not fixed.
+        names: The parameters to draw; by default all that are neither fixed nor shared.
     """
     if not np.ndim(result.success):
         raise ValueError("this result is one fit, not a batch: use plots.fit")
-    names = [n for n in result.names if n not in result.fixed] if names is None else list(names)
+    free = [name for name in result.names if name not in result.fixed]
+    names = [n for n in free if n not in result.shared] or free if names is None else list(names)
     if not names or set(names) - set(result.names):
         raise ValueError(f"names must be some of {', '.join(result.names)}, not {names}")
     if axes is None:
@@ -174,7 +180,8 @@ def maps(
     elif (panels := np.ravel(np.array(axes))).size != len(names):
         raise ValueError(f"axes has {panels.size} panels for {len(names)} parameters")
     for ax, name in zip(panels, names, strict=True):
-        _map(ax, name, result.params[name], result.stderr[name])
+        values = np.where(result.undetermined[name], np.nan, result.params[name])
+        _map(ax, name, values, result.stderr[name])
     return panels
 
 
@@ -186,8 +193,7 @@ def _map(ax: Axes, name: str, values: np.ndarray, errors: np.ndarray) -> None:
         ax.errorbar(np.arange(values.size), values, bars, fmt=".", elinewidth=0.7)
         finish(ax, f"fit{failed}", name)
     elif values.ndim == 2:
-        # A few wild pixels must not take the whole range of colours.
-        low, high = np.quantile(found, [0.01, 0.99], method="nearest") if found.size else (0, 1)
+        low, high = _colour_range(found, errors[np.isfinite(values)]) if found.size else (0, 1)
         colours = mpl.colormaps[mpl.rcParams["image.cmap"]].with_extremes(bad="0.75")
         aspect: Any = "equal" if max(values.shape) <= 4 * min(values.shape) else "auto"
         image = ax.imshow(values, colours, vmin=low, vmax=high, aspect=aspect)
@@ -199,3 +205,15 @@ def _map(ax: Axes, name: str, values: np.ndarray, errors: np.ndarray) -> None:
         ends = (found.min() - margin, found.max() + margin) if found.size else None
         ax.hist(found, 50, range=ends)
         finish(ax, name, f"fits{failed}")
+
+
+def _colour_range(values: np.ndarray, errors: np.ndarray) -> tuple[float, float]:
+    """What the values span beyond their errors, so that wild or dark pixels do not take it all."""
+    low, middle, high = np.quantile(values, [0.01, 0.5, 0.99], method="nearest")
+    if not (known := np.isfinite(errors)).any():
+        return low, high
+    values, errors = values[known], errors[known]
+    noise = 3 * np.quantile(errors, 0.25)
+    least = np.quantile(values + 3 * errors, 0.01, method="nearest") - 2 * noise
+    most = np.quantile(values - 3 * errors, 0.99, method="nearest") + 2 * noise
+    return max(low, min(least, middle - noise)), min(high, max(most, middle + noise))

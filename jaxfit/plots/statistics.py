@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
+from jaxfit.arrays import dates_of
 from jaxfit.plots.axes import PLAIN, entry, finish, ink, or_new, scale, shaped
 from jaxfit.selection import pareto_front
 
@@ -113,11 +114,18 @@ def pareto(
 def forecast(
     y: Any, mean: Any, ax: Axes | None = None, *, interval: Any = None, ylabel: str = "y"
 ) -> Axes:
-    """A series, the `mean` of its forecast, and the `(low, high)` of its `interval`."""
+    """A series, the `mean` of its forecast, and the `(low, high)` of its `interval`.
+
+    A pandas Series of dates is drawn against them.
+    """
+    dates = dates_of(y)
     y, mean = shaped("y", y, "times"), shaped("mean", mean, "horizon")
-    future = len(y) + np.arange(len(mean))
+    past, future = np.split(np.arange(len(y) + len(mean)), [len(y)])
+    if dates is not None:
+        step = dates.freq or (dates[-1] - dates[0]) / (len(dates) - 1)
+        past, future = dates, np.array([dates[-1] + (k + 1) * step for k in range(len(mean))])
     ax = or_new(ax)
-    ax.plot(y, color=ink(), linewidth=0.9, label="series")
+    ax.plot(past, y, color=ink(), linewidth=0.9, label="series")
     (line,) = ax.plot(future, mean, marker=".", markersize=3, label="forecast")
     if interval is not None:
         low, high = shaped("interval", interval, 2, len(mean))

@@ -17,7 +17,8 @@ class Comparison:
     """Arrays with one row for each model, in the order given, and then any axes of a batch.
 
     Attributes:
-        values, differences: The criterion, and Δ, its excess over the least. NaN for a failure.
+        values: The criterion, or NaN for a failure.
+        differences: Δ, its excess over the least.
         weights: Akaike weights, exp(−Δ/2)/Σexp(−Δ/2) over the models that succeeded.
     """
 

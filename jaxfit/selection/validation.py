@@ -26,8 +26,10 @@ class CrossValidation:
         error: The mean loss of all held-out rows, so a fold counts by its size.
         stderr: Its standard error, from the scatter of the folds.
         training_error: The mean over the folds of the loss on the rows that were fitted.
-        scores, status: Each fold's mean held-out loss, and its `Status` as an integer.
-        coef, intercept: Means over the folds; for `fit_batch`, `coef` is a dict by name.
+        scores: Each fold's mean held-out loss.
+        status: Each fold's `Status`, as an integer.
+        coef: The mean over the folds; for `fit_batch`, a dict by name.
+        intercept: The mean over the folds.
     """
 
     failed: Array

@@ -78,6 +78,7 @@ def estimate(y: Any, orders: np.ndarray, form: Form) -> Arima:
         ar=fits.ar[:, :p],
         ar_stderr=fits.ar_stderr[:, :p],
         residuals=fits.residuals[:, :length],
+        residual_stderr=fits.residual_stderr[:, :length],
     )
     return jax.tree.map(lambda a: a.reshape(shape + a.shape[1:]), fits)
 
@@ -133,10 +134,13 @@ def _profile(x: Array, series: Series, points: Array, p: int) -> tuple[Array, An
     """−ℓ up to a constant, at the best mean and σ², for AR angles and MA coefficients `x`."""
     system, belief = begin(x[:p], x[p:], series)
 
-    def step(carry: Any, sample: Any) -> tuple[Any, Array]:
+    def step(carry: Any, sample: Any) -> tuple[Any, Any]:
         belief, (errors, log) = standardised(system, carry[0], *sample)
         belief = select(sample[1] == _PADDING, carry[0], belief)
-        return (belief, carry[1] + errors[:, None] * errors, carry[2] + log), carry[0].mean[0]
+        return (belief, carry[1] + errors[:, None] * errors, carry[2] + log), (
+            carry[0].mean[0],
+            log,
+        )
 
     products = jnp.zeros((series.columns.shape[1],) * 2, x.dtype)
     (belief, products, logs), predictions = lax.scan(
@@ -173,7 +177,7 @@ def _finish(
     # In the MA coefficients themselves, a maximum on the unit circle is an ordinary one.
     x = implicit(slope, jnp.concatenate([angles[:p], moving_average(angles[p:])]))
     hessian, (jacobian, (cost, ar, rest)) = fused(expand, x, series, points)
-    shift, variance, weight, system, belief, predictions = rest
+    shift, variance, weight, system, belief, (predictions, log_variances) = rest
     level, gain = drift / scale + shift, 1 - ar.sum()
 
     # The best mean follows the coefficients, and has an independent error of its own.
@@ -190,7 +194,8 @@ def _finish(
     varies = sigma > 2 ** (d - 1) * jnp.finfo(y.dtype).eps * jnp.nanmax(jnp.abs(y))
     valid = (points > estimated) & (jnp.nanmax(y) > jnp.nanmin(y)) & ~jnp.isinf(y).any() & varies
     status = jnp.where(valid, status, Status.BAD_DATA).astype(jnp.int32)
-    residuals = less_mean(series.columns - predictions)[:, 0]
+    residuals = jnp.where(series.roles == d, less_mean(series.columns - predictions)[:, 0], jnp.nan)
+    spread = jnp.where(series.roles == d, sigma * jnp.exp(log_variances / 2), jnp.nan)
     fields = {
         "ar": ar,
         "ma": x[p:],
@@ -201,7 +206,8 @@ def _finish(
         "ma_stderr": stderr[p:-2],
         "mean_stderr": scale * stderr[-2],
         "intercept_stderr": scale * stderr[-1],
-        "residuals": jnp.where(series.roles == d, residuals, jnp.nan),
+        "residuals": residuals,
+        "residual_stderr": spread,
         "log_likelihood": -cost - points * (jnp.log(scale) + (1 + np.log(2 * np.pi).item()) / 2),
     }
     belief = Belief(less_mean(belief.mean), belief.covariance)

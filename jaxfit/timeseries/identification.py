@@ -19,7 +19,8 @@ class Identified(Outcome):
         order: The delays of the model of least validation error, or −1 on failure.
         coef: Its impulse response h, shape (delays + 1,), with zeros after h[order].
         intercept: Its constant, or zero.
-        training_error, validation_error: Root mean squares, indexed by the number of delays.
+        training_error: The root mean square, indexed by the number of delays.
+        validation_error: The same, on the later samples.
     """
 
     order: Array
@@ -41,7 +42,8 @@ def identify(
     """Fit y(t) = h₀u(t) + ... + hₖu(t − k) for each k ≤ `delays`, and choose k by validation.
 
     Args:
-        u, y: The input and the output, each of shape (n,). A row that needs a NaN is skipped.
+        u: The input, shape (n,).
+        y: The output, shape (n,). A row that needs a NaN of either is skipped.
         train: How many samples to fit, by default the first half. The rest validate.
         at_rest: The input was zero before the record began. Otherwise it is unknown, and the
             first `delays` outputs are not used.

@@ -1,12 +1,13 @@
 """Fitting one order, and choosing among several."""
 
+import dataclasses
 from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
-from jaxfit.arrays import Values, as_array, namespace, pytree_class, whole
+from jaxfit.arrays import Values, as_array, dates_of, is_traced, namespace, pytree_class, whole
 from jaxfit.linear.data import Outcome
 from jaxfit.timeseries.estimate import Form, estimate
 from jaxfit.timeseries.result import Arima
@@ -50,8 +51,16 @@ class OrderChoice(Outcome):
     order: Array
     best: Arima
     orders: Array
-    fits: Arima
+    fits: Arima = dataclasses.field(repr=False)
     scores: Array
+
+    def __str__(self) -> str:
+        if self.order.ndim > 1 or is_traced(self.order):
+            return repr(self)
+        ranked = np.argsort(np.asarray(self.scores))
+        orders, scores = np.asarray(self.orders)[ranked], np.asarray(self.scores)[ranked]
+        rows = (f"  {tuple(o.tolist())}  {s:.3f}" for o, s in zip(orders, scores, strict=True))
+        return "\n".join(["Orders and their scores, best first:", *rows, str(self.best)])
 
 
 def select_order(
@@ -84,10 +93,13 @@ def _checked(y: Values, orders: Any, constant: bool | None) -> tuple[Any, Form, 
         raise TypeError(
             "y is a table, but time must be the last axis: pass a column, or y.values.T"
         )
+    if (dates := dates_of(y)) is not None:
+        _check_dates(dates)
     y, rows = as_array(y, "y"), []
     for order in orders:
         if np.shape(order) != (3,):
             raise ValueError(f"an order must be (p, d, q), such as (2, 0, 1), not {order!r}")
+        order = order.tolist() if hasattr(order, "tolist") else order
         rows.append([whole(k, name) for k, name in zip(order, "pdq", strict=True)])
     if len(differences := {d for _, d, _ in rows}) != 1:
         raise ValueError(
@@ -110,3 +122,14 @@ def _checked(y: Values, orders: Any, constant: bool | None) -> tuple[Any, Form, 
             f"{sum(largest) + form.constant + 2} values along the last axis, which is time"
         )
     return y, form, np.array(rows)
+
+
+def _check_dates(dates: Any) -> None:
+    if not dates.is_monotonic_increasing:
+        raise ValueError("the dates of y do not rise: pass y.sort_index()")
+    steps = dates[1:] - dates[:-1]
+    if dates.freq is None and steps.max() > 1.2 * steps.min():  # months differ by a tenth
+        raise ValueError(
+            "the dates of y are unevenly spaced: mark the gaps, as with y.asfreq('D'), "
+            "or pass y.to_numpy() to take each row as one step"
+        )

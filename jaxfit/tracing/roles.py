@@ -16,6 +16,10 @@ from jaxfit.tracing.program import Program, Slot
 _SUMS = frozenset("add add_any sub concatenate select_n stack".split())
 _COMPARISONS = frozenset("atan2 eq ge gt le lt max min ne rem".split())
 _PRODUCTS = frozenset("conv_general_dilated dot_general mul".split())
+_TERMWISE = frozenset(
+    """broadcast_in_dim convert_element_type copy cumsum fft neg pad real reshape rev slice
+    squeeze transpose""".split()
+)
 _PERIODIC = frozenset("cos sin tan".split())
 _OF_NUMBERS = _PERIODIC | frozenset(
     """acos acosh asin asinh atan atanh bessel_i0e bessel_i1e cosh digamma erf erfc exp exp2
@@ -122,7 +126,7 @@ def roles(
                 size = size * (slots[1].at if slots[1].kind == "literal" else scalars[slots[1].at])
         elif size is not None:
             size = size * (params["y"] if name == "integer_pow" else _POWERS.get(name, 1))
-            terms = values[0].terms if name in ("neg", "convert_element_type") else terms
+            terms = values[0].terms if name in _TERMWISE else terms
         results.update(dict.fromkeys(names, _Value(size, terms)))
 
     output = read(program.outputs[0])

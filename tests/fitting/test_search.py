@@ -148,3 +148,15 @@ def test_a_model_that_is_not_pointwise_in_two_variables():
     grid = np.array(np.meshgrid(np.arange(12.0), np.arange(12.0)))
     found = jf.fit(spot, grid, spot(grid, 50.0, 8.2, 2.6, 1.5))
     assert list(found.params.values()) == pytest.approx([50, 8.2, 2.6, 1.5])
+
+
+def test_lifetimes_keep_their_order_under_a_convolution():
+    def blurred(t, a, fast, b, slow):
+        return np.convolve(response, a * np.exp(-t / fast) + b * np.exp(-t / slow))[: len(t)]
+
+    t = np.arange(64) / 5
+    response = np.exp(-(((t - 1) / 0.2) ** 2))
+    y = blurred(t, 1, 0.5, 1, 3) + np.random.default_rng(0).normal(0, 0.005, (20, 64))
+    fits = jf.fit_batch(blurred, t, y)
+    np.testing.assert_allclose(fits.params["fast"], 0.5, 0.1)
+    np.testing.assert_allclose(fits.params["slow"], 3, 0.1)

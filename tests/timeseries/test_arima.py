@@ -266,3 +266,24 @@ def test_derivatives_follow_the_maximum():
 def test_bad_arguments_are_named(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call(np.arange(50.0))
+
+
+def test_residual_checks_and_reports():
+    y = np.array(jf.timeseries.simulate(jax.random.key(0), 200, ar=[0.6, -0.3], ma=[0.4, 0.2]))
+    fit = arima(y, jax.numpy.array([2, 0, 2]))
+    z = stats.zscore(np.asarray(fit.residuals / fit.residual_stderr))
+    statistic = 200 * 202 * sum((z[k:] @ z[:-k] / 200) ** 2 / (200 - k) for k in range(1, 11))
+    np.testing.assert_allclose(fit.ljung_box(10), stats.chi2.sf(statistic, 6))
+    assert np.isnan(fit.ljung_box(4)) and f"ar1  {fit.ar[0]:12.6g} ±" in str(fit)
+    y[50:55] = np.nan
+    fit = arima(y, (2, 0, 2))
+    peer = ARIMA(y, order=(2, 0, 2)).filter(np.r_[fit.mean, fit.ar, fit.ma, fit.sigma2])
+    spread = np.where(np.isnan(y), np.nan, peer.forecasts_error_cov[0, 0] ** 0.5)
+    np.testing.assert_allclose(fit.residual_stderr, spread, 1e-6)
+
+
+def test_dates_must_be_even_steps():
+    series = pd.Series(np.arange(30.0), pd.date_range("2024-01-01", periods=30, freq="MS"))
+    for bad, remedy in (series[::-1], "sort_index"), (series.drop(series.index[5]), "asfreq"):
+        with pytest.raises(ValueError, match=remedy):
+            arima(bad, (1, 0, 0))
