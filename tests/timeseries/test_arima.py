@@ -277,7 +277,8 @@ def test_residual_checks_and_reports():
     assert np.isnan(fit.ljung_box(4)) and f"ar1  {fit.ar[0]:12.6g} ±" in str(fit)
     y[50:55] = np.nan
     fit = arima(y, (2, 0, 2))
-    peer = ARIMA(y, order=(2, 0, 2)).filter(np.r_[fit.mean, fit.ar, fit.ma, fit.sigma2])
+    with warnings.catch_warnings(action="ignore"):
+        peer = ARIMA(y, order=(2, 0, 2)).filter(np.r_[fit.mean, fit.ar, fit.ma, fit.sigma2])
     spread = np.where(np.isnan(y), np.nan, peer.forecasts_error_cov[0, 0] ** 0.5)
     np.testing.assert_allclose(fit.residual_stderr, spread, 1e-6)
 
