@@ -34,9 +34,12 @@ def as_array(value: Values, name: str, ndim: int | None = None) -> Any:
 
 
 def dates_of(series: Any) -> Any:
-    """The index of a pandas Series of several dates, or None."""
+    """The index of a pandas Series of several times, with their `freq` if any. Otherwise None."""
     index: Any = getattr(series, "index", None)
-    return index if hasattr(index, "freq") and index.dtype.kind == "M" and len(index) > 1 else None
+    if not hasattr(index, "freq") or len(index) < 2:
+        return None
+    index = index.to_timestamp() if hasattr(index, "to_timestamp") else index
+    return index if index.freq else type(index)(index, freq="infer")
 
 
 def floating(*arrays: Any) -> Any:

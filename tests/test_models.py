@@ -160,3 +160,5 @@ def test_a_pseudo_voigt_stays_a_mixture_unless_told_otherwise():
     assert jf.fit(model, X, y, start).params["p_fraction"] == 1
     free = jf.fit(model, X, y, start, bounds={"p_fraction": None})
     assert free.params["p_fraction"] == pytest.approx(1.3)
+    assert jf.fit(model, X, y, start, fixed={"p_fraction": 1.3}).rss < 1e-20
+    assert jf.curve_fit(model, X, y, start)[0][3] == pytest.approx(1.3)

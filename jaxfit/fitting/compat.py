@@ -78,7 +78,8 @@ def curve_fit(
 
     layout, variables = data.variables(model, x)
     names = model.names(layout, p0)
-    result = fit(model, x, y, p0, bounds=(limits := _by_name(bounds, names)), **options)
+    limits = {**dict.fromkeys(model.bounds), **_by_name(bounds, names)}  # SciPy knows no others
+    result = fit(model, x, y, p0, bounds=limits or None, **options)
     popt, pcov = np.array(list(result.params.values())), result.covariance
     fvec = _residuals(model, x, y, sigma, popt)
     traced = result.rss**0.5 / (1 if absolute_sigma else sigma.min())
@@ -182,9 +183,9 @@ def _whitening(matrix: np.ndarray) -> np.ndarray:
         raise ValueError("a 2-D sigma must be finite and positive definite") from None
 
 
-def _by_name(bounds: Any, names: tuple[str, ...]) -> dict[str, Any] | None:
+def _by_name(bounds: Any, names: tuple[str, ...]) -> dict[str, Any]:
     if bounds is _UNBOUNDED:
-        return None
+        return {}
     try:
         low, high = (bounds.lb, bounds.ub) if hasattr(bounds, "lb") else bounds
         low, high = (np.broadcast_to(np.asarray(side, float), len(names)) for side in (low, high))

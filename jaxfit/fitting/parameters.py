@@ -44,7 +44,8 @@ def parameters(
                 names, (*range(len(names)),), np.array([plain], float), None, None, ()
             )
     fixed = _by_name("fixed", fixed, names, '{"c": 0.0}')
-    bounds = {**model.bounds, **_by_name("bounds", bounds, names, '{"k": (0, None)}')}
+    usual = {name: pair for name, pair in model.bounds.items() if name not in fixed}
+    bounds = {**usual, **_by_name("bounds", bounds, names, '{"k": (0, None)}')}
     defaults = model.defaults
     free = tuple([i for i, name in enumerate(names) if name not in fixed])
     if not free:

@@ -208,12 +208,12 @@ def _map(ax: Axes, name: str, values: np.ndarray, errors: np.ndarray) -> None:
 
 
 def _colour_range(values: np.ndarray, errors: np.ndarray) -> tuple[float, float]:
-    """What the values span beyond their errors, so that wild or dark pixels do not take it all."""
-    low, middle, high = np.quantile(values, [0.01, 0.5, 0.99], method="nearest")
+    """The quartiles, and what values span beyond their errors: dark pixels must not take it all."""
+    low, lower, upper, high = np.quantile(values, [0.01, 0.25, 0.75, 0.99], method="nearest")
     if not (known := np.isfinite(errors)).any():
         return low, high
     values, errors = values[known], errors[known]
     noise = 3 * np.quantile(errors, 0.25)
-    least = np.quantile(values + 3 * errors, 0.01, method="nearest") - 2 * noise
-    most = np.quantile(values - 3 * errors, 0.99, method="nearest") + 2 * noise
-    return max(low, min(least, middle - noise)), min(high, max(most, middle + noise))
+    least = np.quantile(values + 3 * errors, 0.01, method="nearest") - noise
+    most = np.quantile(values - 3 * errors, 0.99, method="nearest") + noise
+    return max(low, min(least, lower) - noise), min(high, max(most, upper) + noise)

@@ -125,11 +125,11 @@ def _checked(y: Values, orders: Any, constant: bool | None) -> tuple[Any, Form, 
 
 
 def _check_dates(dates: Any) -> None:
-    if not dates.is_monotonic_increasing:
-        raise ValueError("the dates of y do not rise: pass y.sort_index()")
+    if not (dates.is_monotonic_increasing and dates.is_unique):
+        raise ValueError("the dates of y fall or repeat: pass y.sort_index(), with a row for each")
     steps = dates[1:] - dates[:-1]
-    if dates.freq is None and steps.max() > 1.2 * steps.min():  # months differ by a tenth
+    if dates.freq is None and steps.max() > 1.3 * steps.min():  # as half months differ
         raise ValueError(
-            "the dates of y are unevenly spaced: mark the gaps, as with y.asfreq('D'), "
-            "or pass y.to_numpy() to take each row as one step"
+            "the dates of y are unevenly spaced: mark the gaps, as with y.asfreq('D') or, for "
+            "business days, 'B'; or pass y.to_numpy() to take each row as one step"
         )

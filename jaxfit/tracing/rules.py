@@ -115,20 +115,27 @@ def correlation(signal: Array, taps: Array, padding: tuple[int, int]) -> Array:
     count, block = signal.size + sum(padding) - taps.size + 1, max(32, taps.size // 16)
     rows, spans = -(-count // block), -(-(taps.size + block - 1) // block)
     spare = (rows + spans) * block - signal.size - padding[0]
-    signal = jnp.pad(signal.ravel(), (padding[0], spare))
-    gaps = ~jnp.isfinite(signal)  # which the band's zeros would spread over whole blocks
-    blocks = jnp.where(gaps, 0, signal).reshape(-1, block)
+    signal, taps = signal.ravel(), taps.ravel()
+    # The band's zeros and the padding would spread a NaN to outputs that do not read it.
+    gaps, holes = ~jnp.isfinite(signal), ~jnp.isfinite(taps)
+    signal, taps = jnp.where(gaps, 0, signal), jnp.where(holes, 0, taps)
+    blocks = jnp.pad(signal, (padding[0], spare)).reshape(-1, block)
     windows = jnp.hstack([blocks[i : i + rows] for i in range(spans)])
     # Reading rows one entry shorter than they were written shifts each by one more.
-    shifted = jnp.tile(jnp.pad(taps.ravel(), (0, spans * block + 1 - taps.size)), block)
+    shifted = jnp.tile(jnp.pad(taps, (0, spans * block + 1 - taps.size)), block)
     band = shifted[:-block].reshape(block, -1)
 
-    def reached(gaps: Array) -> Array:
-        before = jnp.cumulative_sum(gaps, dtype=jnp.int32, include_initial=True)
-        return before[taps.size :][:count] > before[:count]
+    def reached(gaps: Array, holes: Array) -> Array:
+        first = jnp.arange(count) - padding[0]
+        return _any_within(gaps, first, taps.size) | _any_within(holes, -first, signal.size)
 
-    spoilt = only_when(gaps.any(), reached, jnp.zeros(count, bool), gaps)
+    spoilt = only_when(gaps.any() | holes.any(), reached, jnp.zeros(count, bool), gaps, holes)
     return jnp.where(spoilt, jnp.nan, matmul(windows, band.T).ravel()[:count])[None, None]
+
+
+def _any_within(flags: Array, firsts: Array, length: int) -> Array:
+    before = jnp.cumulative_sum(flags, dtype=jnp.int32, include_initial=True)
+    return before[(firsts + length).clip(0, flags.size)] > before[firsts.clip(0, flags.size)]
 
 
 FORWARD_RULES: dict[Any, Callable[..., Array]] = {

@@ -284,7 +284,11 @@ def test_residual_checks_and_reports():
 
 
 def test_dates_must_be_even_steps():
-    series = pd.Series(np.arange(30.0), pd.date_range("2024-01-01", periods=30, freq="MS"))
-    for bad, remedy in (series[::-1], "sort_index"), (series.drop(series.index[5]), "asfreq"):
-        with pytest.raises(ValueError, match=remedy):
-            arima(bad, (1, 0, 0))
+    values = np.random.default_rng(0).normal(size=200)
+    weekdays = pd.DatetimeIndex(pd.bdate_range("2024-01-01", periods=200).to_numpy())
+    for index in weekdays, pd.period_range("2024-01", periods=200, freq="M"):
+        series = pd.Series(values, index)
+        assert arima(series, (2, 0, 2)).points == 200
+        for bad, remedy in (series[::-1], "sort_index"), (series.drop(index[7]), "asfreq"):
+            with pytest.raises(ValueError, match=remedy):
+                arima(bad, (2, 0, 2))

@@ -56,6 +56,10 @@ def test_a_convolution_keeps_the_digits_of_a_faint_tail(mode, points, taps):
     replaced = jax.jit(lambda *both: traced.program(traced.scalars, both, forward=True)[0])
     assert "convolution" not in replaced.lower(signal, kernel).as_text()
     np.testing.assert_allclose(replaced(signal, kernel), np.convolve(signal, kernel, mode), 1e-13)
+    for spoilt in signal, kernel:
+        spoilt[3] = np.nan
+        np.testing.assert_allclose(replaced(signal, kernel), np.convolve(signal, kernel, mode))
+        spoilt[3] = 1
 
 
 def test_a_gap_in_a_convolved_signal_spoils_only_its_own_outputs():
