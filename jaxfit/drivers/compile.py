@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.flatten_util import ravel_pytree
 
@@ -57,18 +58,19 @@ def fused(function: Callable[..., Any], *args: Any) -> Any:
     """`function(*args)` as one kernel, for a loop whose steps cost less than launching them."""
     if not on_cpu() or jax.__version_info__ >= _FIRST_UNTESTED:
         return function(*args)
-    # One array in and one out: XLA aborts if an operand of such a kernel is a constant.
+    # One array goes in, since XLA aborts if an operand of such a kernel is a constant. Two come
+    # out, since XLA would divide a lone large result among threads, and emit an invalid call.
     packed, unpack = ravel_pytree(args)
     unravels = []
 
-    def flat(packed: jax.Array) -> jax.Array:
+    def flat(packed: jax.Array) -> tuple[jax.Array, jax.Array]:
         answer, unravel = ravel_pytree(function(*unpack(packed)))
         unravels.append(unravel)
-        return answer
+        return answer[:1], answer[1:]
 
     kernel = jax.custom_jvp(_one_kernel(flat))
     kernel.defjvp(functools.partial(jax.jvp, flat))
-    answer = kernel(packed)
+    answer = jnp.concatenate(kernel(packed))
     return unravels[0](answer)
 
 
