@@ -1,5 +1,7 @@
 """The nearest-neighbour regressor: the baseline that assumes no model."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +14,7 @@ from jaxfit.linear.factor import lengths
 from jaxfit.status import Status
 
 _TILE = 64  # queries
+_GROUP = 16  # rows
 
 
 @pytree_class
@@ -70,7 +73,8 @@ def _nearest(
         # Scaling by a power of two avoids overflow, and leaves equal distances equal.
         unit = jnp.ldexp(jnp.ones((), dtype), jnp.frexp(jnp.abs(offsets).max(1))[1] - 1)
         distances = unit * jnp.linalg.norm(offsets / unit[:, None], axis=1)
-        least, places = lax.top_k(jnp.where(used[rows], -distances, -jnp.inf), k)
+        present = used.at[rows].get(mode="fill", fill_value=False)
+        least, places = lax.top_k(jnp.where(present, -distances, -jnp.inf), k)
         return rows[places], -least[-1]
 
     def exhaustive(tile: Array) -> Array:
@@ -79,13 +83,14 @@ def _nearest(
     centre = fixed[jnp.argmax(used)]
     centred = jnp.where(used[:, None], (fixed - centre) / scale, 0)
     size = lengths(centred.ravel())
-    points = (centred / size).astype(np.float32)
-    squares = jnp.where(used, jnp.sum(points**2, 1), jnp.inf)
+    spare = -len(A) % _GROUP
+    points = jnp.pad((centred / size).astype(np.float32), ((0, spare), (0, 0)))
+    squares = jnp.where(jnp.pad(used, (0, spare)), jnp.sum(points**2, 1), jnp.inf)
 
     def screened(tile: Array) -> Array:
         """A matrix product picks candidates, which suffice if no other row could be as near."""
         near = ((tile - centre) / scale / size).astype(np.float32)
-        nearness, rows = lax.top_k(matmul(2 * near, points.T) - squares, count)
+        nearness, rows = _greatest(matmul(2 * near, points.T) - squares, count)
         nearness, rows = lax.optimization_barrier((nearness, rows))
         found, furthest = jax.vmap(closest)(tile, jnp.sort(rows))
         own, furthest = jnp.sum(near**2, 1), (furthest / size) ** 2
@@ -102,3 +107,16 @@ def _nearest(
     valid = data.valid & (data.points >= k) & jnp.isfinite(queries).all(1)
     status = succeeded(valid, Status.BAD_DATA).astype(jnp.int32)
     return Neighbours(status=status.max(), prediction=blank(prediction, status), indices=indices)
+
+
+def _greatest(values: Array, count: int) -> tuple[Array, Array]:
+    """`top_k`, which is slow, on only the `count` groups that have the greatest maxima."""
+    groups = values.shape[1] // _GROUP
+    if groups < 2 * count:
+        return lax.top_k(values, count)
+    values = lax.optimization_barrier(values)
+    maxima = functools.reduce(lax.max, jnp.split(values, _GROUP, 1))
+    best = lax.top_k(maxima, count)[1][..., None] + groups * np.arange(_GROUP, dtype=np.int32)
+    best = best.reshape(len(values), -1)
+    found, places = lax.top_k(jnp.take_along_axis(values, best, 1), count)
+    return found, jnp.take_along_axis(best, places, 1)

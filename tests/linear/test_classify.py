@@ -95,7 +95,7 @@ def test_equally_near_rows_are_taken_in_order():
 @pytest.mark.parametrize("layout", ["spread", "tied", "one far row"])
 def test_screening_many_rows_loses_no_neighbour(layout):
     rng = np.random.default_rng(0)
-    rows, queries = rng.normal(size=(400, 3)), rng.normal(size=(70, 3))
+    rows, queries = rng.normal(size=(701, 3)), rng.normal(size=(70, 3))
     if layout == "tied":
         rows, queries = rows.round(), queries.round()
     rows[0] *= 1e9 if layout == "one far row" else 1
