@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, ParamSpec, TypeVar, dataclass_transform
 
 import jax
@@ -84,7 +84,30 @@ def static(default: T) -> T:
 @dataclass_transform(frozen_default=True, kw_only_default=True)
 def pytree_class(cls: type[T]) -> type[T]:
     """Make `cls` a frozen dataclass and a pytree, so a new value in it compiles nothing."""
-    return jax.tree_util.register_dataclass(dataclass(frozen=True, kw_only=True)(cls))
+    return as_pytree(dataclass(frozen=True, kw_only=True)(cls))
+
+
+def as_pytree(cls: type[T]) -> type[T]:
+    """Register a dataclass. With `register_dataclass`, classes of like fields have equal
+    structures, so that on a collision of hashes `jit` runs one solver in place of another.
+    """
+    every = [(f.name, f.metadata.get("static")) for f in fields(cls)]  # type: ignore[arg-type]
+    leaves, settings = ([name for name, kind in every if kind is k] for k in (None, True))
+    keys = [*map(jax.tree_util.GetAttrKey, leaves)]
+
+    def flatten(node: T) -> tuple[list[Any], tuple[Any, ...]]:
+        values = vars(node)
+        return [values[name] for name in leaves], tuple([values[name] for name in settings])
+
+    def with_keys(node: T) -> tuple[list[Any], tuple[Any, ...]]:
+        children, fixed = flatten(node)
+        return [*zip(keys, children, strict=True)], fixed
+
+    def unflatten(fixed: Any, children: Any) -> T:
+        return cls(**dict(zip(leaves + settings, (*children, *fixed), strict=True)))
+
+    jax.tree_util.register_pytree_with_keys(cls, with_keys, unflatten, flatten)
+    return cls
 
 
 def is_traced(*trees: Any) -> bool:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from jaxfit.arrays import blocking_jit, is_traced
+from jaxfit.arrays import as_pytree, blocking_jit, is_traced
 from jaxfit.drivers.implicit import differentiable
 from jaxfit.drivers.loop import History, record, run
 from jaxfit.drivers.polish import polished
@@ -24,7 +24,7 @@ from jaxfit.status import Status
 from jaxfit.tracing.program import Program
 
 
-@jax.tree_util.register_dataclass
+@as_pytree
 @dataclass(frozen=True)
 class Solution:
     """The end of a solve, as a pytree of arrays.

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxfit.arrays import select
+from jaxfit.arrays import as_pytree, select
 from jaxfit.solvers.lbfgs import LBFGS
 from jaxfit.solvers.objective import Minimiser, Objective
 from jaxfit.solvers.population import Global
@@ -25,7 +25,7 @@ class MultistartState(NamedTuple):
     runs: Any  # the local solver's states, stacked
 
 
-@jax.tree_util.register_dataclass
+@as_pytree
 @dataclass(frozen=True)
 class Multistart(Global):
     """Run `solver` from x0 and from random points of the box, and polish the lowest end.

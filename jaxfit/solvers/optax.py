@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from jaxfit.arrays import static
+from jaxfit.arrays import as_pytree, static
 from jaxfit.solvers.newton import Newton
 from jaxfit.solvers.objective import Minimiser, Objective, epsilon, integer
 from jaxfit.status import Status
@@ -25,7 +25,7 @@ class OptaxState(NamedTuple):
     inner: Any
 
 
-@jax.tree_util.register_dataclass
+@as_pytree
 @dataclass(frozen=True)
 class Optax(Minimiser):
     """Run `optimiser`, projecting each update onto the bounds.

@@ -114,3 +114,8 @@ def test_float32_and_the_step_limit_in_eager_calls(name, compilations):
     solution = jax.device_get(solve(make(name, max_steps=1, tolerance=1e-7), start, data[1]))
     assert (solution.status, solution.steps) == (Status.MAX_STEPS, 1)
     assert len(compilations) == before
+
+
+def test_jit_can_tell_a_solver_from_every_other(name):
+    structures = [jax.tree.structure(make(other)) for other in solvers.__all__]
+    assert structures.count(jax.tree.structure(make(name))) == 1
