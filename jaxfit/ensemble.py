@@ -128,7 +128,7 @@ def bias_variance(predictions: Values, truth: Values, noise: Values = 0.0) -> Bi
     return _decomposed([moments], truth, as_array(noise, "noise"), len(predictions))
 
 
-@blocking_jit()
+@jax.jit
 def _moments(predictions: Array, truth: Array) -> _Moments:
     return _Moments.of(_screened(predictions, truth), jnp.ones(len(predictions), bool))
 

@@ -4,7 +4,7 @@ from enum import IntEnum
 
 
 class Status(IntEnum):
-    """The outcome of a solve. Only `CONVERGED` is a success, and `advice` explains each other.
+    """The outcome of a solve. Only `CONVERGED` is a success, and `advice` explains the rest.
 
     Examples:
         >>> Status(2).name

@@ -96,6 +96,7 @@ def test_an_unconverged_result_fails_though_it_is_finite():
 def test_a_million_sets_match_theory_in_the_memory_of_a_thousand(monkeypatch):
     calls, compiled = [], members._compiled
     monkeypatch.setattr(members, "_compiled", lambda *a: calls.append(a) or compiled(*a))
+    monkeypatch.setattr(members, "share_count", lambda: 2)
 
     def memory(count):
         split = ensemble(count).bias_variance(lambda x, y: y.mean(), X, level)

@@ -178,8 +178,8 @@ class _Share(NamedTuple):
             return jax.tree.map(jnp.zeros_like, one)
         return jax.tree.map(lambda a: jnp.zeros((self.size, *a.shape[1:]), a.dtype), one)
 
-    def advance(self, part: Any, each: Members, first: Any, end: Any, *tiles: Any) -> Any:
-        """`part` with a range of tiles added, where the members run from `first` to `end`."""
+    def advance(self, part: Any, each: Members, first: Any, end: Any, done: Any, last: Any) -> Any:
+        """`part` with tiles `done` to `last` added, of the members from `first` to `end`."""
 
         def add(tile: Array, part: Any) -> Any:
             if self.total is not None:
@@ -188,7 +188,7 @@ class _Share(NamedTuple):
             write = functools.partial(lax.dynamic_update_slice_in_dim, start_index=row, axis=0)
             return jax.tree.map(write, part, self._tile(each, first + row, end))
 
-        return lax.fori_loop(tiles[0], tiles[1], add, part)
+        return lax.fori_loop(done, last, add, part)
 
     def _tile(self, each: Members, first: Array, end: Array) -> Any:
         rows = (first + jnp.arange(self.lanes)).astype(jnp.int32)
@@ -199,6 +199,7 @@ class _Share(NamedTuple):
         return values if self.total is None else self.total.of(values, rows < end)
 
 
+# `cpu` is in the key because the lanes depend on it.
 @functools.lru_cache(maxsize=64)
 def _compiled(
     structure: Any, shapes: Any, size: int, tile: int | None, total: Any, cpu: bool

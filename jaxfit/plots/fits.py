@@ -166,8 +166,10 @@ def maps(
     """
     if not np.ndim(result.success):
         raise ValueError("this result is one fit, not a batch: use plots.fit")
-    free = [name for name in result.names if name not in result.fixed]
-    names = [n for n in free if n not in result.shared] or free if names is None else list(names)
+    if names is None:
+        free = [name for name in result.names if name not in result.fixed]
+        names = [name for name in free if name not in result.shared] or free
+    names = list(names)
     if not names or set(names) - set(result.names):
         raise ValueError(f"names must be some of {', '.join(result.names)}, not {names}")
     if axes is None:

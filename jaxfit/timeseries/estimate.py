@@ -137,10 +137,8 @@ def _profile(x: Array, series: Series, points: Array, p: int) -> tuple[Array, An
     def step(carry: Any, sample: Any) -> tuple[Any, Any]:
         belief, (errors, log) = standardised(system, carry[0], *sample)
         belief = select(sample[1] == _PADDING, carry[0], belief)
-        return (belief, carry[1] + errors[:, None] * errors, carry[2] + log), (
-            carry[0].mean[0],
-            log,
-        )
+        products, prediction = carry[1] + errors[:, None] * errors, carry[0].mean[0]
+        return (belief, products, carry[2] + log), (prediction, log)
 
     products = jnp.zeros((series.columns.shape[1],) * 2, x.dtype)
     (belief, products, logs), predictions = lax.scan(
