@@ -1,9 +1,8 @@
 """Arrays and pytrees, as every layer takes and handles them."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
-from typing import Any, ParamSpec, TypeVar, dataclass_transform
+from typing import Any, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,6 @@ import numpy as np
 from jax import Array, lax
 
 T = TypeVar("T")
-P = ParamSpec("P")
 
 Values = Any  # a JAX or NumPy array, a number, or nested lists of numbers
 
@@ -112,50 +110,3 @@ def as_pytree(cls: type[T]) -> type[T]:
 
 def is_traced(*trees: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
-
-
-def blocking_jit(
-    *static: int, names: tuple[str, ...] = ()
-) -> Callable[[Callable[..., T]], Callable[..., T]]:
-    """`jit`, whose call waits for its answer. JAX reads a NumPy argument in the background,
-    so a caller who refilled that array would otherwise change an answer already returned.
-    """
-
-    def decorate(function: Any) -> Any:
-        jitted = jax.jit(function, static_argnums=static or None, static_argnames=names or None)
-
-        @functools.wraps(function)
-        def call(*args: Any, **named: Any) -> Any:
-            answer = jitted(*args, **named)
-            if _is_plain(first := jax.tree.leaves(answer)[0]):
-                first.block_until_ready()
-            return answer
-
-        return call
-
-    return decorate
-
-
-def one_call(*static_names: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
-    """`blocking_jit` for a call on plain arrays, where each separate operation would cost as much.
-
-    Under a transformation, or on a list or a data frame, the function runs as it is written.
-    """
-
-    def decorate(function: Callable[P, T]) -> Callable[P, T]:
-        jitted = blocking_jit(names=static_names)(function)
-
-        @functools.wraps(function)
-        def call(*args: P.args, **named: P.kwargs) -> T:
-            plain = all(map(_is_plain, (*args, *named.values())))
-            return (jitted if plain else function)(*args, **named)
-
-        return call
-
-    return decorate
-
-
-def _is_plain(value: Any) -> bool:
-    if type(value) is np.ndarray or value is None or isinstance(value, int | float | np.number):
-        return True
-    return isinstance(value, Array) and not isinstance(value, jax.core.Tracer)

@@ -14,7 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxfit.arrays import as_array, blocking_jit, is_traced, whole
+from jaxfit.arrays import as_array, is_traced, whole
+from jaxfit.backend.compile import blocking_jit
 
 
 def polynomial(x: Any, degree: int) -> Array:

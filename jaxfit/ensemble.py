@@ -10,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxfit.arrays import Values, as_array, blocking_jit, floating, pytree_class
-from jaxfit.drivers.devices import using
+from jaxfit.arrays import Values, as_array, floating, pytree_class
+from jaxfit.backend.compile import blocking_jit, jit
+from jaxfit.backend.devices import using
+from jaxfit.backend.tracing.program import without_jit
 from jaxfit.drivers.members import members, predicted, shares, sound, stacked
 from jaxfit.linear.data import Outcome, blank
-from jaxfit.tracing.program import without_jit
 
 __all__ = ["BiasVariance", "Box", "Ensemble", "Fits", "bias_variance", "box"]
 
@@ -128,7 +129,7 @@ def bias_variance(predictions: Values, truth: Values, noise: Values = 0.0) -> Bi
     return _decomposed([moments], truth, as_array(noise, "noise"), len(predictions))
 
 
-@jax.jit
+@jit()
 def _moments(predictions: Array, truth: Array) -> _Moments:
     return _Moments.of(_screened(predictions, truth), jnp.ones(len(predictions), bool))
 

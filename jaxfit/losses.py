@@ -16,7 +16,8 @@ from jax import Array, lax
 from jax.scipy.special import gammaln
 from jax.typing import ArrayLike
 
-from jaxfit.arrays import blocking_jit, is_traced, one_call
+from jaxfit.arrays import is_traced
+from jaxfit.backend.compile import blocking_jit, one_call
 from jaxfit.linalg import matmul
 
 Axis = int | tuple[int, ...] | None

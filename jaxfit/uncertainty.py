@@ -1,6 +1,5 @@
 """Standard errors that know about rank and bounds."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,14 +9,15 @@ import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from jaxfit.arrays import blocking_jit
-from jaxfit.drivers.implicit import moving_part, with_still_zeros
+from jaxfit.backend.compile import blocking_jit, cached
+from jaxfit.backend.tracing.program import Program
+from jaxfit.backend.tracing.zeros import with_still_zeros
+from jaxfit.drivers.implicit import moving_part
 from jaxfit.linalg import Solved, Triangle, diagonal
 from jaxfit.solve.arguments import start_and_bounds
 from jaxfit.solve.compiled import Inputs, Solution, flat_bounds, on_flat, split
 from jaxfit.solvers.residuals import Residuals
 from jaxfit.status import Status
-from jaxfit.tracing.program import Program
 
 
 class Errors(NamedTuple):
@@ -92,7 +92,7 @@ def _call(
     return _compiled(program, matrix)(inputs, x, bounds, status, absolute)
 
 
-@functools.lru_cache(maxsize=64)
+@cached
 def _compiled(program: Program, matrix: bool) -> Callable[..., Any]:
     @blocking_jit()
     def uncertainty(inputs: Inputs, x: Any, bounds: Any, status: Array, absolute: Array) -> Any:

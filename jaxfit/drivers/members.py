@@ -14,9 +14,10 @@ from jax import Array, lax
 from threadpoolctl import ThreadpoolController
 
 from jaxfit.arrays import is_traced, pytree_class, static
-from jaxfit.drivers.devices import on_all_hosts, on_cpu, process_count, share_count
+from jaxfit.backend.compile import cached, jit
+from jaxfit.backend.devices import on_all_hosts, on_cpu, process_count, share_count
+from jaxfit.backend.tracing.program import Instruction, Program, Slot
 from jaxfit.drivers.progress import progress
-from jaxfit.tracing.program import Instruction, Program, Slot
 
 _FACTORISATIONS = "cholesky eig eigh geqp3 geqrf lu qr svd triangular_solve".split()
 # jaxlib 0.10 hands a larger batch of them to its thread pool, where two at once deadlock.
@@ -127,7 +128,7 @@ def stacked(each: Members, count: int, tile: int | None = None) -> Any:
     return _joined(shares(each, count, tile), count)
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@jit(1)
 def _joined(parts: list[Any], count: int) -> Any:
     return jax.tree.map(lambda *a: jnp.concatenate(a)[:count], *parts)
 
@@ -200,13 +201,13 @@ class _Share(NamedTuple):
 
 
 # `cpu` is in the key because the lanes depend on it.
-@functools.lru_cache(maxsize=64)
+@cached
 def _compiled(
     structure: Any, shapes: Any, size: int, tile: int | None, total: Any, cpu: bool
 ) -> tuple[_Share, Any, Any]:
     each = structure.unflatten(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in shapes)
     share = _Share.of(each, size, tile, total)
-    return share, jax.jit(share.blank), jax.jit(share.advance, donate_argnums=0)
+    return share, jit()(share.blank), jit(donate=0)(share.advance)
 
 
 @contextlib.contextmanager

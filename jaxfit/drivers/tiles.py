@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxfit.arrays import select
-from jaxfit.drivers.devices import on_cpu
+from jaxfit.backend.devices import on_cpu
 from jaxfit.drivers.loop import is_running
 from jaxfit.solvers.protocol import Solver
 

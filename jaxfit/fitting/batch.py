@@ -14,8 +14,8 @@ import numpy as np
 from jax import Array
 
 from jaxfit.arrays import namespace
-from jaxfit.drivers.compile import Work, compiled
-from jaxfit.drivers.devices import (
+from jaxfit.backend.compile import Work, cached, compiled, jit
+from jaxfit.backend.devices import (
     core_count,
     fetched,
     free_memory,
@@ -23,6 +23,8 @@ from jaxfit.drivers.devices import (
     on_cpu,
     worker_count,
 )
+from jaxfit.backend.tracing.program import Program
+from jaxfit.backend.tracing.reuse import shared_length
 from jaxfit.drivers.tiles import map_tiled, run_tiled
 from jaxfit.fitting.data import Column, Observations, filled, raise_fault
 from jaxfit.fitting.kernel import (
@@ -42,8 +44,6 @@ from jaxfit.fitting.parameters import Parameters, take
 from jaxfit.losses import ROBUST
 from jaxfit.solvers.residuals import Residuals, Tile
 from jaxfit.status import Status
-from jaxfit.tracing.program import Program
-from jaxfit.tracing.reuse import shared_length
 
 _TILE_POINTS = 1 << 13  # a tile's columns stay in the second-level cache
 _CHUNK_POINTS = 1 << 18
@@ -263,7 +263,7 @@ def _gathered(array: Array, rows: np.ndarray) -> Array:
     return jax.device_put(_take(array, rows), chosen if isinstance(chosen, jax.Device) else None)
 
 
-_take = jax.jit(operator.getitem)
+_take = jit()(operator.getitem)
 
 
 def at_row(arrays: Any, row: Array) -> Any:
@@ -279,7 +279,7 @@ def row_arguments(settings: Array, controls: Array, arrays: Any, row: Array) -> 
 
 
 # `length` is in the keys so that the caches also bound the shapes for which code is kept.
-@functools.lru_cache(maxsize=64)
+@cached
 def _solver(
     kernel: Kernel, lanes: int, length: int, short: Program | None = None
 ) -> Callable[..., Array]:
@@ -323,7 +323,7 @@ def _checked(short: Program, kernel: Kernel, lanes: int, *given: Any) -> Array:
     return found.at[:, STATUS].set(jnp.where(sound, status, Status.ILL_CONDITIONED))
 
 
-@functools.lru_cache(maxsize=64)
+@cached
 def _measurer(kernel: Kernel, lanes: int, length: int) -> Callable[..., tuple[Array, Array]]:
     def measure(settings: Array, count: Array, controls: Array, *data: Any) -> tuple[Array, Array]:
         def one(row: Array) -> tuple[Array, Array]:

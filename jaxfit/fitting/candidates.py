@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
+from jaxfit.backend.tracing.roles import Role
 from jaxfit.fitting.parameters import take
-from jaxfit.tracing.roles import Role
 
 _HINTS, _QUANTILES = 8, 33
 _BLIND = 0.15  # the share of draws that distrust a parameter's role

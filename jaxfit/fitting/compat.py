@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxfit.backend.tracing.program import without_jit
 from jaxfit.fitting import data
 from jaxfit.fitting.curves import flat_values
 from jaxfit.fitting.front import fit
 from jaxfit.fitting.model import Model, as_model
-from jaxfit.tracing.program import without_jit
 from jaxfit.uncertainty import covariance
 
 # Every fit ends at a stationary point, found with exact derivatives on scaled columns.

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from jaxfit.backend.tracing.roles import Role
 from jaxfit.fitting.candidates import Axis
 from jaxfit.fitting.parameters import take
 from jaxfit.fitting.table import Table
-from jaxfit.tracing.roles import Role
 
 _MOST_FLIPPED = 3
 

@@ -1,6 +1,5 @@
 """A traced model's values and slopes, at the parameters of any number of fits."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -10,14 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxfit.drivers.devices import on_all_cores
+from jaxfit.backend.compile import cached, jit
+from jaxfit.backend.devices import on_all_cores
+from jaxfit.backend.tracing.program import Program
+from jaxfit.backend.tracing.reuse import padded_length
 from jaxfit.fitting.data import filled, variables
 from jaxfit.fitting.model import Curve, Model, Shape
 from jaxfit.fitting.parameters import take
 from jaxfit.fitting.slices import as_rows
 from jaxfit.solvers.residuals import Residuals
-from jaxfit.tracing.program import Program
-from jaxfit.tracing.reuse import padded_length
 
 if TYPE_CHECKING:
     from jaxfit.fitting.result import FitResult
@@ -88,7 +88,7 @@ def _spread(array: np.ndarray, shape: Shape, length: int) -> np.ndarray:
     return padded
 
 
-@functools.lru_cache(maxsize=64)
+@cached
 def _evaluator(program: Program, pointwise: bool, shape: Shape, slopes: bool) -> Callable[..., Any]:
     def one(scalars: Array, values: Array, arrays: list[Array]) -> Any:
         def model(values: Any) -> Array:
@@ -96,7 +96,7 @@ def _evaluator(program: Program, pointwise: bool, shape: Shape, slopes: bool) ->
 
         return Residuals(model, 0, separate=True).columns(values) if slopes else model(values)[None]
 
-    @jax.jit
+    @jit()
     def each(scalars: Array, values: Array, arrays: list[Array]) -> Array:
         axes = [None if len(a) == 1 else 0 for a in arrays]
         arrays = [a[0] if len(a) == 1 else a for a in arrays]

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple, Self
 import jax.numpy as jnp
 import numpy as np
 
+from jaxfit.backend.tracing.snapshot import SIZED, UNKNOWN, snapshot
 from jaxfit.fitting.expression import Expression
-from jaxfit.tracing.snapshot import SIZED, UNKNOWN, snapshot
 
 # How x was given: None for one array, the length of a tuple, or a mapping's keys.
 Layout = None | int | tuple[str, ...]

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import jax
 import numpy as np
 
-from jaxfit.drivers.devices import using
+from jaxfit.backend.devices import using
 from jaxfit.fitting import data
 from jaxfit.fitting.batch import Batch, Float32Batch
 from jaxfit.fitting.data import Column

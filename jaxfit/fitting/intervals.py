@@ -10,6 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxfit.backend.tracing.program import trace
+from jaxfit.backend.tracing.reuse import recall
+from jaxfit.backend.tracing.snapshot import snapshot
 from jaxfit.fitting.bootstrap import bootstrap, schemes
 from jaxfit.fitting.curves import curve_at
 from jaxfit.fitting.data import column, filled
@@ -19,9 +22,6 @@ from jaxfit.fitting.model import Curve, broadcasts
 from jaxfit.fitting.profile import profile
 from jaxfit.fitting.propagation import noise_level, propagate
 from jaxfit.fitting.refit import Sample, limits, relative_noise, table
-from jaxfit.tracing.program import trace
-from jaxfit.tracing.reuse import recall
-from jaxfit.tracing.snapshot import snapshot
 
 if TYPE_CHECKING:
     from jaxfit.fitting.result import FitResult

@@ -9,8 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxfit.drivers.compile import Work
-from jaxfit.drivers.devices import on_cpu
+from jaxfit.backend.compile import Work
+from jaxfit.backend.devices import on_cpu
+from jaxfit.backend.tracing.affine import affine_inputs
+from jaxfit.backend.tracing.program import Program
 from jaxfit.fitting.model import Curve
 from jaxfit.fitting.parameters import Parameters
 from jaxfit.fitting.reweighting import POISSON, derivatives, poisson, robust
@@ -21,8 +23,6 @@ from jaxfit.solvers.descent import DescentState, rounding
 from jaxfit.solvers.protocol import Solver
 from jaxfit.solvers.residuals import Residuals
 from jaxfit.status import Status
-from jaxfit.tracing.affine import affine_inputs
-from jaxfit.tracing.program import Program
 from jaxfit.uncertainty import errors
 
 # A robust loss has three more fixed parameters: its cutoff, a limit on |y|, and `uniform`.

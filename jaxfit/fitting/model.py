@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxfit.backend.tracing.pointwise import pointwise
+from jaxfit.backend.tracing.program import Program, trace, without_jit
+from jaxfit.backend.tracing.reuse import recall
+from jaxfit.backend.tracing.snapshot import SIZED, UNKNOWN
 from jaxfit.fitting.expression import Expression
 from jaxfit.fitting.forms import Combination, Form, Formula, Function
 from jaxfit.fitting.forms import Layout as Layout
-from jaxfit.tracing.pointwise import pointwise
-from jaxfit.tracing.program import Program, trace, without_jit
-from jaxfit.tracing.reuse import recall
-from jaxfit.tracing.snapshot import SIZED, UNKNOWN
 
 Shape = tuple[int, ...]
 

@@ -1,6 +1,5 @@
 """A result's model and data as rows of numbers, and further fits of them on the batch engine."""
 
-import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -9,6 +8,8 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxfit.backend.compile import cached
+from jaxfit.backend.tracing.program import Program, Traced, trace
 from jaxfit.fitting.batch import Batch
 from jaxfit.fitting.curves import curve_at, flat_values
 from jaxfit.fitting.data import Column, Observations
@@ -17,7 +18,6 @@ from jaxfit.fitting.kernel import NORM, ROUNDING, Pass
 from jaxfit.fitting.model import Curve, Shape
 from jaxfit.fitting.parameters import Parameters, take
 from jaxfit.solvers import LevenbergMarquardt
-from jaxfit.tracing.program import Program, Traced, trace
 
 if TYPE_CHECKING:
     from jaxfit.fitting.result import FitResult
@@ -121,7 +121,7 @@ def relative_noise(sigma: Any, weights: Any) -> np.ndarray:
     return np.asarray(1 if sigma is None else sigma, float)
 
 
-@functools.lru_cache(maxsize=64)
+@cached
 def _flattened(
     program: Program, pointwise: bool, shape: Shape, size: int, specs: Sequence[Any], picked: bool
 ) -> Traced:

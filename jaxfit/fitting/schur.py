@@ -1,6 +1,5 @@
 """Eliminating each row's own parameters from a global fit, and the joint errors that follow."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxfit.drivers.compile import compiled
+from jaxfit.backend.compile import cached, compiled
 from jaxfit.drivers.tiles import map_tiled
 from jaxfit.fitting.batch import Batch, row_arguments
 from jaxfit.fitting.kernel import Kernel, Pass, Vectors
@@ -116,7 +115,7 @@ def _triangle(columns: Array) -> Array:
     return lax.scan(eliminate, columns / scale, jnp.arange(len(columns)))[1] * scale.T
 
 
-@functools.lru_cache(maxsize=64)
+@cached
 def _lineariser(kernel: Kernel, lanes: int, length: int) -> Callable[..., Any]:
     def linearise(settings: Array, count: Array, controls: Array, *data: Any) -> Any:
         def one(row: Array) -> Array:

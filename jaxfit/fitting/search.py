@@ -4,15 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from jaxfit.drivers.devices import meanwhile
+from jaxfit.backend.devices import meanwhile
+from jaxfit.backend.tracing.affine import affine_inputs
+from jaxfit.backend.tracing.roles import roles
 from jaxfit.fitting.candidates import Axis, Draws, Hints, Scales, hints
 from jaxfit.fitting.conventions import conventional
 from jaxfit.fitting.kernel import NORM, STATUS, STEPS, Pass, Vectors, summary_width
 from jaxfit.fitting.parameters import take
 from jaxfit.fitting.table import Linear, Table
 from jaxfit.status import Status
-from jaxfit.tracing.affine import affine_inputs
-from jaxfit.tracing.roles import roles
 
 # A job screens this many candidates for one row. Rows with the same x can share far more.
 _PER_JOB, _SHARED = 64, 1024

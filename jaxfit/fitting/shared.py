@@ -4,10 +4,10 @@ import operator
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxfit.backend.compile import jit
 from jaxfit.fitting.batch import Batch
 from jaxfit.fitting.data import Column, filled
 from jaxfit.fitting.estimate import estimate
@@ -270,12 +270,12 @@ def _converged(summary: np.ndarray) -> np.ndarray:
     return summary[:, STATUS] == Status.CONVERGED
 
 
-@jax.jit
+@jit()
 def _begin(solver: LevenbergMarquardt, start: Any) -> Any:
     return solver.init(Residuals(jnp.asarray, 0), start)
 
 
-@jax.jit
+@jit()
 def _advance(solver: LevenbergMarquardt, state: Any, triangle: Any, *fields: Any) -> Any:
     problem = Evaluated(jnp.asarray, *fields, linearisation=triangle)
     state = solver.step(problem, state)

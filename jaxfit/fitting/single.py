@@ -1,6 +1,5 @@
 """Running one fit: in one compiled call, or from a sample and then a stream if it is large."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +7,8 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxfit.drivers.compile import compiled
+from jaxfit.backend.compile import cached, compiled
+from jaxfit.backend.tracing.reuse import padded_length
 from jaxfit.drivers.loop import run
 from jaxfit.fitting.estimate import estimate, restarted
 from jaxfit.fitting.kernel import (
@@ -29,7 +29,6 @@ from jaxfit.fitting.stream import BLOCK, Stream
 from jaxfit.fitting.table import Table
 from jaxfit.linalg import MOST_PAIRED_COLUMNS
 from jaxfit.status import Status
-from jaxfit.tracing.reuse import padded_length
 
 _LARGEST_WHOLE = 1 << 16  # points; a larger pointwise fit is streamed
 _SAMPLE = 1 << 13
@@ -185,7 +184,7 @@ def _arguments(kernel: Kernel, vector: Array, data: Any) -> tuple[Any, ...]:
     return *kernel.split(vector), *data
 
 
-@functools.lru_cache(maxsize=64)
+@cached
 def _solver(kernel: Kernel, length: int | None) -> Callable[..., Array]:
     def solve(vector: Array, data: Any) -> Array:
         settings, controls = kernel.split(vector)
@@ -198,6 +197,6 @@ def _solver(kernel: Kernel, length: int | None) -> Callable[..., Array]:
     return compiled(solve, "tiny" if tiny else "plain" if length < BLOCK else "bulk")
 
 
-@functools.lru_cache(maxsize=64)
+@cached
 def _measurer(kernel: Kernel) -> Callable[..., tuple[Array, Array]]:
     return compiled(lambda vector, data: kernel.measure(*_arguments(kernel, vector, data)))

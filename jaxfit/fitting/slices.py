@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxfit.arrays import namespace
-from jaxfit.drivers.devices import (
+from jaxfit.backend.devices import (
     on_all_cores,
     on_all_hosts,
     on_cpu,

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxfit.backend.tracing.affine import affine_inputs
 from jaxfit.fitting.batch import Batch
 from jaxfit.fitting.estimate import estimate
 from jaxfit.fitting.kernel import NOISE, NORM, ORIGIN, STATUS, STEPS, Origin, Pass, Vectors
@@ -16,7 +17,6 @@ from jaxfit.fitting.table import Table
 from jaxfit.losses import ROBUST
 from jaxfit.solvers import LevenbergMarquardt
 from jaxfit.status import Status
-from jaxfit.tracing.affine import affine_inputs
 
 _CHUNK_POINTS = 1 << 20
 

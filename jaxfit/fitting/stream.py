@@ -1,6 +1,5 @@
 """A large pointwise fit: the same `step`, looped on the host, with J reduced block by block."""
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -10,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxfit.drivers.compile import compiled
-from jaxfit.drivers.devices import free_memory, on_all_hosts, on_cpu, process_count, share_count
+from jaxfit.backend.compile import cached, compiled
+from jaxfit.backend.devices import free_memory, on_all_hosts, on_cpu, process_count, share_count
 from jaxfit.fitting.kernel import STATUS, Kernel, summarise
 from jaxfit.linalg import Gram, Linearisation, Triangle
 from jaxfit.solvers.residuals import Residuals
@@ -81,7 +80,7 @@ class Evaluated(Residuals):
         return jnp.zeros_like(x)  # not worth a second pass: the sample has had the benefit
 
 
-@functools.lru_cache(maxsize=64)
+@cached
 def _programs(kernel: Kernel) -> tuple[Callable[..., Any], ...]:
     form = Triangle if kernel.careful else Gram
 

@@ -9,15 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxfit.drivers.compile import Work, compiled
-from jaxfit.drivers.devices import on_all_cores
+from jaxfit.backend.compile import Work, cached, compiled
+from jaxfit.backend.devices import on_all_cores
+from jaxfit.backend.tracing.program import Program
 from jaxfit.drivers.tiles import map_tiled
 from jaxfit.fitting.batch import Rows, at_row, padded, power_of_two
 from jaxfit.fitting.kernel import weighted_by
 from jaxfit.fitting.model import Curve, broadcasts
 from jaxfit.fitting.parameters import Parameters, take
 from jaxfit.linalg import matmul
-from jaxfit.tracing.program import Program
 
 _LEAST_INDEPENDENT = 1e-10  # the part of a column that the earlier ones must leave
 
@@ -157,7 +157,7 @@ def _over_rows(
     return compiled(run, work)
 
 
-@functools.lru_cache(maxsize=64)
+@cached
 def _evaluator(program: Program, work: Work, capacity: int) -> Callable[..., Array]:
     def residuals(model: Callable[..., Array], y: Array, _: None, values: Array) -> Array:
         return model(list(values)) - y
@@ -165,7 +165,7 @@ def _evaluator(program: Program, work: Work, capacity: int) -> Callable[..., Arr
     return _over_rows(program, residuals, work, capacity, min(capacity, 32))
 
 
-@functools.lru_cache(maxsize=64)
+@cached
 def _screener(program: Program, work: Work, linear: Linear, capacity: int, lanes: int) -> Any:
     def best(model: Callable[..., Array], y: Array, shared: Any, own: Any) -> Array:
         (candidates, bounds), places = shared or own, np.array(linear.places, int)

@@ -17,17 +17,17 @@ from jax import Array, lax
 from jaxfit.arrays import (
     Values,
     as_array,
-    blocking_jit,
     floating,
     is_traced,
     pytree_class,
     static,
 )
+from jaxfit.backend.compile import blocking_jit, cached
+from jaxfit.backend.tracing.reuse import shared_length
 from jaxfit.linalg import matmul
 from jaxfit.linear.lapack import solve
 from jaxfit.losses import lp_norm
 from jaxfit.status import Status
-from jaxfit.tracing.reuse import shared_length
 
 
 class Options(TypedDict, total=False):
@@ -225,7 +225,7 @@ def with_shared_length(key: Any, A: Any, y: Any, weights: Any) -> tuple[Any, Any
 
 
 # The shape is in the key so that the cache also bounds the shapes for which code is kept.
-@functools.lru_cache(maxsize=256)
+@cached
 def _compiled(kernel: Callable[..., R], options: Any, shape: Any) -> Callable[..., R]:
     return blocking_jit()(functools.partial(_regress, kernel, options))
 

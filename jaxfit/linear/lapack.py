@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import jax.scipy.linalg as jsl
 from jax import Array, lax
 
+from jaxfit.backend.compile import jit
 from jaxfit.linalg import in_turn, matmul
 
 
-@jax.jit
+@jit()
 def solve(matrix: Array, b: Array) -> Array:
     """matrix⁻¹b."""
     fixed = lax.stop_gradient(matrix)
@@ -21,7 +22,7 @@ def solve(matrix: Array, b: Array) -> Array:
     return lax.custom_linear_solve(partial(matmul, matrix), b, forward, backward)
 
 
-@jax.jit
+@jit()
 def solve_upper(r: Array, b: Array) -> Array:
     """r⁻¹b for an upper triangle r."""
 

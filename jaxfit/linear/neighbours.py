@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxfit.arrays import Values, as_array, blocking_jit, floating, pytree_class
+from jaxfit.arrays import Values, as_array, floating, pytree_class
+from jaxfit.backend.compile import blocking_jit
 from jaxfit.linalg import matmul
 from jaxfit.linear.data import Outcome, blank, checked, prepare, succeeded
 from jaxfit.linear.factor import lengths

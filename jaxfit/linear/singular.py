@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxfit.drivers.devices import on_cpu
+from jaxfit.backend.devices import on_cpu
 from jaxfit.linalg import matmul, norm
 from jaxfit.linear.lapack import pivoted_qr
 

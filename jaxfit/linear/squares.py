@@ -4,7 +4,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxfit import basis
-from jaxfit.arrays import Values, as_array, blocking_jit, floating, pytree_class
+from jaxfit.arrays import Values, as_array, floating, pytree_class
+from jaxfit.backend.compile import blocking_jit
 from jaxfit.criteria import Criteria, fingerprint
 from jaxfit.linalg import matmul, norm
 from jaxfit.linear.data import (

@@ -12,7 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxfit.arrays import Values, as_array, blocking_jit, pytree_class, select, static
+from jaxfit.arrays import Values, as_array, pytree_class, select, static
+from jaxfit.backend.compile import blocking_jit
 from jaxfit.linalg import matmul, norm, rank_tolerance
 from jaxfit.linear.data import Data, Regression, blank, is_penalty, regress, succeeded
 from jaxfit.linear.factor import Factors, factorise, least_squares, lengths

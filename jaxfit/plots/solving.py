@@ -1,6 +1,5 @@
 """Iterations: paths on contours, convergence and cobwebs."""
 
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,10 +9,11 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 from matplotlib.axes import Axes
 
+from jaxfit.backend.compile import jit
+from jaxfit.backend.tracing.program import Program
 from jaxfit.plots.axes import entry, finish, ink, or_new, shaped
 from jaxfit.solve import Solution
 from jaxfit.solve.compiled import Inputs, on_flat, split
-from jaxfit.tracing.program import Program
 
 Solutions = Solution | Mapping[str, Solution]
 _MARKERS = "os^Dv<>"
@@ -60,7 +60,7 @@ def path(
     return finish(ax, "x₁", "x₂")
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@jit(0)
 def _heights(program: Program, inputs: Inputs, like: Any, points: Array) -> Array:
     flat, unravel = ravel_pytree(like)
     return jax.vmap(on_flat(program, inputs, unravel, False, False))(points.astype(flat.dtype))

@@ -7,7 +7,8 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.special import rel_entr
 
-from jaxfit.arrays import Values, as_array, blocking_jit, floating, is_traced
+from jaxfit.arrays import Values, as_array, floating, is_traced
+from jaxfit.backend.compile import blocking_jit
 from jaxfit.losses import lp_norm
 
 

@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxfit.arrays import Values, as_array, blocking_jit, floating, pytree_class
+from jaxfit.arrays import Values, as_array, floating, pytree_class
+from jaxfit.backend.compile import blocking_jit, jit
+from jaxfit.backend.tracing.program import without_jit
 from jaxfit.drivers.members import is_numeric, members, predicted, sound, stacked
 from jaxfit.linear.data import blank, succeeded
 from jaxfit.selection.splits import Folds, kfold
 from jaxfit.status import Status
-from jaxfit.tracing.program import without_jit
 
 
 @pytree_class
@@ -58,7 +59,7 @@ class CrossValidation:
         return values
 
 
-@jax.jit
+@jit()
 def _least(rank: Array, values: Array) -> Array:
     place = jnp.unravel_index(jnp.nanargmin(rank), rank.shape)
     return jnp.where(jnp.isnan(rank).all(), jnp.nan, values[place])
@@ -178,7 +179,7 @@ def _scored(losses: Array, fitted: Array, held: Array, status: Array) -> tuple[A
     return score, training, size, jnp.where(valid, status, Status.BAD_DATA)
 
 
-_scored_folds = jax.jit(jax.vmap(_scored))
+_scored_folds = jit()(jax.vmap(_scored))
 
 
 @blocking_jit()

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxfit.tracing.program import Traced, trace, without_jit
-from jaxfit.tracing.reuse import recall
-from jaxfit.tracing.snapshot import UNKNOWN, snapshot
+from jaxfit.backend.tracing.program import Traced, trace, without_jit
+from jaxfit.backend.tracing.reuse import recall
+from jaxfit.backend.tracing.snapshot import UNKNOWN, snapshot
 
 
 def start_and_bounds(x0: Any, bounds: tuple[Any, Any] | None) -> tuple[Any, Any]:

@@ -1,6 +1,5 @@
 """One compiled, differentiable solve for each distinct program."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,7 +9,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from jaxfit.arrays import as_pytree, blocking_jit, is_traced
+from jaxfit.arrays import as_pytree, is_traced
+from jaxfit.backend.compile import blocking_jit, cached
+from jaxfit.backend.tracing.program import Program
 from jaxfit.drivers.implicit import differentiable
 from jaxfit.drivers.loop import History, record, run
 from jaxfit.drivers.polish import polished
@@ -21,7 +22,6 @@ from jaxfit.solvers.objective import Objective
 from jaxfit.solvers.protocol import Solver
 from jaxfit.solvers.residuals import Residuals
 from jaxfit.status import Status
-from jaxfit.tracing.program import Program
 
 
 @as_pytree
@@ -134,7 +134,7 @@ def _scalar(outputs: list[Array]) -> Array:
     return outputs[0].reshape(())
 
 
-@functools.lru_cache(maxsize=64)
+@cached
 def _compiled(plan: _Plan) -> Callable[..., Solution]:
     @blocking_jit()
     def solve(

@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array, lax
 
 from jaxfit.arrays import floating, select
+from jaxfit.backend.compile import fused, jit
+from jaxfit.backend.devices import core_count, on_all_cores, on_cpu
 from jaxfit.criteria import fingerprint
-from jaxfit.drivers.compile import fused
-from jaxfit.drivers.devices import core_count, on_all_cores, on_cpu
 from jaxfit.drivers.tiles import map_tiled
 from jaxfit.linear.data import blank, implicit
 from jaxfit.status import Status
@@ -83,7 +83,7 @@ def estimate(y: Any, orders: np.ndarray, form: Form) -> Arima:
     return jax.tree.map(lambda a: a.reshape(shape + a.shape[1:]), fits)
 
 
-@functools.partial(jax.jit, static_argnums=4)
+@jit(4)
 def _fit(y: Array, free: Array, length: Array, count: Array | None, form: Form) -> Arima:
     """Fit the first `count` rows, or all of them, which also has a reverse derivative."""
 

@@ -3,7 +3,8 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxfit.arrays import Values, as_array, blocking_jit, floating, pytree_class, whole
+from jaxfit.arrays import Values, as_array, floating, pytree_class, whole
+from jaxfit.backend.compile import blocking_jit
 from jaxfit.basis import lagged
 from jaxfit.linear.data import Outcome, blank
 from jaxfit.linear.subsets import nested

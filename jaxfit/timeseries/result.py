@@ -1,7 +1,6 @@
 """A fitted ARIMA model and its forecasts."""
 
 import dataclasses
-import functools
 import math
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ from jax import Array, lax
 from jax.scipy.special import gammaincc, ndtri
 
 from jaxfit.arrays import is_traced, pytree_class, static, whole
+from jaxfit.backend.compile import jit
 from jaxfit.criteria import Criteria
 from jaxfit.linear.data import Outcome
 from jaxfit.status import Status
@@ -114,7 +114,7 @@ class Arima(Outcome, Criteria):
         return _forecast(self.end, self.mean, self.sigma, self.d, whole(h, "h", 1))
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
+@jit(3, 4)
 def _forecast(end: End, mean: Array, sigma: Array, d: int, h: int) -> tuple[Array, Array]:
     if mean.ndim:
         return jax.vmap(lambda *one: _forecast(*one, d, h))(end, mean, sigma)
@@ -127,7 +127,7 @@ def _forecast(end: End, mean: Array, sigma: Array, d: int, h: int) -> tuple[Arra
     return path.astype(sigma.dtype), sigma * jnp.sqrt(variances).astype(sigma.dtype)
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@jit(2)
 def _ljung_box(z: Array, terms: Array, lags: int) -> Array:
     seen = ~jnp.isnan(z)
     n, z = seen.sum(-1), jnp.where(seen, z - jnp.nanmean(z, -1, keepdims=True), 0)

@@ -16,8 +16,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxfit.arrays import pytree_class
-from jaxfit.drivers.compile import fused
-from jaxfit.drivers.devices import on_cpu
+from jaxfit.backend.compile import fused
+from jaxfit.backend.devices import on_cpu
 from jaxfit.drivers.tiles import run_tiled
 from jaxfit.linalg import Gram, total
 from jaxfit.solvers.descent import DescentState

@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxfit.arrays import Values, as_array, blocking_jit, floating, is_traced, whole
+from jaxfit.arrays import Values, as_array, floating, is_traced, whole
+from jaxfit.backend.compile import blocking_jit
 from jaxfit.linalg import matmul
 from jaxfit.timeseries.kalman import resized, shift, stationary
 

@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 
 import jaxfit as jf
-from jaxfit.drivers import devices, progress
+from jaxfit.backend import devices
+from jaxfit.drivers import progress
 from jaxfit.fitting import batch, data, slices
 from jaxfit.fitting.data import Column
 

@@ -11,7 +11,7 @@ from statsmodels.tsa.arima.model import ARIMA
 from statsmodels.tsa.arima_process import arma_acovf
 
 import jaxfit as jf
-from jaxfit.drivers import compile
+from jaxfit.backend import compile
 from jaxfit.timeseries import arima, select_order
 
 LENGTH = 309  # of the sunspot record. Shorter series end in gaps, and so share its program

@@ -2,7 +2,7 @@
 
 import functools
 
-from jaxfit.tracing.program import Program, Slot
+from jaxfit.backend.tracing.program import Program, Slot
 
 _CURVED = 2
 _SUMS = frozenset(

@@ -5,9 +5,9 @@ import pytest
 from jax import lax
 
 import jaxfit as jf
-from jaxfit.tracing.affine import affine_inputs
-from jaxfit.tracing.program import trace
-from jaxfit.tracing.rules import FORWARD_RULES
+from jaxfit.backend.tracing.affine import affine_inputs
+from jaxfit.backend.tracing.program import trace
+from jaxfit.backend.tracing.rules import FORWARD_RULES
 
 
 @pytest.mark.parametrize("reach", [1e-9, 1, 100, 1e6, 1e12])

@@ -1,6 +1,6 @@
 """Proof that a program treats each point alone, so its data may be padded or cut into blocks."""
 
-from jaxfit.tracing.program import Program, Slot
+from jaxfit.backend.tracing.program import Program, Slot
 
 _ELEMENTWISE = frozenset(
     """abs acos acosh add and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil complex

@@ -15,9 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxfit.tracing import dispatch
-from jaxfit.tracing.dispatch import ASSIGNMENT, CONVERSION, Proxy, Untraceable
-from jaxfit.tracing.rules import FORWARD_RULES, correlation, is_plain_correlation
+from jaxfit.backend.tracing import dispatch
+from jaxfit.backend.tracing.dispatch import ASSIGNMENT, CONVERSION, Proxy, Untraceable
+from jaxfit.backend.tracing.rules import FORWARD_RULES, correlation, is_plain_correlation
 
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 _LIBRARIES = "equinox", "jax", "jaxfit", "numpy", "pandas", "scipy"

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
 
-from jaxfit.tracing.snapshot import UNKNOWN
+from jaxfit.backend.tracing.snapshot import UNKNOWN
 
 T = TypeVar("T")
 

@@ -10,7 +10,7 @@ import pytest
 from jax import lax
 
 import jaxfit as jf
-from jaxfit.tracing.snapshot import UNKNOWN, snapshot
+from jaxfit.backend.tracing.snapshot import UNKNOWN, snapshot
 
 X = np.linspace(1, 2, 20)
 GAIN = 1.0

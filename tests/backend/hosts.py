@@ -9,7 +9,7 @@ import numpy as np
 from jax._src.lib import _jax
 
 import jaxfit as jf
-from jaxfit.drivers import devices
+from jaxfit.backend import devices
 from jaxfit.fitting import batch
 
 processes, rank, port = map(int, sys.argv[1:])

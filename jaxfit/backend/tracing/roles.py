@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxfit.tracing.program import Program, Slot
+from jaxfit.backend.tracing.program import Program, Slot
 
 _SUMS = frozenset("add add_any sub concatenate select_n stack".split())
 _COMPARISONS = frozenset("atan2 eq ge gt le lt max min ne rem".split())

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from jaxfit.drivers.devices import core_count, on_all_cores
+from jaxfit.backend.devices import core_count, on_all_cores
 
 
 def launch(processes):

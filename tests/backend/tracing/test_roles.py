@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import jaxfit as jf
-from jaxfit.tracing.roles import roles
+from jaxfit.backend.tracing.roles import roles
 
 
 def analyse(formula):

@@ -5,19 +5,22 @@ These settings change speed only. `docs/architecture.md` says what each one buys
 
 import functools
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import Array
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.flatten_util import ravel_pytree
 
-from jaxfit.drivers.devices import on_cpu
+from jaxfit.backend.devices import on_cpu
 
 # An option that XLA has dropped is an error, so a later JAX gets only the harmless ones.
 _FIRST_UNTESTED = (0, 13)
 
-
+T = TypeVar("T")
+P = ParamSpec("P")
 Work = Literal["tiny", "plain", "brief", "bulk"]
 
 
@@ -80,3 +83,60 @@ def _one_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
         return set_xla_metadata(answer, xla_cpu_small_call="true", inlineable="false")
 
     return tagged
+
+
+def cached(build: Callable[..., T]) -> Callable[..., T]:
+    """Keep what `build` compiles for each of its hashable arguments."""
+    return functools.lru_cache(maxsize=256)(build)
+
+
+def jit(*static: int, donate: int | None = None) -> Callable[[Callable[..., T]], Callable[..., T]]:
+    """`jax.jit`, for a function whose arguments are the library's own arrays."""
+    return functools.partial(jax.jit, static_argnums=static or None, donate_argnums=donate)
+
+
+def blocking_jit(
+    *static: int, names: tuple[str, ...] = ()
+) -> Callable[[Callable[..., T]], Callable[..., T]]:
+    """`jit`, whose call waits for its answer. JAX reads a NumPy argument in the background,
+    so a caller who refilled that array would otherwise change an answer already returned.
+    """
+
+    def decorate(function: Any) -> Any:
+        jitted = jax.jit(function, static_argnums=static or None, static_argnames=names or None)
+
+        @functools.wraps(function)
+        def call(*args: Any, **named: Any) -> Any:
+            answer = jitted(*args, **named)
+            if _is_plain(first := jax.tree.leaves(answer)[0]):
+                first.block_until_ready()
+            return answer
+
+        return call
+
+    return decorate
+
+
+def one_call(*static_names: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """`blocking_jit` for a call on plain arrays, where each separate operation would cost as much.
+
+    Under a transformation, or on a list or a data frame, the function runs as it is written.
+    """
+
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        jitted = blocking_jit(names=static_names)(function)
+
+        @functools.wraps(function)
+        def call(*args: P.args, **named: P.kwargs) -> T:
+            plain = all(map(_is_plain, (*args, *named.values())))
+            return (jitted if plain else function)(*args, **named)
+
+        return call
+
+    return decorate
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) is np.ndarray or value is None or isinstance(value, int | float | np.number):
+        return True
+    return isinstance(value, Array) and not isinstance(value, jax.core.Tracer)

@@ -12,10 +12,10 @@ from numpy import asarray, where
 from scipy import special, stats
 
 import jaxfit as jf
-from jaxfit.tracing import dispatch
-from jaxfit.tracing.pointwise import pointwise
-from jaxfit.tracing.program import trace
-from jaxfit.tracing.snapshot import UNKNOWN, snapshot
+from jaxfit.backend.tracing import dispatch
+from jaxfit.backend.tracing.pointwise import pointwise
+from jaxfit.backend.tracing.program import trace
+from jaxfit.backend.tracing.snapshot import UNKNOWN, snapshot
 
 X = np.linspace(0.1, 3, 20)
 SERIES = pd.Series(X**2)
