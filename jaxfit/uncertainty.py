@@ -113,7 +113,7 @@ def _columns(program: Program, unravel: Callable[[Array], Any], *values: Any) ->
 
     def columns_at(flat: Array, inputs: Any, limits: Any) -> Any:
         function = on_flat(program, inputs, unravel, squares=True, forward=True)
-        return Residuals(function, jax.eval_shape(function, flat).size, limits).columns(flat)
+        return Residuals(function, jax.eval_shape(function, flat).size, bounds=limits).columns(flat)
 
     # What mends 0·∞ in a Jacobian has no reverse mode, so derivatives go round it.
     def rule(values: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:

@@ -316,7 +316,9 @@ def _checked(short: Program, kernel: Kernel, lanes: int, *given: Any) -> Array:
         seen = rough.residuals(
             *row_arguments(settings32, controls32, (data32, arrays), row)
         ).function(x)
-        return jnp.linalg.norm((values - seen) * (exact.loss(values).root if exact.loss else 1))
+        return jnp.linalg.norm(
+            (values - seen) * (exact.loss(values).sqrt_weight if exact.loss else 1)
+        )
 
     limit, status = FLOAT32_DOUBT * found[:, NOISE], found[:, STATUS]
     sound = (map_tiled(error, len(found), count, lanes) < limit) & jnp.isfinite(limit)

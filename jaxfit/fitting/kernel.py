@@ -20,7 +20,7 @@ from jaxfit.linalg import Triangle
 from jaxfit.losses import ROBUST
 from jaxfit.solvers import LevenbergMarquardt
 from jaxfit.solvers.descent import DescentState, rounding
-from jaxfit.solvers.protocol import Solver
+from jaxfit.solvers.protocol import LeastSquaresProblem, Solver
 from jaxfit.solvers.residuals import Residuals
 from jaxfit.status import Status
 from jaxfit.uncertainty import errors
@@ -136,13 +136,13 @@ class Kernel(NamedTuple):
         return Residuals(
             function,
             count,
-            self.bounds(controls),
-            magnitude,
-            True,
-            self.mend,
-            self.linear(),
-            loss,
-            self.noise(controls),
+            bounds=self.bounds(controls),
+            magnitude=magnitude,
+            separate=True,
+            finite_difference_fallback=self.mend,
+            linear=self.linear(),
+            loss=loss,
+            noise=self.noise(controls),
         )
 
     def measure(
@@ -236,7 +236,7 @@ class Fits(Protocol):
         """The `Spread` of the residuals at each start."""
 
 
-def summarise(problem: Residuals, state: Any) -> Array:
+def summarise(problem: LeastSquaresProblem, state: Any) -> Array:
     """All that a result needs, in one vector, because each array returned costs a transfer."""
     x, held = state.x, jnp.zeros(state.x.shape, bool)
     if problem.bounds is not None:

@@ -4,7 +4,6 @@ import operator
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
 from jaxfit.backend.compile import jit
@@ -30,9 +29,7 @@ from jaxfit.fitting.passes import settle
 from jaxfit.fitting.schur import Complement, Linearised
 from jaxfit.fitting.single import OneCurve, solve_one
 from jaxfit.fitting.starts import solve_batch
-from jaxfit.fitting.stream import Evaluated
-from jaxfit.solvers import LevenbergMarquardt
-from jaxfit.solvers.residuals import Residuals
+from jaxfit.solvers import LevenbergMarquardt, residuals
 from jaxfit.status import Status
 
 # Each step, and so each further digit, costs a fit of the whole batch.
@@ -272,11 +269,14 @@ def _converged(summary: np.ndarray) -> np.ndarray:
 
 @jit()
 def _begin(solver: LevenbergMarquardt, start: Any) -> Any:
-    return solver.init(Residuals(jnp.asarray, 0), start)
+    return solver.init(residuals.Linearised(count=0), start)
 
 
 @jit()
 def _advance(solver: LevenbergMarquardt, state: Any, triangle: Any, *fields: Any) -> Any:
-    problem = Evaluated(jnp.asarray, *fields, linearisation=triangle)
+    count, bounds, magnitude = fields
+    problem = residuals.Linearised(
+        count=count, bounds=bounds, magnitude=magnitude, linearisation=triangle
+    )
     state = solver.step(problem, state)
     return state, summarise(problem, state)

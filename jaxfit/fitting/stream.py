@@ -1,8 +1,7 @@
 """A large pointwise fit: the same `step`, looped on the host, with J reduced block by block."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +11,8 @@ from jax import Array, lax
 from jaxfit.backend.compile import cached, compiled
 from jaxfit.backend.devices import free_memory, on_all_hosts, on_cpu, process_count, share_count
 from jaxfit.fitting.kernel import STATUS, Kernel, summarise
-from jaxfit.linalg import Gram, Linearisation, Triangle
-from jaxfit.solvers.residuals import Residuals
+from jaxfit.linalg import Gram, Triangle
+from jaxfit.solvers.residuals import Linearised
 from jaxfit.status import Status
 
 BLOCK = 1 << 12  # points whose columns stay in cache
@@ -64,22 +63,6 @@ class Stream:
         return list(on_all_hosts(run, range(len(self.chunks))))
 
 
-@dataclass(frozen=True, kw_only=True)
-class Evaluated(Residuals):
-    """A problem whose one evaluation in this step has been made already."""
-
-    linearisation: Linearisation
-
-    def evaluated_at(self, x: Array) -> Self:
-        return self
-
-    def linearise(self, x: Array, careful: bool) -> Linearisation:
-        return self.linearisation
-
-    def curvature(self, x: Array, velocity: Array, norms: Array) -> Array:
-        return jnp.zeros_like(x)  # not worth a second pass: the sample has had the benefit
-
-
 @cached
 def _programs(kernel: Kernel) -> tuple[Callable[..., Any], ...]:
     form = Triangle if kernel.careful else Gram
@@ -90,7 +73,7 @@ def _programs(kernel: Kernel) -> tuple[Callable[..., Any], ...]:
 
     def begin(vector: Array) -> Any:
         settings, controls = kernel.split(vector)
-        return kernel.solver(settings).init(Residuals(jnp.asarray, 0), kernel.start(controls))
+        return kernel.solver(settings).init(Linearised(count=0), kernel.start(controls))
 
     def reduce(vector: Array, x: Array, skip: Array, columns: list[Array]) -> tuple[Array, Array]:
         size = columns[-2].size
@@ -112,8 +95,10 @@ def _programs(kernel: Kernel) -> tuple[Callable[..., Any], ...]:
 
     def advance(vector: Array, state: Any, squares: Array, totals: Array) -> Any:
         (settings, controls), (count, magnitude, cost) = kernel.split(vector), totals
-        problem = Evaluated(
-            *(jnp.asarray, count, kernel.bounds(controls), magnitude / count**0.5),
+        problem = Linearised(
+            count=count,
+            bounds=kernel.bounds(controls),
+            magnitude=magnitude / count**0.5,
             linear=kernel.linear(),
             noise=kernel.noise(controls),
             linearisation=form.scale(form.merge(squares), None if kernel.loss == "l2" else cost),

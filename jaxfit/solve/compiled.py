@@ -149,7 +149,9 @@ def _compiled(plan: _Plan) -> Callable[..., Solution]:
             solver, start, key, batch_inputs = settings
             function, limits = pose(theta, forward=plan.squares)
             if plan.squares:
-                problem: Any = Residuals(function, jax.eval_shape(function, start).size, limits)
+                problem: Any = Residuals(
+                    function, jax.eval_shape(function, start).size, bounds=limits
+                )
             else:
                 batches = _batches(plan.batch_program, batch_inputs, theta[0].arguments, unravel)
                 problem = Objective(function, unravel, limits, key, *batches)

@@ -16,7 +16,7 @@ from jax import Array
 
 from jaxfit.arrays import select, static
 from jaxfit.linalg import Gram, Linearisation, Solved, Triangle, diagonal, total
-from jaxfit.solvers.residuals import Residuals
+from jaxfit.solvers.protocol import LeastSquaresProblem
 from jaxfit.status import Status
 
 _LEAST_GAIN, _RISKY_MISS = 1e-4, 0.25
@@ -77,11 +77,13 @@ class Descent(ABC):
     def first_control(self, x: Array, model: Linearisation) -> Array | float:
         """The `control` for the first proposal."""
 
-    def bend(self, problem: Residuals, state: DescentState, inverse: Array) -> DescentState:
+    def accelerate(
+        self, problem: LeastSquaresProblem, state: DescentState, inverse: Array
+    ) -> DescentState:
         """A correction to the pending trial."""
         return state
 
-    def init(self, problem: Residuals, x: Array) -> DescentState:
+    def init(self, problem: LeastSquaresProblem, x: Array) -> DescentState:
         if problem.bounds is not None:
             x = jnp.clip(x, *problem.bounds)
         size, lanes = len(x), x.shape[1:]
@@ -107,7 +109,7 @@ class Descent(ABC):
             idle=blank(dtype=np.int32),
         )
 
-    def step(self, problem: Residuals, state: DescentState) -> DescentState:
+    def step(self, problem: LeastSquaresProblem, state: DescentState) -> DescentState:
         problem = problem.evaluated_at(state.trial) if self.careful else problem
         state, improved = self._judge(problem, state, problem.linearise(state.trial, self.careful))
         free = state.model.norms[:-1] > 0
@@ -118,7 +120,7 @@ class Descent(ABC):
         return self._test(problem, self._propose(problem, state, free), free, improved)
 
     def _judge(
-        self, problem: Residuals, state: DescentState, candidate: Linearisation
+        self, problem: LeastSquaresProblem, state: DescentState, candidate: Linearisation
     ) -> tuple[DescentState, Array]:
         """Accept or reject the trial. Also say whether the objective fell measurably."""
         first = state.steps < 0
@@ -167,7 +169,9 @@ class Descent(ABC):
         )
         return state, improved
 
-    def _propose(self, problem: Residuals, state: DescentState, free: Array) -> DescentState:
+    def _propose(
+        self, problem: LeastSquaresProblem, state: DescentState, free: Array
+    ) -> DescentState:
         model, x = state.model, state.x
         unit = step_unit(model)
         if problem.linear is not None:
@@ -188,7 +192,7 @@ class Descent(ABC):
             trial = jnp.clip(wanted, *problem.bounds)
             step = jnp.where(pinned | (trial != wanted), (trial - x) / unit, solved.step)
         state = state._replace(trial=trial, predicted=model.decrease(step))
-        state = self.bend(problem, state, solved.inverse)
+        state = self.accelerate(problem, state, solved.inverse)
         # What is left after a near-total cancellation is noise: the answer may be zero.
         cancelled = jnp.abs(state.trial) < 16 * jnp.finfo(x.dtype).eps * jnp.abs(x)
         trial = jnp.where(cancelled, 0, state.trial)
@@ -197,7 +201,7 @@ class Descent(ABC):
         return state._replace(trial=trial)
 
     def _test(
-        self, problem: Residuals, state: DescentState, free: Array, improved: Array
+        self, problem: LeastSquaresProblem, state: DescentState, free: Array, improved: Array
     ) -> DescentState:
         """Set the status from the undamped step, which no damping can make look small."""
         model, x = state.model, state.x
@@ -262,7 +266,7 @@ def damping_weights(state: DescentState) -> Array:
     return jnp.where(norms > 0, jnp.minimum(state.scale / norms, largest), 1)
 
 
-def rounding(problem: Residuals, state: DescentState, ulps: float = 2) -> Array:
+def rounding(problem: LeastSquaresProblem, state: DescentState, ulps: float = 2) -> Array:
     """The change in r when the data and each parameter move by a few units in the last place."""
     terms = total(jnp.abs(state.x) * state.model.norms[:-1]) + problem.magnitude
     # Parameters that run off to huge, cancelling values must not excuse a bad fit.
@@ -270,13 +274,15 @@ def rounding(problem: Residuals, state: DescentState, ulps: float = 2) -> Array:
     return jnp.minimum(ulps * jnp.finfo(terms.dtype).eps * terms, most)
 
 
-def _slack(problem: Residuals, state: DescentState) -> Array:
+def _slack(problem: LeastSquaresProblem, state: DescentState) -> Array:
     """The relative rounding error of ‖r‖²."""
     summing = 8 + jnp.sqrt(jnp.asarray(problem.count, state.x.dtype)) / 4
     return rounding(problem, state) / state.model.norms[-1] + summing * jnp.finfo(state.x.dtype).eps
 
 
-def _normal_equations_suffice(problem: Residuals, state: DescentState, newton: Solved) -> Array:
+def _normal_equations_suffice(
+    problem: LeastSquaresProblem, state: DescentState, newton: Solved
+) -> Array:
     """Whether no square underflowed and the inverse kept about half of its digits."""
     limits = jnp.finfo(state.x.dtype)
     smallest = limits.tiny**0.5 / limits.eps

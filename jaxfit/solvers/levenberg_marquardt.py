@@ -6,7 +6,7 @@ from jax import Array
 from jaxfit.arrays import pytree_class
 from jaxfit.linalg import Linearisation, Solved
 from jaxfit.solvers.descent import Descent, DescentState, damping_weights, step_unit
-from jaxfit.solvers.residuals import Residuals
+from jaxfit.solvers.protocol import LeastSquaresProblem
 
 
 @pytree_class
@@ -41,7 +41,9 @@ class LevenbergMarquardt(Descent):
         ridge = state.control * damping_weights(state) ** 2
         return model.solve(free, jnp.minimum(ridge, jnp.finfo(ridge.dtype).max * 1e-8))
 
-    def bend(self, problem: Residuals, state: DescentState, inverse: Array) -> DescentState:
+    def accelerate(
+        self, problem: LeastSquaresProblem, state: DescentState, inverse: Array
+    ) -> DescentState:
         """Add ½a, where a = −(JᵀJ + λD²)⁻¹Jᵀr″ cancels the second-order change of r."""
         if not self.careful:
             return state

@@ -4,6 +4,8 @@ from typing import Any, Protocol
 
 from jax import Array
 
+from jaxfit.linalg import Linearisation
+
 
 class State(Protocol):
     """A pytree of arrays with at least these fields."""
@@ -38,3 +40,42 @@ class Solver(Protocol):
     def init(self, problem: Any, x: Array) -> State: ...
 
     def step(self, problem: Any, state: Any) -> State: ...
+
+
+class LeastSquaresProblem(Protocol):
+    """Minimise ½‖r(x)‖² within bounds. A solver sees r only through its linearisation.
+
+    So a problem is free to hold its Jacobian J in any form, or never to form it.
+    """
+
+    @property
+    def count(self) -> Array | int:
+        """How many residuals are real, not padding or masked."""
+
+    @property
+    def bounds(self) -> tuple[Array, Array] | None:
+        """`(lower, upper)`, each of shape (p,), or None."""
+
+    @property
+    def magnitude(self) -> Array | float:
+        """The norm of the data inside the residuals, or zero if unknown."""
+
+    @property
+    def linear(self) -> Array | None:
+        """A mask of the parameters that r is known to be affine in, or None."""
+
+    @property
+    def noise(self) -> Array | None:
+        """The size of a typical residual, where outliers make ‖r‖ overstate it, or None."""
+
+    def evaluated_at(self, x: Array) -> "LeastSquaresProblem":
+        """The same problem, which may keep J at x so that `curvature` need not compute it again."""
+
+    def linearise(self, x: Array, careful: bool) -> Linearisation:
+        """[J r] at x, as a QR factor if `careful`, and otherwise as normal equations."""
+
+    def curvature(self, x: Array, velocity: Array, norms: Array) -> Array:
+        """Jᵀr″ on columns divided by `norms`, with r″ the second derivative along `velocity`.
+
+        Zero is allowed, and turns geodesic acceleration off.
+        """

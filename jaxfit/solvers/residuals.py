@@ -1,7 +1,7 @@
 """A least-squares problem over a flat vector, as the solvers see it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -16,40 +16,64 @@ _MOST_SEPARATE_PARAMETERS = 32
 
 
 class Reweighted(NamedTuple):
-    """A loss near one point, as least squares on the rows `root`·J and `residual`."""
+    """A loss near one point, as least squares on the rows `sqrt_weight`·J and `residual`."""
 
-    root: Array
+    sqrt_weight: Array
     residual: Array
     cost: Array  # twice the loss, which takes the place of ‖r‖²
 
 
+@dataclass(frozen=True, kw_only=True)
+class ProblemDefaults:
+    """The optional parts of a `LeastSquaresProblem`. A subclass adds `count` and `linearise`."""
+
+    bounds: tuple[Array, Array] | None = None
+    magnitude: Array | float = 0.0
+    linear: Array | None = None
+    noise: Array | None = None
+
+    def evaluated_at(self, x: Array) -> Self:
+        return self
+
+    def curvature(self, x: Array, velocity: Array, norms: Array) -> Array:
+        return jnp.zeros_like(x)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Linearised(ProblemDefaults):
+    """A problem whose one evaluation in this step has been made already.
+
+    A solver's `init` evaluates nothing, so it needs no `linearisation`.
+    """
+
+    count: Array | int
+    linearisation: Linearisation | None = None
+
+    def linearise(self, x: Array, careful: bool) -> Linearisation:
+        assert self.linearisation is not None
+        return self.linearisation
+
+
 @dataclass(frozen=True)
-class Residuals:
-    """Minimise ½‖function(x)‖² subject to lower ≤ x ≤ upper.
+class Residuals(ProblemDefaults):
+    """The `LeastSquaresProblem` of a function, which JAX differentiates.
 
     Attributes:
         function: Maps x of shape (p,) to residuals of shape (n,).
         count: How many residuals are real, not padding or masked.
-        bounds: `(lower, upper)`, each of shape (p,), or None.
-        magnitude: The norm of the data inside the residuals, or zero if unknown.
         separate: `function` also takes a list of scalars. Differentiating by one at
             a time then skips every term that does not depend on it.
-        mend: Replace derivatives that are not finite by differences.
-        linear: Which parameters `function` is known to be affine in, as a mask.
+        finite_difference_fallback: Replace derivatives that are not finite by differences.
         loss: Turns the values of `function` into another loss than their sum of squares.
-        noise: The size of a typical residual, where outliers make ‖r‖ overstate it.
         known: A point and its `columns`.
     """
 
     function: Callable[[Any], Array]
     count: Array | int
-    bounds: tuple[Array, Array] | None = None
-    magnitude: Array | float = 0.0
+    _: KW_ONLY
     separate: bool = False
-    mend: bool = True
-    linear: Array | None = None
+    finite_difference_fallback: bool = True
     loss: Callable[[Array], Reweighted] | None = None
-    noise: Array | None = None
     known: tuple[Array, Array] | None = None
 
     def evaluated_at(self, x: Array) -> Self:
@@ -66,37 +90,38 @@ class Residuals:
         columns = self.columns(x)
         if self.loss is None:
             return columns, None
-        root, residual, cost = lax.optimization_barrier(
+        sqrt_weight, residual, cost = lax.optimization_barrier(
             self.loss(lax.optimization_barrier(columns[-1]))
         )
-        return [*(root * column for column in columns[:-1]), residual], cost
+        return [*(sqrt_weight * column for column in columns[:-1]), residual], cost
 
     def columns(self, x: Array) -> Sequence[Array] | Array:
         """The p + 1 columns of [J r] at x."""
         if self.known is not None and x is self.known[0]:
             return self.known[1]
+        columns: Sequence[Array] | Array
         if self.separate and x.size <= _MOST_SEPARATE_PARAMETERS:
             values = list(jnp.unstack(x))
             pairs = [self._partial(values, i) for i in range(x.size)]
             columns = [slope for _, slope in pairs] + [pairs[0][0]]
-            return self._mended(x, jnp.stack(columns)) if self.mend else columns
-        stacked = self._stacked(x)
-        return self._mended(x, stacked) if self.mend else stacked
+        else:
+            columns = self._stacked(x)
+        if self.finite_difference_fallback:
+            return self._with_differences(x, jnp.asarray(columns))
+        return columns
 
     def curvature(self, x: Array, velocity: Array, norms: Array) -> Array:
-        """Jᵀr″ on columns divided by `norms`, with r″ the second derivative along `velocity`."""
-
         def slope(x: Array) -> Array:
             return jax.jvp(self.function, (x,), (velocity,))[1]
 
-        bend = jax.jvp(slope, (x,), (velocity,))[1] / norms[-1]
+        second = jax.jvp(slope, (x,), (velocity,))[1] / norms[-1]
         assert self.known is not None
         last, columns = self.known  # which is elsewhere only after a rejected trial
         stacked = only_when(jnp.any(x != last), self._stacked, columns, x)
         if self.loss is not None:
-            bend *= self.loss(stacked[-1]).root ** 2
-        # This only bends a trial that is then evaluated, so a 0·∞ entry can be left out.
-        pair = stacked / norms[:, None], bend
+            second *= self.loss(stacked[-1]).sqrt_weight ** 2
+        # This only corrects a trial that is then evaluated, so a 0·∞ entry can be left out.
+        pair = stacked / norms[:, None], second
         return matmul(*(jnp.where(jnp.isfinite(a), a, 0) for a in pair))[:-1]
 
     def _stacked(self, x: Array) -> Array:
@@ -111,7 +136,7 @@ class Residuals:
 
         return jax.jvp(along, (values[i],), (jnp.ones_like(values[i]),))
 
-    def _mended(self, x: Array, columns: Array) -> Array:
+    def _with_differences(self, x: Array, columns: Array) -> Array:
         """Difference the entries where the chain rule met 0·∞. A steep slope stays steep."""
         residual = columns[-1]
 
@@ -133,22 +158,22 @@ class Residuals:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Tile(Residuals):
-    """Several problems side by side on a last axis, for the fast setting."""
+class Tile(ProblemDefaults):
+    """The problems `at(row)` side by side on a last axis, for the fast setting only."""
 
+    count: Array
     at: Callable[[Array], Residuals]
     rows: Array
 
     @classmethod
     def of(cls, at: Callable[[Array], Residuals], rows: Array) -> Self:
-        def fields(row: Array) -> tuple[Any, ...]:
-            problem = at(row)
-            return problem.count, problem.bounds, problem.magnitude, problem.linear, problem.noise
+        def fields(row: Array) -> dict[str, Any]:
+            problem, names = at(row), ("count", "bounds", "magnitude", "linear", "noise")
+            return {name: getattr(problem, name) for name in names}
 
-        count, bounds, magnitude, linear, noise = jax.vmap(fields, out_axes=-1)(rows)
-        return cls(
-            jnp.asarray, count, bounds, magnitude, linear=linear, noise=noise, at=at, rows=rows
-        )
+        return cls(at=at, rows=rows, **jax.vmap(fields, out_axes=-1)(rows))
 
-    def weighted(self, x: Array) -> tuple[Sequence[Array] | Array, Array | None]:
-        return jax.vmap(lambda row, x: self.at(row).weighted(x), -1, (-2, -1))(self.rows, x)
+    def linearise(self, x: Array, careful: bool) -> Linearisation:
+        weighted = jax.vmap(lambda row, x: self.at(row).weighted(x), -1, (-2, -1))
+        columns, cost = weighted(self.rows, x)
+        return Gram.scale(Gram.compress(columns), cost)

@@ -22,7 +22,7 @@ from jaxfit.drivers.tiles import run_tiled
 from jaxfit.linalg import Gram, total
 from jaxfit.solvers.descent import DescentState
 from jaxfit.solvers.levenberg_marquardt import LevenbergMarquardt
-from jaxfit.solvers.residuals import Residuals
+from jaxfit.solvers.residuals import ProblemDefaults
 from jaxfit.status import Status
 from jaxfit.timeseries.kalman import MISSING, Series, begin, levinson, standardised
 
@@ -84,9 +84,10 @@ def _with_slopes(function: Callable[..., Any], point: Any, directions: Any) -> A
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _Likelihood(Residuals):
+class _Likelihood(ProblemDefaults):
     """A tile of series, whose normal equations are summed inside the filter."""
 
+    count: Array
     series: Series
     p: int
     last: DescentState | None = None
@@ -149,7 +150,7 @@ def search(series: Series, points: Array, free: Array, count: Any, p: int) -> tu
             lambda a: jnp.moveaxis(a[rows], 0, -1), (series, points, free)
         )
         bounds = _ORIGIN - width * moving.astype(dtype), _ORIGIN + width * moving.astype(dtype)
-        return _Likelihood(jnp.asarray, used, bounds, series=tile, p=p)
+        return _Likelihood(count=used, bounds=bounds, series=tile, p=p)
 
     def keep(_: Any, state: DescentState) -> Array:
         return jnp.vstack([state.x, state.model.norms[-1], state.status.astype(dtype)])

@@ -24,7 +24,7 @@ def decay(x):
 
 @functools.partial(jax.jit, static_argnums=0)
 def fit_decay(p, y, start, bounds, weights, units):
-    problem = Residuals(lambda x: weights * (decay(x * units) - y), len(T), bounds)
+    problem = Residuals(lambda x: weights * (decay(x * units) - y), len(T), bounds=bounds)
     return run(SuccessiveLinear(p=p), problem, start)
 
 
