@@ -8,9 +8,10 @@ mathematics and other functions of this kind, and none of them has changed.
 import builtins
 import dis
 import functools
+import sys
 from collections.abc import Hashable
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -19,101 +20,140 @@ import numpy as np
 UNKNOWN = object()
 # Marks a function that could treat arrays of different lengths differently.
 SIZED = object()
+# Marks a function whose trace could differ from a plain call. It comes with every UNKNOWN.
+NEEDS_CHECK = object()
 
+_DOUBT = UNKNOWN, NEEDS_CHECK
 _LARGEST_ARRAY_BYTES = 1 << 16
 _DEEPEST_CALL, _MOST_ITEMS = 4, 32
-_NUMBERS = int, float, complex, str, np.number
+# A subclass of one of these could redefine its arithmetic.
+_PYTHON_SCALARS = frozenset([bool, int, float, complex, str])
+_NUMPY_SCALARS = frozenset(np.dtype(code).type for code in "?bhilqBHILQefdFD")
 _PURE_MODULES = ("jax.numpy.", "jax.scipy.", "jax.lax.", "jax.nn.", "math.", "numpy.fft.")
-_FILE_READERS = ("load", "fromfile")
+_IMPURE = "empty empty_like fromfile get_printoptions load ndarray".split()
 # What JAX has too is mathematics: that leaves out random numbers, clocks and most files.
 _PURE_NUMPY = [
     function
     for numpys, ours in ((np, jnp), (np.linalg, jnp.linalg))
     for name, function in vars(numpys).items()
-    if callable(function) and name not in _FILE_READERS
+    if callable(function) and name not in _IMPURE
     if name in vars(ours) or name in ("errstate", "asanyarray")
 ]
 _PURE_BUILTINS = [abs, enumerate, float, int, max, min, pow, range, sum, zip]
 _KNOWN: dict[int, tuple[Any, ...]] = {
-    **{id(value): (value,) for value in (None, *_PURE_NUMPY, *_PURE_BUILTINS)},
+    # Beyond the ufuncs, a function of NumPy may differ from JAX's in some corner.
+    **{id(f): (f,) if isinstance(f, np.ufunc) else (f, NEEDS_CHECK) for f in _PURE_NUMPY},
+    **{id(value): (value,) for value in (None, np.where, *_PURE_BUILTINS)},
     **{id(reader): (reader, SIZED) for reader in (len, np.shape, np.size, jnp.shape, jnp.size)},
 }
 _ARRAY_ATTRIBUTES = frozenset(
     """T add astype at clip copy cumsum dot dtype flatten imag max mean min ndim outer ravel real
     reshape set shape size std sum""".split()
 )
-_WRITES = ("IMPORT", "STORE_GLOBAL", "STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "STORE_DEREF")
+# The prefixes of the operations that reach beyond a function's own variables.
+_IMPURE_OPERATIONS = tuple(
+    """DELETE_ATTR DELETE_DEREF DELETE_GLOBAL DELETE_SUBSCR IMPORT LOAD_BUILD_CLASS LOAD_SUPER
+    STORE_ATTR STORE_DEREF STORE_GLOBAL STORE_SLICE STORE_SUBSCR""".split()
+)
+# The prefixes of those that a formula needs. They treat tracers and plain numbers alike.
+_FORMULA_OPERATIONS = tuple(
+    """BINARY_OP BUILD_LIST BUILD_TUPLE CALL COMPARE_OP COPY EXTENDED_ARG KW_NAMES LIST_ LOAD_
+    MAKE_ NOP PRECALL PUSH_NULL RESUME RETURN_ SET_FUNCTION STORE_FAST SWAP UNARY_
+    UNPACK_""".split()
+)
 
 
 def snapshot(value: Any, depth: int = 0) -> tuple[Any, ...]:
     """A flat key that changes whenever `value` could. It holds `UNKNOWN` if that is in doubt."""
     if known := _KNOWN.get(id(value)):
         return known
-    if type(value) is FunctionType and depth < _DEEPEST_CALL:
+    kind = type(value)
+    if kind is FunctionType and depth < _DEEPEST_CALL:
         return _function_snapshot(value, depth + 1)
-    if isinstance(value, _NUMBERS):
-        return type(value), repr(value)
-    if type(value) is np.ndarray and value.nbytes <= _LARGEST_ARRAY_BYTES and value.dtype != object:
+    if kind in _PYTHON_SCALARS:
+        return kind, repr(value)
+    if kind in _NUMPY_SCALARS:
+        return kind, value.tobytes()
+    if kind is np.ndarray and value.nbytes <= _LARGEST_ARRAY_BYTES and not value.dtype.hasobject:
         return value.shape, value.dtype, value.tobytes(), value.size > 1 and SIZED
-    if type(value) is tuple:
+    if kind is tuple:
         return len(value), *[part for item in value for part in snapshot(item, depth)]
-    if type(value) in (list, dict) and len(value) <= _MOST_ITEMS and depth < _DEEPEST_CALL:
-        items = value.items() if type(value) is dict else value
-        return type(value), *snapshot(tuple(items), depth + 1)
-    return (value if isinstance(value, np.ufunc) else UNKNOWN,)  # scipy.special's are ufuncs
+    if kind in (list, dict) and len(value) <= _MOST_ITEMS and depth < _DEEPEST_CALL:
+        items = value.items() if kind is dict else value
+        return kind, *snapshot(tuple(items), depth + 1)
+    special = sys.modules.get("scipy.special")
+    if kind is np.ufunc and value is getattr(special, value.__name__, None):
+        return (value,)
+    return _DOUBT
 
 
 def _function_snapshot(function: FunctionType, depth: int) -> tuple[Hashable, ...]:
     code = function.__code__
-    paths, pure, sized = _reads(code)
-    key: list[Hashable] = [code, pure or UNKNOWN, sized and SIZED]
+    paths, marks = _reads(code)
+    key: list[Hashable] = [code, *marks]
     if function.__defaults__ or function.__kwdefaults__:
         key += snapshot((function.__defaults__, *(function.__kwdefaults__ or {}).items()), depth)
+    if not _ARRAY_ATTRIBUTES.isdisjoint(function.__dict__):  # `f.mean` passes for an array's
+        key += _DOUBT
     cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
     for is_global, name, *attributes in paths:
         if is_global:
             value = function.__globals__.get(name, vars(builtins).get(name, UNKNOWN))
-        elif name in cells:
-            value = cells[name].cell_contents
         else:
-            value = None  # a local that an inner function shares
+            try:
+                value = cells[name].cell_contents
+            except (KeyError, ValueError):  # a local that an inner function shares, or unset
+                key.append(name)
+                continue
         owner = ""
         while attributes and isinstance(value, ModuleType):
             owner, name = value.__name__, attributes.pop(0)
             value = getattr(value, name, UNKNOWN)
         while attributes and attributes[0] in getattr(value, "__dict__", ()):  # as in `config.gain`
             owner, value = "", getattr(value, attributes.pop(0))
-        if f"{owner}.".startswith(_PURE_MODULES) and callable(value) and name not in _FILE_READERS:
+        if f"{owner}.".startswith(_PURE_MODULES) and callable(value) and name not in _IMPURE:
             key += _KNOWN.get(id(value), (value,))
         else:
-            key += snapshot(value, depth) if _ARRAY_ATTRIBUTES.issuperset(attributes) else [UNKNOWN]
+            key += snapshot(value, depth) if _ARRAY_ATTRIBUTES.issuperset(attributes) else _DOUBT
     return tuple(key)
 
 
+class _Reads(NamedTuple):
+    paths: frozenset[tuple[Any, ...]]  # whether a name is global, the name, and its attributes
+    marks: frozenset[object]  # of UNKNOWN, SIZED and NEEDS_CHECK
+
+
 @functools.lru_cache(maxsize=256)
-def _reads(code: CodeType) -> tuple[frozenset[tuple[Any, ...]], bool, bool]:
-    """Each dotted name that `code` loads, whether it does nothing else, and if it reads a size."""
+def _reads(code: CodeType) -> _Reads:
+    """Each dotted name that `code` loads, and the marks that its operations earn."""
     paths: list[list[Any]] = []
-    pure, chained, sized = True, False, not {"shape", "size"}.isdisjoint(code.co_names)
+    marks: set[object] = set() if {"shape", "size"}.isdisjoint(code.co_names) else {SIZED}
+    chained = False
     for instruction in dis.get_instructions(code):
         operation, name = instruction.opname, instruction.argval
-        if operation in ("LOAD_GLOBAL", "LOAD_DEREF"):
+        is_attribute = operation in ("LOAD_ATTR", "LOAD_METHOD")
+        if is_attribute and chained and not instruction.is_jump_target:
+            paths[-1].append(name)
+            continue
+        if chained := operation in ("LOAD_GLOBAL", "LOAD_DEREF"):
             paths.append([operation == "LOAD_GLOBAL", name])
-            chained = True
-        elif operation in ("LOAD_ATTR", "LOAD_METHOD"):
-            if chained and not instruction.is_jump_target:
-                paths[-1].append(name)
-            else:
-                chained = False
-                pure &= name in _ARRAY_ATTRIBUTES
-        else:
-            chained = False
-            pure &= not operation.startswith(_WRITES)
-            # A slice leaves no trace at a length where it is empty or whole.
-            sized |= "SLICE" in operation or isinstance(name, slice)
+        if (
+            name not in _ARRAY_ATTRIBUTES
+            if is_attribute
+            else operation.startswith(_IMPURE_OPERATIONS)
+        ):
+            marks.update(_DOUBT)
+        # A slice leaves no trace at a length where it is empty or whole.
+        if "SLICE" in operation or isinstance(name, slice):
+            marks.add(SIZED)
+        in_place_or_index = operation == "BINARY_OP" and instruction.argrepr.endswith(("=", "]"))
+        if in_place_or_index or not operation.startswith(_FORMULA_OPERATIONS):
+            marks.add(NEEDS_CHECK)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            inner_paths, inner_pure, inner_sized = _reads(constant)
-            paths += map(list, inner_paths)
-            pure, sized = pure and inner_pure, sized or inner_sized
-    return frozenset(map(tuple, paths)), pure, sized
+            inner = _reads(constant)
+            paths += map(list, inner.paths)
+            marks |= inner.marks
+        elif isinstance(constant, tuple) and "out" in constant:  # the keywords of a call
+            marks.add(NEEDS_CHECK)
+    return _Reads(frozenset(map(tuple, paths)), frozenset(marks))

@@ -10,7 +10,7 @@ import pytest
 from jax import lax
 
 import jaxfit as jf
-from jaxfit.backend.tracing.snapshot import UNKNOWN, snapshot
+from jaxfit.backend.tracing.snapshot import NEEDS_CHECK, UNKNOWN, snapshot
 
 X = np.linspace(1, 2, 20)
 GAIN = 1.0
@@ -141,3 +141,51 @@ def test_a_recalled_trace_does_not_follow_an_array_that_was_changed_since():
         np.testing.assert_allclose(solve(), [1, 2, 3])
         data["y"] += 10
         np.testing.assert_allclose(solve(), [11, 12, 13])
+
+
+@pytest.mark.parametrize("base", [float, int, str, np.float64])
+def test_a_subclass_of_a_number_may_change(base):
+    value = type("Live", (base,), {})(1)
+    assert {UNKNOWN, NEEDS_CHECK} <= set(snapshot(lambda x: value * x))
+
+
+def test_a_ufunc_of_the_users_may_change():
+    ufunc = np.frompyfunc(helper, 1, 1)
+    assert UNKNOWN in snapshot(lambda x: ufunc(x))
+
+
+def test_a_closure_variable_may_be_unset():
+    def model(x):
+        return later * x
+
+    before = snapshot(model)
+    later = None
+    assert UNKNOWN not in before and before != snapshot(model)
+
+
+def test_only_a_formula_needs_no_check():
+    def in_place(x, a):
+        x += a
+        return x
+
+    def guarded(x, a):
+        try:
+            return np.exp(a * x)
+        except:  # noqa: E722
+            return x
+
+    def formula(x, a):
+        z = -helper(x) / a
+        return np.where(z >= 0, np.exp(z), jnp.sin(z)) * np.pi
+
+    doubtful = [
+        in_place,
+        guarded,
+        lambda x, a: in_place(x, a),
+        lambda x, a: np.multiply(a, x, out=X),
+        lambda x, a: a * x[99],
+        lambda x, a: x * np.isscalar(a),
+        lambda x, a: x * isinstance(a, float),
+    ]
+    assert all(NEEDS_CHECK in snapshot(function) for function in doubtful)
+    assert NEEDS_CHECK not in snapshot(formula)
