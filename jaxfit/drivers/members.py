@@ -16,32 +16,14 @@ from threadpoolctl import ThreadpoolController
 from jaxfit.arrays import is_traced, pytree_class, static
 from jaxfit.backend.compile import cached, jit
 from jaxfit.backend.devices import on_all_hosts, on_cpu, process_count, share_count
-from jaxfit.backend.tracing.program import Instruction, Program, Slot
+from jaxfit.backend.tracing.program import from_jaxpr
+from jaxfit.backend.tracing.sizes import sizes
 from jaxfit.drivers.progress import progress
 
-_FACTORISATIONS = "cholesky eig eigh geqp3 geqrf lu qr svd triangular_solve".split()
 # jaxlib 0.10 hands a larger batch of them to its thread pool, where two at once deadlock.
 _MOST_FACTORING = 1 << 14
 _SECONDS = 0.2  # of one call, after which progress shows and Ctrl-C takes effect
 _limiting = threading.Lock()
-
-
-class _Whole(NamedTuple):
-    """A primitive whose parameters are compared as JAX compares them: programs by identity."""
-
-    primitive: Any
-    params: tuple[Any, ...]
-    name: str = "whole"
-
-    @property
-    def multiple_results(self) -> bool:
-        return self.primitive.multiple_results
-
-    def get_bind_params(self, _: Any) -> dict[str, Any]:
-        return dict(self.params)
-
-    def bind(self, *operands: Any, **params: Any) -> Any:
-        return self.primitive.bind(*operands, **params)
 
 
 @pytree_class
@@ -58,7 +40,7 @@ class Members:
 
     def __call__(self, index: Array) -> Any:
         def at(*value: Array) -> Any:
-            return self.structure.unflatten(self.program(index, [index, *value, *self.captured]))
+            return self.structure.unflatten(self.program(None, [index, *value, *self.captured]))
 
         if self.grid is None:
             return at()
@@ -83,27 +65,7 @@ def members(function: Callable[..., Any], grid: Any = None) -> Members:
     grid = None if grid is None else jnp.asarray(grid)
     value = [] if grid is None else [jax.ShapeDtypeStruct(grid.shape[1:], grid.dtype)]
     closed, shapes = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(np.int32(0), *value)
-    jaxpr: Any = closed.jaxpr
-    captured, instructions = list(closed.consts), []
-    inputs = [*jaxpr.invars, *jaxpr.constvars]
-    slots = {v: Slot("input", i, v.aval.dtype) for i, v in enumerate(inputs)}
-
-    def read(atom: Any) -> Slot:
-        if not hasattr(atom, "val"):
-            return slots[atom]
-        captured.append(np.asarray(atom.val, atom.aval.dtype))
-        return Slot("input", len(value) + len(captured), atom.aval.dtype)
-
-    for equation in jaxpr.eqns:
-        primitive, params = equation.primitive, equation.params
-        if primitive.name == "jit" or "impl" in params:  # the kind of a random key
-            primitive, params = _Whole(primitive, tuple(params.items())), {}
-        operands = tuple(map(read, equation.invars))
-        names = tuple(range(len(slots), len(slots) + len(equation.outvars)))
-        instructions.append(Instruction(primitive, params, operands, names))
-        for variable, name in zip(equation.outvars, names, strict=True):
-            slots[variable] = Slot("result", name, variable.aval.dtype)
-    program = Program(instructions, [read(atom) for atom in jaxpr.outvars])
+    program, _, captured, _ = from_jaxpr(closed, inline=False)
     structure = jax.tree.structure(shapes)
     return Members(captured=captured, grid=grid, program=program, structure=structure)
 
@@ -229,20 +191,8 @@ def _blas() -> ThreadpoolController:
 
 def _lanes(each: Members) -> int:
     """As many members as keep a tile in a CPU's cache, or in modest memory on a GPU."""
-    largest = work = 1
-    for equation in _equations(jax.make_jaxpr(Members.__call__)(each, np.int32(0))):
-        size = max((getattr(v.aval, "size", 1) for v in equation.outvars), default=1)
-        largest = max(largest, size)
-        if equation.primitive.name in _FACTORISATIONS:
-            work = max(work, size * min(equation.invars[0].aval.shape[-2:]))
+    largest, work = sizes(Members.__call__, each, np.int32(0))
     if not on_cpu():
         return max(1, min(1 << 14, (1 << 24) // largest))
     lanes = min(256, (1 << 16) // largest, _MOST_FACTORING // work)
     return lanes if lanes >= 4 else 1
-
-
-def _equations(jaxpr: Any) -> Iterator[Any]:
-    for equation in jaxpr.eqns:
-        yield equation
-        for value in jax.tree.leaves(equation.params):
-            yield from _equations(value) if hasattr(value, "eqns") else ()

@@ -2,14 +2,13 @@
 
 import functools
 
+import numpy as np
+
+from jaxfit.backend.tracing.primitives import LINEAR_MAPS, PRODUCTS, SUMS
 from jaxfit.backend.tracing.program import Program, Slot
 
 _CURVED = 2
-_SUMS = frozenset(
-    """add add_any broadcast_in_dim concatenate convert_element_type copy cumsum neg pad
-    reduce_sum reshape rev select_n slice squeeze stack sub transpose""".split()
-)
-_PRODUCTS = frozenset(["conv_general_dilated", "dot_general", "mul"])
+_LINEAR = SUMS | LINEAR_MAPS
 
 
 @functools.lru_cache(maxsize=256)
@@ -31,11 +30,13 @@ def _degree(program: Program, inputs: set[int]) -> int:
             return degrees[slot.at]
         return int(slot.kind == "input" and slot.at in inputs)
 
-    for primitive, _, operands, results in program.instructions:
+    for primitive, params, operands, results in program.instructions:
         parts = [of(slot) for slot in operands]
-        if primitive.name in _SUMS or (primitive.name == "div" and not parts[1]):
+        if np.dtype(params.get("new_dtype", float)).kind in "biu":  # a rounding
+            degree = _CURVED * any(parts)
+        elif primitive.name in _LINEAR or (primitive.name == "div" and not parts[1]):
             degree = max(parts)
-        elif primitive.name in _PRODUCTS:
+        elif primitive.name in PRODUCTS:
             degree = min(sum(parts), _CURVED)
         else:
             degree = _CURVED * any(parts)

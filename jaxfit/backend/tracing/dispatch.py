@@ -8,9 +8,9 @@ import contextlib
 import functools
 import importlib
 import sys
-import threading
 import weakref
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from types import ModuleType
 from typing import Any, NoReturn
 
@@ -45,20 +45,20 @@ def with_proxies(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *arrays: _unwrapped(function(*_wrapped(arrays)))
 
 
-@contextlib.contextmanager
-def converting(names: dict[str, Any]) -> Iterator[bool]:
-    """Lend a module's globals a NumPy that makes arrays of proxies. True if any name changed.
+_overwritten: ContextVar[list[tuple[np.ndarray, np.ndarray]]] = ContextVar("overwritten")
 
-    NumPy never dispatches `asarray`, `array` or a call on a list. Without a proxy, the stand-ins
-    do what NumPy does, so another thread may use them meanwhile.
-    """
-    with _LENDING:
-        real = {name: value for name, value in names.copy().items() if id(value) in _STAND_INS}
-        names.update({name: _STAND_INS[id(value)] for name, value in real.items()})
-        try:
-            yield bool(real)
-        finally:
-            names.update(real)
+
+@contextlib.contextmanager
+def overwriting() -> Iterator[list[tuple[np.ndarray, np.ndarray]]]:
+    """Lists the plain arrays that proxies fill with NaN meanwhile, and then restores them."""
+    arrays: list[tuple[np.ndarray, np.ndarray]] = []
+    token = _overwritten.set(arrays)
+    try:
+        yield arrays
+    finally:
+        _overwritten.reset(token)
+        for array, contents in reversed(arrays):
+            array[...] = contents
 
 
 def _convert(real: Any, value: Any, dtype: Any = None, **options: Any) -> Any:
@@ -83,13 +83,15 @@ def _has_proxy(value: Any) -> bool:
 
 
 _REDUCERS = np.dot, np.max, np.mean, np.min, np.prod, np.sum
-_LENDING, _NUMPY = threading.RLock(), ModuleType("numpy")
-_STAND_INS: dict[int, Any] = {
+_NUMPY = ModuleType("numpy")
+# NumPy never dispatches `asarray`, `array` or a call on a list. A frozen copy of the user's
+# function reads these in their place.
+STAND_INS: dict[int, Any] = {
     id(np): _NUMPY,
     **{id(f): functools.partial(_convert, f) for f in (np.array, np.asanyarray, np.asarray)},
     **{id(f): functools.partial(_on_lists, f) for f in _REDUCERS},
 }
-vars(_NUMPY)["__getattr__"] = lambda name: _STAND_INS.get(id(real := getattr(np, name)), real)
+vars(_NUMPY)["__getattr__"] = lambda name: STAND_INS.get(id(real := getattr(np, name)), real)
 
 
 class Proxy(NDArrayOperatorsMixin):
@@ -115,9 +117,10 @@ class Proxy(NDArrayOperatorsMixin):
         if isinstance(target, Proxy) and len(target._views) == 1:
             target._value = jnp.broadcast_to(answer._value, target.shape)
             return target
-        if isinstance(target, Proxy) or target.dtype.kind != "f":
+        if isinstance(target, Proxy) or target.dtype.kind != "f" or not target.flags.writeable:
             raise Untraceable(ASSIGNMENT)
         # `y += term` rebinds y. Any other name for the old array must not pass for the sum.
+        _overwritten.get().append((target, target.copy()))
         target.fill(np.nan)
         return answer
 

@@ -4,8 +4,10 @@ import abc
 import contextlib
 import enum
 import functools
+import os
 import sys
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from types import (
     CellType,
     CodeType,
@@ -21,7 +23,9 @@ import jax
 import numpy as np
 
 JITTED = type(jax.jit(abs))
+FRAMEWORKS = frozenset("diffrax equinox jax jaxfit numpy pandas scipy".split())
 
+_OUR_FOLDER = f"{Path(__file__).parents[2]}{os.sep}"
 _MOST_BYTES, _MOST_OBJECTS, _DEEPEST = 1 << 26, 5000, 24
 _IMMUTABLE = frozenset([type(None), bool, int, float, complex, str, bytes, np.float64, np.ufunc])
 # The libraries' modules whose objects hold a user's settings or functions.
@@ -42,7 +46,7 @@ def frozen(
 
     Installed libraries are shared, as is whatever cannot be copied or exceeds 64 MB in all.
     The copy does not pickle, since no module holds it. `stand_ins` maps the `id` of an object
-    to what the copy reads in its place.
+    to what the copy reads in its place, in any code but that of Python and the `FRAMEWORKS`.
 
     Examples:
         >>> gains = [2.0]
@@ -54,13 +58,9 @@ def frozen(
     return _Copier(stand_ins or {}).copy(function, 0)
 
 
-def is_library(module_name: Any) -> bool:
-    """Whether a module is Python's, jaxfit's or an installed package's, and so not the user's."""
-    package = str(module_name).partition(".")[0]
-    if package in sys.stdlib_module_names or package == "jaxfit":
-        return True
-    path = str(getattr(sys.modules.get(package), "__file__", ""))
-    return package != "__main__" and ("site-packages" in path or "dist-packages" in path)
+def is_library_source(path: str) -> bool:
+    """Whether a file is jaxfit's or an installed package's, and so not the user's."""
+    return any(folder in path for folder in ("site-packages", "dist-packages", _OUR_FOLDER))
 
 
 class _Copier:
@@ -71,7 +71,14 @@ class _Copier:
         self.originals: list[Any] = []  # kept alive, so that no id is used twice
         self.namespaces: dict[int, dict[str, Any]] = {}
         self.modules: dict[int, ModuleType] = {}
-        self.bytes_left = _MOST_BYTES
+        self.bytes_left, self.enters_packages = _MOST_BYTES, bool(stand_ins)
+
+    def _is_library(self, module_name: Any) -> bool:
+        package = str(module_name).partition(".")[0]
+        if package in sys.stdlib_module_names or package in FRAMEWORKS:
+            return True
+        path = str(getattr(sys.modules.get(package), "__file__", ""))
+        return not self.enters_packages and package != "__main__" and is_library_source(path)
 
     def copy(self, value: Any, depth: int, names: frozenset[str] = frozenset()) -> Any:
         """`names` are those in the code that reads `value`, and so the attributes that it uses."""
@@ -105,7 +112,7 @@ class _Copier:
             vars(partial).update(vars(value))
             return partial
         if kind is JITTED:  # it would read its globals anew for each new shape
-            return value if is_library(value.__module__) else copy(value.__wrapped__)
+            return value if self._is_library(value.__module__) else copy(value.__wrapped__)
         if kind in (staticmethod, classmethod):
             return kind(copy(value.__func__))
         if kind is property:
@@ -138,7 +145,7 @@ class _Copier:
 
     def _function(self, function: FunctionType, depth: int) -> FunctionType:
         code, source = function.__code__, function.__globals__
-        names, shared = _names(code), is_library(source.get("__name__"))
+        names, shared = _names(code), self._is_library(source.get("__name__"))
         if shared and not function.__closure__:  # a library's closure may wrap a user's function
             return function
         # Functions of one module share one copy of it, as they shared the module.
@@ -168,7 +175,7 @@ class _Copier:
 
     def _module(self, module: ModuleType, depth: int, names: frozenset[str]) -> ModuleType:
         """The attributes that are named are copied, and any other is the module's own."""
-        if is_library(module.__name__):
+        if self._is_library(module.__name__):
             return module
         is_new = id(module) not in self.modules
         copied = self.modules.setdefault(id(module), ModuleType(module.__name__))
@@ -181,7 +188,7 @@ class _Copier:
 
     def _class(self, kind: type, depth: int) -> type:
         """A subclass that overrides each of the user's attributes with a copy."""
-        own = [base for base in kind.__mro__ if not is_library(base.__module__)]
+        own = [base for base in kind.__mro__ if not self._is_library(base.__module__)]
         hooked = any("__init_subclass__" in vars(base) for base in own)
         special = type(kind) not in (type, abc.ABCMeta) or issubclass(kind, BaseException | tuple)
         if not own or hooked or special or jax.tree_util.is_tree_node(kind):
@@ -203,7 +210,7 @@ class _Copier:
             copied = SimpleNamespace()
         elif kind is np.vectorize or kind.__module__.startswith(_WRAPPERS):
             copied = object.__new__(kind)
-        elif is_library(kind.__module__):
+        elif self._is_library(kind.__module__):
             return value
         else:
             copied = object.__new__(self.copy(kind, depth))

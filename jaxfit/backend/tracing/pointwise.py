@@ -1,14 +1,7 @@
 """Proof that a program treats each point alone, so its data may be padded or cut into blocks."""
 
+from jaxfit.backend.tracing.primitives import ELEMENTWISE
 from jaxfit.backend.tracing.program import Program, Slot
-
-_ELEMENTWISE = frozenset(
-    """abs acos acosh add and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil complex
-    conj convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1
-    floor ge gt igamma igammac imag integer_pow is_finite le lgamma log log1p log2 logistic
-    lt max min mul ne neg not or pow real rem round rsqrt select_n sign sin sinh sqrt square
-    stop_gradient sub tan tanh xor""".split()
-)
 
 
 def pointwise(program: Program) -> Program | None:
@@ -26,7 +19,7 @@ def pointwise(program: Program) -> Program | None:
     for instruction in program.instructions:
         name, params = instruction.primitive.name, instruction.params
         operands = tuple(map(resolve, instruction.operands))
-        if name in _ELEMENTWISE:
+        if name in ELEMENTWISE:
             kept.append(instruction._replace(operands=operands))
             continue
         if name != "broadcast_in_dim":

@@ -5,8 +5,7 @@ and compiles again for every new lambda. Keyed on a `Program` it does neither.
 """
 
 import inspect
-import os
-import traceback
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,32 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxfit.backend.tracing import dispatch
-from jaxfit.backend.tracing.dispatch import ASSIGNMENT, CONVERSION, Proxy, Untraceable
+from jaxfit.backend.tracing.frozen import JITTED, is_library_source
+from jaxfit.backend.tracing.jaxprs import equations, hidden_rule, is_literal, jaxpr_key, params_key
+from jaxfit.backend.tracing.modes import Modes, is_inexact
+from jaxfit.backend.tracing.refusals import jaxpr_of
+from jaxfit.backend.tracing.reuse import Recent
 from jaxfit.backend.tracing.rules import FORWARD_RULES, correlation, is_plain_correlation
-
-_JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
-_LIBRARIES = "equinox", "jax", "jaxfit", "numpy", "pandas", "scipy"
-_MIXED = (
-    "A call of NumPy or SciPy cannot take the result of a call of JAX, nor the reverse: "
-    "write the whole function with numpy, or the whole of it with jax.numpy"
-)
-_REMEDIES: dict[type, str] = {
-    jax.errors.TracerBoolConversionError: (
-        "if, and, or, min and max need plain numbers: write np.where(condition, a, b), "
-        "&, |, np.minimum or np.maximum (jnp.where and so on with jax.numpy)"
-    ),
-    jax.errors.NonConcreteBooleanIndexError: (
-        "A boolean index changes the shape: write np.where(condition, a, b) or jnp.where"
-    ),
-    jax.errors.TracerArrayConversionError: _MIXED,
-    jax.errors.TracerIntegerConversionError: "A count or an index cannot depend on a parameter",
-    jax.errors.ConcretizationTypeError: (
-        "math's functions, float, int, a size and an entry of a plain array need plain numbers: "
-        "write np.exp (or jax.numpy's) for math.exp, and build arrays with np.where or np.stack"
-    ),
-}
-_JITTED, _CONVOLUTION = type(jax.jit(abs)), lax.conv_general_dilated_p
 
 
 class Slot(NamedTuple):
@@ -57,17 +36,46 @@ class Instruction(NamedTuple):
     operands: tuple[Slot, ...]
     results: tuple[int, ...]
 
+    def apply(self, operands: Sequence[Any], forward: bool = False) -> Any:
+        primitive, params = self.primitive, self.params
+        if primitive is lax.select_n_p:  # pointwise programs drop their broadcasts
+            operands = jnp.broadcast_arrays(*operands)
+        if forward and primitive in FORWARD_RULES and self.operands[0].dtype.kind == "f":
+            return FORWARD_RULES[primitive](*operands)
+        convolves = primitive is lax.conv_general_dilated_p
+        if forward and convolves and is_plain_correlation(params, *operands):
+            return correlation(operands[0], operands[1], params["padding"][0])
+        if forward and "precision" in params and self.operands[0].dtype == np.float32:
+            params = {**params, "precision": (lax.Precision.HIGHEST,) * 2}  # not TF32
+        return primitive.bind(*operands, **primitive.get_bind_params(params))
+
 
 class Program:
-    """Straight-line code. Two programs are equal only if they compute the same function."""
+    """Straight-line code. Two programs are equal only if they compute the same function.
 
-    def __init__(self, instructions: Sequence[Instruction], outputs: Sequence[Slot]) -> None:
+    Attributes:
+        modes: For a program with a loop or a derivative rule, the derivatives that JAX can take.
+    """
+
+    modes: Modes | None = None
+
+    def __init__(
+        self, instructions: Sequence[Instruction], outputs: Sequence[Slot], key: Hashable = None
+    ) -> None:
         self.instructions, self.outputs = tuple(instructions), tuple(outputs)
-        self._key = (
-            tuple((i.primitive, _params_key(i), *i[2:]) for i in instructions),
-            self.outputs,
-        )
+        self._key = self.content(rules=True) if key is None else key
         self._hash = hash(self._key)
+
+    def content(self, rules: bool) -> Hashable:
+        """All that decides the values, and with `rules`, the identity of each derivative rule."""
+
+        def params(instruction: Instruction) -> Hashable:
+            if instruction.primitive.name == "jit":  # one that was not opened is too long to read
+                return tuple(instruction.params.items())
+            return params_key(instruction, rules) if instruction.params else None
+
+        steps = [(i.primitive, params(i), i.operands, i.results) for i in self.instructions]
+        return tuple(steps), self.outputs
 
     def __hash__(self) -> int:
         return self._hash
@@ -77,6 +85,14 @@ class Program:
 
     def __call__(self, scalars: Any, inputs: Sequence[Any], forward: bool = False) -> list[Array]:
         """Evaluate. `forward` swaps in the rules that serve forward-mode derivatives only."""
+        if self.modes and (completed := self.modes.completed(forward)):
+            return completed(*inputs, scalars)
+        return self.run(scalars, inputs, forward)
+
+    def run(
+        self, scalars: Any, inputs: Sequence[Any], forward: bool = False, bind: Any = None
+    ) -> list[Array]:
+        """Evaluate each instruction in turn, by `bind(instruction, operands)` if that is given."""
         results: dict[int, Any] = {}
         sources: dict[str, Any] = {"input": inputs, "scalar": scalars, "result": results}
 
@@ -86,21 +102,11 @@ class Program:
             value = sources[slot.kind][slot.at]
             return value if value.dtype == slot.dtype else value.astype(slot.dtype)
 
-        for primitive, params, slots, names in self.instructions:
-            operands = [read(slot) for slot in slots]
-            if primitive is lax.select_n_p:  # pointwise programs drop their broadcasts
-                operands = list(jnp.broadcast_arrays(*operands))
-            if forward and primitive in FORWARD_RULES and slots[0].dtype.kind == "f":
-                answer = FORWARD_RULES[primitive](*operands)
-            elif forward and primitive is _CONVOLUTION and is_plain_correlation(params, *operands):
-                answer = correlation(operands[0], operands[1], params["padding"][0])
-            else:
-                if forward and "precision" in params and slots[0].dtype == np.float32:
-                    params = {**params, "precision": (lax.Precision.HIGHEST,) * 2}  # not TF32
-                answer = primitive.bind(*operands, **primitive.get_bind_params(params))
-            results.update(
-                zip(names, answer if primitive.multiple_results else [answer], strict=True)
-            )
+        for instruction in self.instructions:
+            operands = [read(slot) for slot in instruction.operands]
+            answer = bind(instruction, operands) if bind else instruction.apply(operands, forward)
+            answers = answer if instruction.primitive.multiple_results else [answer]
+            results.update(zip(instruction.results, answers, strict=True))
         return [jnp.asarray(read(slot)) for slot in self.outputs]
 
 
@@ -113,159 +119,106 @@ class Traced(NamedTuple):
     outputs: list[Any]  # the shape and dtype of each output
 
 
-def trace(function: Callable[..., Any], *arguments: Any) -> Traced:
-    """Run `function` on placeholders shaped like `arguments`, bypassing JAX's trace cache."""
-    closed = _jaxpr(function, arguments)
+def trace(function: Callable[..., Any], *arguments: Any, parameters: int | None = None) -> Traced:
+    """Run `function` on placeholders shaped like `arguments`, bypassing JAX's trace cache.
+
+    `parameters` says how many of the first arguments will be differentiated. By default all are.
+    """
+    closed = jaxpr_of(function, arguments)
+    program, scalars, arrays, outputs = from_jaxpr(closed)
+    # A trace outlives its call, and the user may write to a NumPy array meanwhile.
+    arrays = [array if isinstance(array, Array) else np.array(array) for array in arrays]
+    inner = list(equations(program.instructions))
+    rules = set(filter(None, map(hidden_rule, inner)))
+    if rules or any(equation.primitive is lax.while_p for equation in inner):
+        shapes: list[Any] = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in closed.in_avals]
+        shapes += [*arrays, scalars]
+        # What a transformation outside is tracing may be differentiated too.
+        values = [*jax.tree.leaves(arguments), *arrays]
+        count = len(closed.in_avals) if parameters is None else parameters
+        moving = [i for i, a in enumerate(values) if i < count or isinstance(a, jax.core.Tracer)]
+        moving = [i for i in moving if is_inexact(shapes[i])]
+        program = _with_modes(program, shapes, moving, rules)
+    return Traced(program, scalars, arrays, outputs)
+
+
+_by_identity: Recent[tuple[Program, Modes]] = Recent(64)
+_by_derivative: Recent[Program] = Recent(64)
+
+
+def _with_modes(program: Program, shapes: list[Any], moving: list[int], rules: set[str]) -> Program:
+    """The program with its `modes`, and equal to any other with the same values and derivative.
+
+    A derivative rule is Python code, which is made anew for each trace and may read anything.
+    So rules are compared by the derivative that they give now.
+    """
+    signature = tuple((a.shape, a.dtype) for a in shapes), tuple(moving)
+
+    def identify() -> tuple[Program, Modes]:
+        modes = Modes(lambda *values: program.run(values[-1], values[:-1]), shapes, moving)
+        key: Hashable = program
+        if rules and (derivative := modes.forward or modes.reverse):
+            deeper = set(filter(None, map(hidden_rule, equations(derivative.eqns)))) - rules
+            if all(map(is_library_source, deeper)):  # or the second derivative could differ
+                key = program.content(rules=False), jaxpr_key(derivative, rules=False)
+        return _by_derivative.get((key, signature), lambda: Program((), (), object())), modes
+
+    known, modes = _by_identity.get((program, signature), identify)
+    # Compiled code holds `known`, and must find today's rules if it is traced again.
+    known.instructions, known.outputs, known.modes = program.instructions, program.outputs, modes
+    return known
+
+
+def from_jaxpr(closed: Any, inline: bool = True) -> Traced:
+    """A closed jaxpr as a program, with its constants lifted out.
+
+    Without `inline`, a nested `jit` stays one instruction, and each literal becomes an array.
+    """
     instructions: list[Instruction] = []
     scalars: list[float] = []
     arrays: list[Any] = []
-    count = 0
+    numbers = itertools.count()
+    inputs = [Slot("input", i, aval.dtype) for i, aval in enumerate(closed.in_avals)]
 
-    def inline(closed: Any, operands: Sequence[Slot]) -> list[Slot]:
-        nonlocal count
-        jaxpr = closed.jaxpr
-        slots = dict(zip(jaxpr.invars, operands, strict=True))
-        for variable, value in zip(jaxpr.constvars, closed.consts, strict=True):
-            slots[variable] = Slot("input", len(inputs) + len(arrays), _dtype(variable))
-            arrays.append(value)
+    def captured(value: Any, dtype: np.dtype) -> Slot:
+        arrays.append(value)
+        return Slot("input", len(inputs) + len(arrays) - 1, dtype)
+
+    def literal(atom: Any, is_exponent: bool) -> Slot:
+        value, dtype = np.asarray(atom.val), atom.aval.dtype
+        if value.ndim or not inline:
+            return captured(value.astype(dtype), dtype)
+        # XLA turns these powers into products and roots, if it can see them.
+        if dtype.kind != "f" or (is_exponent and value in (-1, -0.5, 0.5, 2, 3)):
+            return Slot("literal", value.item(), dtype)
+        scalars.append(value.item())
+        return Slot("scalar", len(scalars) - 1, dtype)
+
+    def walk(closed: Any, operands: Sequence[Slot]) -> list[Slot]:
+        slots = dict(zip(closed.invars, operands, strict=True))
+        for variable, value in zip(closed.constvars, closed.consts, strict=True):
+            slots[variable] = captured(value, variable.aval.dtype)
 
         def read(atom: Any, is_exponent: bool = False) -> Slot:
-            if not _is_literal(atom):
-                return slots[atom]
-            value, dtype = np.asarray(atom.val), _dtype(atom)
-            if value.ndim:
-                arrays.append(value)
-                return Slot("input", len(inputs) + len(arrays) - 1, dtype)
-            # XLA turns these powers into products and roots, if it can see them.
-            if dtype.kind != "f" or (is_exponent and value in (-1, -0.5, 0.5, 2, 3)):
-                return Slot("literal", value.item(), dtype)
-            scalars.append(value.item())
-            return Slot("scalar", len(scalars) - 1, dtype)
+            return literal(atom, is_exponent) if is_literal(atom) else slots[atom]
 
-        for equation in jaxpr.eqns:
+        for equation in closed.eqns:
             primitive = equation.primitive
             power = primitive is lax.pow_p
             operands = [read(atom, power and i == 1) for i, atom in enumerate(equation.invars)]
-            if primitive.name == "jit":
-                results = inline(equation.params["jaxpr"], operands)
+            if inline and primitive.name == "jit":
+                results = walk(equation.params["jaxpr"], operands)
             else:
-                names = tuple(range(count, count + len(equation.outvars)))
-                count += len(names)
+                results = [Slot("result", next(numbers), v.aval.dtype) for v in equation.outvars]
+                names = tuple(result.at for result in results)
                 instructions.append(Instruction(primitive, equation.params, tuple(operands), names))
-                dtypes = (_dtype(variable) for variable in equation.outvars)
-                results = [Slot("result", *pair) for pair in zip(names, dtypes, strict=True)]
             slots.update(zip(equation.outvars, results, strict=True))
-        return [read(atom) for atom in jaxpr.outvars]
+        return [read(atom) for atom in closed.outvars]
 
-    inputs = [Slot("input", i, aval.dtype) for i, aval in enumerate(closed.in_avals)]
-    outputs = inline(closed, inputs)
-    # A trace outlives its call, and the user may write to a NumPy array meanwhile.
-    arrays = [array if isinstance(array, Array) else np.array(array) for array in arrays]
+    outputs = walk(closed, inputs)
     return Traced(Program(instructions, outputs), np.array(scalars), arrays, closed.out_avals)
-
-
-def _jaxpr(function: Callable[..., Any], arguments: Sequence[Any], proxies: bool = False) -> Any:
-    """Trace with JAX's own tracers, and if NumPy refuses those, with proxies."""
-    call = dispatch.with_proxies(function) if proxies else function
-    try:
-        closed = jax.make_jaxpr(lambda *values: call(*values))(*arguments)
-        # A plain constant is what a model's own `except` returns once NumPy has refused.
-        plain = [_is_literal(v) or v in closed.jaxpr.constvars for v in closed.jaxpr.outvars]
-        if proxies or not (plain and all(plain)):
-            return closed
-    except (TypeError, ValueError, IndexError) as error:
-        if (remedy := _remedy(error)) is None:
-            raise
-        if proxies or remedy is not _MIXED:
-            line, names = _users_place(error)
-            with dispatch.converting(names if proxies else {}) as changed:
-                if changed:
-                    return _jaxpr(function, arguments, proxies=True)
-            raise TypeError(f"cannot trace {line}\n{remedy}") from error
-    return _jaxpr(function, arguments, proxies=True)
-
-
-def _remedy(error: BaseException) -> str | None:
-    """What to write instead, or None if the function would fail on plain numbers too."""
-    if isinstance(error, Untraceable):
-        return str(error)
-    if type(error) in _REMEDIES:
-        return _REMEDIES[type(error)]
-    if "JAX arrays are immutable" in str(error):
-        return f"{ASSIGNMENT}. With jax.numpy, write y = y.at[i].set(new)"
-    if "__jax_array__" in str(error) or repr(Proxy) in str(error):
-        return _MIXED
-    if f"of type {Proxy.__name__}" in str(error):  # a ufunc on np.array([a, b])
-        return CONVERSION
-    return _remedy(error.__cause__) if error.__cause__ else None
-
-
-def _users_place(error: BaseException) -> tuple[str, dict[str, Any]]:
-    """The innermost line in the traceback that is in none of the libraries, and its globals."""
-    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
-        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES:
-            (place,) = traceback.StackSummary.extract(iter([(frame, line)]))
-            text = f"{place.name}, at line {line} of {place.filename}:\n    {place.line}"
-            return text, frame.f_globals
-    return "the function.", {}
 
 
 def without_jit(function: Any) -> Any:
     """The function inside a `jax.jit`, which would otherwise recall a stale trace."""
-    return inspect.unwrap(function, stop=lambda f: not isinstance(f, _JITTED))
-
-
-def _is_literal(atom: Any) -> bool:
-    return hasattr(atom, "val")  # importing the class from `jax.extend` would add 40 ms
-
-
-def _dtype(atom: Any) -> np.dtype:
-    return atom.aval.dtype
-
-
-def _params_key(equation: Any) -> Hashable:
-    params = dict(equation.params)
-    if equation.primitive.name == "custom_jvp_call":
-        # JAX's own rules are pure. A user's may read anything, so it never compares equal.
-        source = params["jvp_jaxpr_fun"].debug_info.func_src_info or ""
-        own = f" at {_JAX_FOLDER}" in source and "custom_derivatives" not in source  # not a wrapper
-        params["jvp_jaxpr_fun"] = source if own else object()
-    return tuple((name, _value_key(value)) for name, value in params.items())
-
-
-def _value_key(value: Any) -> Hashable:
-    """A key by content. Anything whose behaviour is hidden gets a key that matches nothing."""
-    if hasattr(value, "eqns"):
-        return _jaxpr_key(getattr(value, "jaxpr", value)), _value_key(getattr(value, "consts", ()))
-    if isinstance(value, tuple | list):
-        return tuple(map(_value_key, value))
-    if isinstance(value, jax.core.Tracer) or (callable(value) and not isinstance(value, _PLAIN)):
-        return object()
-    if hasattr(value, "__array__") and not isinstance(value, type):
-        array = np.asarray(value)
-        return array.shape, array.dtype, array.tobytes()
-    try:
-        hash(value)
-    except TypeError:
-        return object()
-    return value
-
-
-_PLAIN = type, jax.sharding.Mesh, jax.sharding.AbstractMesh  # callable, but only data
-
-
-def _jaxpr_key(jaxpr: Any) -> Hashable:
-    numbers: dict[Any, int] = {}
-
-    def name(atom: Any) -> Hashable:
-        if _is_literal(atom):
-            return _value_key(np.asarray(atom.val))
-        return numbers.setdefault(atom, len(numbers)), atom.aval
-
-    return (
-        tuple(map(name, [*jaxpr.constvars, *jaxpr.invars])),
-        tuple(
-            (e.primitive, _params_key(e), *map(name, [*e.invars, *e.outvars])) for e in jaxpr.eqns
-        ),
-        tuple(map(name, jaxpr.outvars)),
-    )
+    return inspect.unwrap(function, stop=lambda f: not isinstance(f, JITTED))

@@ -11,21 +11,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxfit.backend.tracing.primitives import (
+    COMPARISONS,
+    LINEAR_MAPS,
+    PERIODIC,
+    POWERS,
+    PRODUCTS,
+    SUMS,
+    TRANSCENDENTAL,
+)
 from jaxfit.backend.tracing.program import Program, Slot
 
-_SUMS = frozenset("add add_any sub concatenate select_n stack".split())
-_COMPARISONS = frozenset("atan2 eq ge gt le lt max min ne rem".split())
-_PRODUCTS = frozenset("conv_general_dilated dot_general mul".split())
-_TERMWISE = frozenset(
-    """broadcast_in_dim convert_element_type copy cumsum fft neg pad real reshape rev slice
-    squeeze transpose""".split()
-)
-_PERIODIC = frozenset("cos sin tan".split())
-_OF_NUMBERS = _PERIODIC | frozenset(
-    """acos acosh asin asinh atan atanh bessel_i0e bessel_i1e cosh digamma erf erfc exp exp2
-    expm1 lgamma log log1p log2 logistic sinh tanh""".split()
-)
-_POWERS = {"cbrt": 1 / 3, "rsqrt": -0.5, "sqrt": 0.5, "square": 2}
 _MOST_TERMS = 64
 
 
@@ -97,7 +93,7 @@ def roles(
         name, values = primitive.name, [read(slot) for slot in slots]
         terms = _term(i for value in values for i in value.inputs)
         size = values[0].size if values else one
-        if name in _SUMS or name in _COMPARISONS:
+        if name in SUMS or name in COMPARISONS:
             parts = sorted(values[name == "select_n" :], key=varies, reverse=True)
             sizes = [part.size for part in parts if part.size is not None]
             for other in sizes[1:]:
@@ -107,26 +103,26 @@ def roles(
             size = sizes[0] if sizes else None
             if name in ("add", "sub"):
                 terms = values[0].terms | values[1].terms
-            elif name not in ("max", "min", "rem", *_SUMS):
+            elif name not in ("max", "min", "rem", *SUMS):
                 size = one
-        elif name in _PRODUCTS or name == "div":
+        elif name in PRODUCTS or name == "div":
             left, right = values
             if size is not None and right.size is not None:
                 size = size - right.size if name == "div" else size + right.size
             factors = _term(right.inputs) if name == "div" else right.terms
             if len(left.terms) * len(factors) <= _MOST_TERMS:
                 terms = frozenset(a | b for a in left.terms for b in factors)
-        elif name in _OF_NUMBERS:
+        elif name in TRANSCENDENTAL:
             equations.add(size, one)
-            periodic.update(values[0].inputs if name in _PERIODIC else ())
+            periodic.update(values[0].inputs if name in PERIODIC else ())
             size = one
         elif name == "pow":  # an unknown exponent is taken as one
             equations.add(values[1].size, one)
             if size is not None and slots[1].kind in ("literal", "scalar"):
                 size = size * (slots[1].at if slots[1].kind == "literal" else scalars[slots[1].at])
         elif size is not None:
-            size = size * (params["y"] if name == "integer_pow" else _POWERS.get(name, 1))
-            terms = values[0].terms if name in _TERMWISE else terms
+            size = size * (params["y"] if name == "integer_pow" else POWERS.get(name, 1))
+            terms = values[0].terms if name in LINEAR_MAPS else terms
         results.update(dict.fromkeys(names, _Value(size, terms)))
 
     output = read(program.outputs[0])

@@ -1,6 +1,5 @@
 """Derivatives through a power of a zero that does not move."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import Literal
+
+from jaxfit.backend.tracing.program import Instruction, from_jaxpr
+
+_POWERS = lax.pow_p, lax.sqrt_p
 
 
 def with_still_zeros(function: Callable[..., Array], x: Array, theta: Any) -> Callable[..., Array]:
@@ -17,9 +19,8 @@ def with_still_zeros(function: Callable[..., Array], x: Array, theta: Any) -> Ca
     In (t/τ)^β at t = 0 the chain rule gives 0·∞. A test of the base's tangent would have no
     reverse mode, so the base is evaluated at a second point. One that moves keeps its slope.
     """
-    traced = jax.make_jaxpr(function)(x, theta)
-    jaxpr, powers = traced.jaxpr, (lax.pow_p, lax.sqrt_p)
-    if not any(equation.primitive in powers for equation in jaxpr.eqns):
+    program, scalars, captured, _ = from_jaxpr(jax.make_jaxpr(function)(x, theta), inline=False)
+    if not any(instruction.primitive in _POWERS for instruction in program.instructions):
         return function
     rng = np.random.default_rng(0)
 
@@ -27,21 +28,23 @@ def with_still_zeros(function: Callable[..., Array], x: Array, theta: Any) -> Ca
         share = jnp.asarray(rng.uniform(1e-4, 1e-3, a.shape), a.dtype)
         return lax.stop_gradient(a + share * jnp.where(a == 0, 1, a))
 
-    def evaluate(values: Any, nearby: dict[Any, Any] | None = None) -> dict[Any, Any]:
-        known = dict(zip(jaxpr.constvars, traced.consts, strict=True))
-        known.update(zip(jaxpr.invars, jax.tree.leaves(values), strict=True))
-        for equation in jaxpr.eqns:
-            primitive, sources = equation.primitive, equation.invars
-            bind = functools.partial(primitive.bind, **primitive.get_bind_params(equation.params))
-            operands = [v.val if isinstance(v, Literal) else known[v] for v in sources]
-            answer = bind(*operands)
-            if nearby is not None and primitive in powers and not isinstance(sources[0], Literal):
-                still = (operands[0] == 0) & (nearby[sources[0]] == 0)
-                safe = bind(jnp.where(still, 1, operands[0]), *operands[1:])
-                answer = jnp.where(still, lax.stop_gradient(answer), safe)
-            answers = answer if primitive.multiple_results else [answer]
-            known.update(zip(equation.outvars, answers, strict=True))
-        return known
+    nearby_bases: dict[tuple[int, ...], Array] = {}
 
-    nearby = evaluate(jax.tree.map(nudged, (x, theta)))
-    return lambda x, theta: evaluate((x, theta), nearby)[jaxpr.outvars[0]]
+    def record(instruction: Instruction, operands: list[Array]) -> Any:
+        if instruction.primitive in _POWERS:
+            nearby_bases[instruction.results] = operands[0]
+        return instruction.apply(operands)
+
+    def guard(instruction: Instruction, operands: list[Array]) -> Any:
+        answer = instruction.apply(operands)
+        if instruction.primitive not in _POWERS:
+            return answer
+        still = (operands[0] == 0) & (nearby_bases[instruction.results] == 0)
+        safe = instruction.apply([jnp.where(still, 1, operands[0]), *operands[1:]])
+        return jnp.where(still, lax.stop_gradient(answer), safe)
+
+    def evaluate(values: Any, bind: Any) -> Array:
+        return program.run(scalars, [*jax.tree.leaves(values), *captured], bind=bind)[0]
+
+    evaluate(jax.tree.map(nudged, (x, theta)), record)
+    return lambda x, theta: evaluate((x, theta), guard)

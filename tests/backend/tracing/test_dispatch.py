@@ -166,18 +166,32 @@ def changes_a_view(x, a):
 )
 def test_what_cannot_be_traced_shows_its_line_and_what_to_write(model, line, remedy):
     with pytest.raises(TypeError, match="test_dispatch") as caught:
-        jf.fit(model, X, X)
+        trace(model, X, 1.0)
     _, source, advice = str(caught.value).split("\n")
     assert line in source and remedy in advice
 
 
-def test_a_sum_hidden_in_a_plain_array_is_never_taken_for_its_old_value():
-    def model(x, a):
-        y = np.ones(20)
-        np.add(y, a * np.exp(x), out=y)
-        return y * a
+def test_a_sum_hidden_in_a_plain_array_is_refused_and_leaves_that_array_alone():
+    buffer = np.ones(20)
 
-    assert np.isnan(trace(model, X, 1.0).arrays[-1]).all()
+    def model(x, a):
+        np.add(buffer, a * np.exp(x), out=buffer)
+        return buffer * a
+
+    with pytest.raises(TypeError, match="changed in place"):
+        trace(model, X, 1.0)
+    assert (buffer == 1).all()
+
+
+def test_the_users_module_is_never_changed():
+    seen = set()
+
+    def model(x, a, note=seen.add):
+        note(sys.modules[__name__].np)
+        return a * np.asarray(x)
+
+    trace(model, X, 1.0)
+    assert seen == {np}
 
 
 def test_a_bug_in_the_model_is_left_as_it_is():

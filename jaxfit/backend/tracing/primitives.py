@@ -1,0 +1,30 @@
+"""JAX's primitives by name, in the families that the analyses of a program tell apart."""
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# Linear in all of their operands together.
+SUMS = _names("add add_any concatenate select_n stack sub")
+# Linear in each of two operands.
+PRODUCTS = _names("conv_general_dilated dot_general mul")
+# Linear in one operand.
+LINEAR_MAPS = _names(
+    """broadcast_in_dim convert_element_type copy cumsum fft neg pad real reduce_sum reshape rev
+    slice squeeze transpose"""
+)
+# Their operands have like units.
+COMPARISONS = _names("atan2 eq ge gt le lt max min ne rem")
+PERIODIC = _names("cos sin tan")
+# Their operand has no unit.
+TRANSCENDENTAL = PERIODIC | _names(
+    """acos acosh asin asinh atan atanh bessel_i0e bessel_i1e cosh digamma erf erfc exp exp2
+    expm1 lgamma log log1p log2 logistic sinh tanh"""
+)
+POWERS = {"cbrt": 1 / 3, "rsqrt": -0.5, "sqrt": 0.5, "square": 2}
+ELEMENTWISE = (COMPARISONS | TRANSCENDENTAL).union(POWERS) | _names(
+    """abs add and ceil complex conj convert_element_type copy div erf_inv floor igamma igammac
+    imag integer_pow is_finite mul neg not or pow real round select_n sign stop_gradient sub xor"""
+)
+FACTORISATIONS = _names("cholesky eig eigh geqp3 geqrf lu qr svd triangular_solve")
