@@ -6,11 +6,13 @@ from types import ModuleType
 
 import jax
 
-from jaxfit import solvers
+from jaxfit import noise, solvers
+from jaxfit.fitting.api import fit, fit_batch
 from jaxfit.fitting.compat import curve_fit
-from jaxfit.fitting.front import fit, fit_batch
 from jaxfit.fitting.model import Model
-from jaxfit.fitting.result import FitError, FitResult, FitWarning
+from jaxfit.fitting.results import migration  # noqa: F401  It lets pickle find released results.
+from jaxfit.fitting.results.fitted import FitWarning
+from jaxfit.fitting.results.result import FitError, FitResult
 from jaxfit.solve import Solution, least_squares, minimize
 from jaxfit.status import Status
 
@@ -30,6 +32,7 @@ __all__ = [
     "fit_batch",
     "least_squares",
     "minimize",
+    "noise",
     "solvers",
 ]
 

@@ -14,9 +14,9 @@ Examples:
 from collections.abc import Callable
 from numbers import Integral
 
-from jaxfit.fitting.expression import Expression
-from jaxfit.fitting.forms import Formula
 from jaxfit.fitting.model import Model
+from jaxfit.fitting.model.expression import Expression
+from jaxfit.fitting.model.forms import Formula
 
 _HIGHEST_DEGREE = 64
 

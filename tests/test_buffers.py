@@ -7,7 +7,7 @@ import pytest
 from linear_cases import thorough
 
 import jaxfit as jf
-from jaxfit.fitting.batch import padded
+from jaxfit.fitting.chunks import padded
 
 X = np.linspace(1, 2, 4096)
 A = np.c_[X, X**2]

@@ -14,7 +14,7 @@ from typer import Argument, Option
 
 from jaxfit.cli import BAD_INPUT, FAILED_FIT, fits, output
 from jaxfit.cli.table import Format, abridged, read
-from jaxfit.fitting.estimate import LOSSES
+from jaxfit.fitting.noise import LOSSES
 from jaxfit.models import LIBRARY
 
 app = typer.Typer(

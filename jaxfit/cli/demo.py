@@ -7,8 +7,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from jaxfit.cli.output import whole
-from jaxfit.fitting.front import fit, fit_batch
-from jaxfit.fitting.result import FitResult
+from jaxfit.fitting.api import fit, fit_batch
+from jaxfit.fitting.results.result import FitResult
 
 # Cells treated with puromycin: Treloar (1974), as given by Bates and Watts (1988).
 CONCENTRATION = np.repeat([0.02, 0.06, 0.11, 0.22, 0.56, 1.10], 2)

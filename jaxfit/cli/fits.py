@@ -11,11 +11,12 @@ import numpy as np
 
 from jaxfit.cli.table import Table, abridged
 from jaxfit.criteria import Criteria
-from jaxfit.fitting.export import fields
-from jaxfit.fitting.expression import Expression
-from jaxfit.fitting.front import fit, fit_batch
+from jaxfit.fitting.api import fit, fit_batch
 from jaxfit.fitting.model import Model
-from jaxfit.fitting.result import FitError, FitResult, FitWarning
+from jaxfit.fitting.model.expression import Expression
+from jaxfit.fitting.results.export import fields
+from jaxfit.fitting.results.fitted import FitWarning
+from jaxfit.fitting.results.result import FitError, FitResult
 from jaxfit.models import LIBRARY
 
 _LIBRARY_TERM = re.compile(rf"\s*({'|'.join(LIBRARY)})\s*(?:\(\s*(\d*)\s*\))?\s*(?:\+(?=.)|$)")

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from jaxfit.cli.table import abridged
-from jaxfit.fitting import export
+from jaxfit.fitting.results import export
 from jaxfit.status import Status
 
 TABLES, FIGURES = (".csv", ".tsv", ".xlsx", ".json"), (".png", ".pdf", ".svg")

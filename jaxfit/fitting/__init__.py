@@ -1,1 +1,1 @@
-"""The front door: named parameters, checked input, NumPy results."""
+"""`fit` and its relatives. `docs/architecture.md` follows one fit through this package."""

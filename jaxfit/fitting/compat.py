@@ -4,15 +4,18 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxfit.backend.tracing.program import without_jit
-from jaxfit.fitting import data
-from jaxfit.fitting.curves import flat_values
-from jaxfit.fitting.front import fit
+from jaxfit.fitting.api import fit
+from jaxfit.fitting.columns import Column, column, raise_fault
+from jaxfit.fitting.data.dataset import Dataset, ignore_fault
+from jaxfit.fitting.data.variables import variables
 from jaxfit.fitting.model import Model, as_model
-from jaxfit.uncertainty import covariance
+from jaxfit.fitting.model.forms import arranged
+from jaxfit.fitting.noise import LEAST_SQUARES
+from jaxfit.fitting.results.propagation import whiten
+from jaxfit.fitting.results.sample import Sample
 
 # Every fit ends at a stationary point, found with exact derivatives on scaled columns.
 _ALREADY_MET = "ftol", "xtol", "gtol", "col_deriv"
@@ -64,40 +67,24 @@ def curve_fit(
     x, y, sigma = _usable(model, xdata, ydata, sigma, nan_policy == "omit")
     p0 = p0 or [None] * len(model.names(tuple(x) if isinstance(x, dict) else None, None))
 
-    if sigma.shape == (y.size, y.size) and y.size > 1:
-        whiten, zeros = _whitening(sigma), np.zeros(y.size)
-        model = as_model(lambda x, *p: whiten @ (function(x, *p) + zeros))
-        y, sigma = whiten @ y, np.ones(())
+    if sigma.shape == (y.size, y.size) and y.ndim == 1:
+        inverse, zeros = _whitening(sigma), np.zeros(y.size)
+        model = as_model(lambda x, *p: inverse @ (function(x, *p) + zeros))
+        y, sigma = inverse @ y, np.ones(())
     if not (sigma := abs(sigma)).min(initial=1) > 0:
-        source = data.Column("sigma", sigma)
-        data.raise_fault(source, ~(sigma > 0), "zero or NaN entries", "correct them")
+        source = Column("sigma", sigma)
+        raise_fault(source, ~(sigma > 0), "zero or NaN entries", "correct them")
     if absolute_sigma:  # an infinite sigma leaves its point out
         options["sigma"] = np.ma.masked_invalid(sigma) if np.isinf(sigma).any() else sigma
     elif sigma.ndim:
         options["weights"] = (sigma.min() / sigma) ** 2
 
-    layout, variables = data.variables(model, x)
-    names = model.names(layout, p0)
+    names = model.names(variables(model, x)[0], p0)
     limits = {**dict.fromkeys(model.bounds), **_by_name(bounds, names)}  # SciPy knows no others
     result = fit(model, x, y, p0, bounds=limits or None, **options)
     popt, pcov = np.array(list(result.params.values())), result.covariance
-    fvec = _residuals(model, x, y, sigma, popt)
-    traced = result.rss**0.5 / (1 if absolute_sigma else sigma.min())
-    gap = abs(np.linalg.norm(fvec) - traced)
-    if not (gap <= 1e-4 * traced or gap <= 1e-4 * (traced + np.linalg.norm(y / sigma))):
-        raise TypeError(
-            "f gives other values for plain arrays than when it is traced: take out any "
-            "try/except, isinstance, random numbers or change to an array in place"
-        )
     if limits and any(result.at_bound.values()):  # SciPy's covariance takes no notice of bounds
-        arrays = [source.values for source in variables]
-        curve = model.curve(names, layout, tuple(map(np.shape, arrays)), np.dtype(float))
-
-        def residual(p: jax.Array) -> jax.Array:
-            values = flat_values(*curve[:2], y.shape, curve.scalars, p, [*arrays, *curve.captured])
-            return (values.reshape(y.shape) - y) / sigma
-
-        pcov = np.array(covariance(residual, popt, absolute=absolute_sigma))
+        pcov = _unbounded_covariance(Sample(result), absolute_sigma)
     if not np.isfinite(pcov).all():
         from scipy.optimize import OptimizeWarning
 
@@ -105,8 +92,24 @@ def curve_fit(
         message = "Covariance of the parameters could not be estimated"
         warnings.warn(message, OptimizeWarning, stacklevel=2)
     if full_output:
-        return popt, pcov, {"nfev": result.steps, "fvec": fvec}, result.status.advice, 1
+        return (
+            popt,
+            pcov,
+            {"nfev": result.steps, "fvec": _residuals(model, x, y, sigma, popt)},
+            result.status.advice,
+            1,
+        )
     return popt, pcov
+
+
+def _unbounded_covariance(sample: Sample, absolute: bool) -> np.ndarray:
+    _, (recipe,), (axes,), (seen,) = whiten(sample.jacobian(np.zeros(1, int)))
+    spare = sample.result.points - seen.sum()
+    scale = 1 if absolute else sample.result.rss / spare if spare else np.inf
+    parts = abs(axes) / abs(axes).max(0)
+    loose = (~seen & (parts > 1e-9)).any(0)
+    with np.errstate(invalid="ignore"):
+        return np.where(loose | loose[:, None], np.inf, scale * (recipe.T @ recipe))
 
 
 def _residuals(model: Model, x: Any, y: np.ndarray, sigma: np.ndarray, p: np.ndarray) -> Any:
@@ -138,39 +141,32 @@ def _options(method: str | None, nan_policy: str | None, given: dict[str, Any]) 
 
 def _usable(model: Model, xdata: Any, ydata: Any, sigma: Any, omit: bool) -> tuple[Any, Any, Any]:
     """x, y and sigma without the points that are masked or omitted, which f must never see."""
-    y = data.column("ydata", ydata)
+    y = column("ydata", ydata)
     if isinstance(xdata, tuple | list):
-        _, stacked, hidden = data.column("xdata", xdata)
+        _, stacked, hidden, _ = column("xdata", xdata)
         xdata = stacked if hidden is None else np.ma.array(stacked, mask=hidden)
-    layout, variables = data.variables(model, xdata)
-    spread = (
-        np.ones(()) if sigma is None else data.filled(data.column("sigma", sigma)).astype(float)
+    layout, inputs = variables(model, xdata)
+    spread = np.ones(()) if sigma is None else column("sigma", sigma).filled().astype(float)
+    spread, shape = (
+        spread.reshape(()) if spread.size == 1 and spread.shape != y.values.shape * 2 else spread,
+        y.values.shape,
     )
-    spread, shape = spread.reshape(()) if spread.size == 1 else spread, y.values.shape
     if spread.shape not in ((), shape, shape * 2):
         raise ValueError(f"sigma has shape {spread.shape}, but ydata has shape {shape}")
-    if not omit and all(c.mask is None for c in (y, *variables)) and np.isfinite(y.values).all():
-        return _arranged(layout, [c.values for c in variables]), y.values, spread
-    aligned = [c for c in (y, *variables) if c.values.shape[-len(shape) :] == shape]
-    kept: Any = np.ones(shape, bool)
-    for _, values, mask in aligned:
-        gaps = (omit & np.isnan(values)) | (False if mask is None else mask)
-        kept &= ~gaps.reshape(-1, *shape).any(0) if kept.size else True
+    data = Dataset(inputs, y, None, LEAST_SQUARES, omit)
+    weights = data.sqrt_weights(ignore_fault)
+    kept = np.broadcast_to(weights is None or weights > 0, shape)
     if (bad := kept & ~np.isfinite(y.values)).any():
-        data.raise_fault(y, bad, "NaN or infinite entries", 'nan_policy="omit" leaves out NaNs')
+        raise_fault(y, bad, "NaN or infinite entries", 'nan_policy="omit" leaves out NaNs')
     if kept.all():
-        x, y_kept = [data.filled(c) for c in variables], y.values
-    else:
-        lined_up = {c.name for c in aligned}
-        x = [c.values[..., kept] if c.name in lined_up else data.filled(c) for c in variables]
-        y_kept = y.values[kept]
-        if spread.ndim:
-            spread = spread[kept] if spread.shape == shape else spread[np.ix_(kept, kept)]
-    return _arranged(layout, x), y_kept, spread
-
-
-def _arranged(layout: Any, x: list[np.ndarray]) -> Any:
-    return dict(zip(layout, x, strict=True)) if isinstance(layout, tuple) else x[0]
+        return arranged(layout, [c.filled() for c in inputs], dict), y.values, spread
+    x = [
+        c.values[..., kept] if c.values.shape[-len(shape) :] == shape else c.filled()
+        for c in inputs
+    ]
+    if spread.ndim:
+        spread = spread[kept] if spread.shape == shape else spread[np.ix_(kept, kept)]
+    return arranged(layout, x, dict), y.values[kept], spread
 
 
 def _whitening(matrix: np.ndarray) -> np.ndarray:

@@ -1,56 +1,148 @@
-"""Starts, bounds and fixed values, from the forms that users give to arrays."""
+"""Starts, bounds, fixed values and ties, from the forms that users give to arrays."""
 
 import difflib
 import math
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxfit.fitting.data import column, filled
-from jaxfit.fitting.model import Model, Shape, broadcasts
+from jaxfit.backend.tracing.program import trace
+from jaxfit.backend.tracing.reuse import recall
+from jaxfit.fitting.chunks import take
+from jaxfit.fitting.columns import column
+from jaxfit.fitting.model import Curve, Layout, Model, Shape, broadcasts
+from jaxfit.fitting.ties import Substitution, Ties
 
 
-class Parameters(NamedTuple):
-    """Each array has one row per fit, or a single row that all fits share."""
+class ParameterMap(NamedTuple):
+    """How the free parameters, which a solver moves, give all the others.
 
-    names: tuple[str, ...]
-    free: tuple[int, ...]  # positions in `names`
-    start: np.ndarray  # (rows, len(names)), fixed values included
-    bounds: np.ndarray | None  # (rows, 2, len(names))
-    invalid: np.ndarray | None  # (rows,): fits whose own start or bounds are bad
-    missing: tuple[int, ...] | None = None  # positions whose start is only a placeholder
+    The independent parameters are the free and the fixed ones. The tied ones follow from them. The
+    first axis of each array broadcasts over the fits, and the last runs over `names`.
+    """
 
-    def rows(self, rows: Any) -> "Parameters":
-        """Those of some fits."""
-        start, bounds, invalid = (a if a is None else take(a, rows) for a in self[2:5])
-        return self._replace(start=start, bounds=bounds, invalid=invalid)  # type: ignore[arg-type]
+    names: tuple[str, ...]  # of the independent parameters
+    free: tuple[int, ...]  # their positions in `names`
+    start: np.ndarray  # (fits, names), with the fixed values
+    bounds: np.ndarray | None = None  # (fits, 2, names): the lower, then the upper
+    invalid: np.ndarray | None = None  # (fits,): whose own start or bounds are bad
+    missing: tuple[int, ...] = ()  # positions whose start is only a placeholder
+    ties: Ties | None = None
+
+    @property
+    def all_names(self) -> tuple[str, ...]:
+        """The names that a result reports: the tied ones too."""
+        return self.ties.names if self.ties else self.names
+
+    def rows(self, rows: Any) -> Self:
+        """The map of some of the fits."""
+        arrays = {"start": self.start, "bounds": self.bounds, "invalid": self.invalid}
+        return self._replace(**{k: take(a, rows) for k, a in arrays.items() if a is not None})  # type: ignore[arg-type]
+
+    def starts(self, rows: np.ndarray) -> np.ndarray:
+        """A row of `start` for each of `rows`. It must not be written to."""
+        start = take(self.start, rows)
+        return start if len(start) == len(rows) else np.broadcast_to(start, (len(rows), start.size))
+
+    def limits(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The lower and the upper bounds, with a row for each of `rows`."""
+        bounds = (
+            np.array([[[-np.inf], [np.inf]]]) if self.bounds is None else take(self.bounds, rows)
+        )
+        bounds = np.broadcast_to(bounds, (len(rows), 2, len(self.names)))
+        return bounds[:, 0], bounds[:, 1]
+
+    def with_free(self, values: np.ndarray, free: np.ndarray) -> np.ndarray:
+        """A copy of the independent `values`, with these for the free parameters."""
+        new = np.empty((len(free), len(self.names)))
+        new[:], new[:, self.free] = values, free
+        return new
+
+    def expand(self, values: np.ndarray) -> np.ndarray:
+        """All the parameters, for each row of independent `values`."""
+        return self.expansion().evaluate(values, []) if self.ties else values
+
+    def expansion(self) -> Curve:
+        """`expand` as a curve, whose slopes carry errors to the tied parameters."""
+        scalars = [jax.ShapeDtypeStruct((), float)] * (size := len(self.all_names))
+        every = recall((), (size, "all"), lambda: Curve.of(trace(jnp.stack, scalars), []))
+        return self.substituted(every, size, [])
+
+    def substituted(
+        self, curve: Curve, size: int, shapes: Sequence[Shape], dtype: Any = float
+    ) -> Curve:
+        """A `curve` of the first `size` of `all_names`, as one of the independent parameters."""
+        if not self.ties:
+            return curve
+        return curve.wrapped(Substitution(self.ties, size), len(self.names), shapes, dtype)
 
 
-def parameters(
-    names: tuple[str, ...],
+def declared_names(*arguments: Any) -> set[str]:
+    """The names that the arguments `p0`, `bounds`, `fixed` and `tied` give to parameters."""
+    return {name for argument in arguments if hasattr(argument, "keys") for name in argument.keys()}  # noqa: SIM118
+
+
+def parameter_map(
     model: Model,
+    names: tuple[str, ...],
+    layout: Layout,
+    *,
     p0: Any,
     bounds: Any,
     fixed: Any,
-    batch: Shape = (),
-) -> Parameters:
-    """Check and arrange. A bad value that all fits share raises; one of a single fit is marked."""
-    given = _starts(names, p0)
-    if bounds is None and fixed is None and names and not model.bounds:  # the usual call
+    tied: Any,
+    batch: Shape,
+) -> ParameterMap:
+    """Check the arguments of a fit of a model whose parameters are `names`."""
+    ties = None
+    if tied := _by_name("tied", tied, names, '{"b": "2*a"}'):
+        variables = layout if isinstance(layout, tuple) else ("x",)
+        ties = Ties.of(tied, names, variables, declared_names(p0, bounds, fixed))
+    every = ties.names if ties else names
+    given = _by_name("p0", p0, every, "") if hasattr(p0, "keys") else _in_order(names, p0, ties)
+    if "e" in every and "e" not in declared_names(p0, bounds, fixed, tied):
+        formulas = [*model.expressions, *(ties.expressions.values() if ties else ())]
+        if any(formula.raises_e for formula in formulas):
+            raise ValueError(
+                "e would be fitted as a parameter: write exp(...) for e^(...), or if it is one, "
+                'name it in p0, as in {"e": 1}'
+            )
+    fixed = _by_name("fixed", fixed, every, '{"c": 0.0}')
+    bounds = _by_name("bounds", bounds, every, '{"k": (0, None)}')
+    if not ties:
+        return _arranged(model, names, given, bounds, fixed, batch)
+    for name in tied:
+        if name in fixed or bounds.get(name) is not None:
+            raise ValueError(
+                f"{name} is tied, so it can be neither fixed nor bounded. For an inequality, put "
+                'a new name in the tie and bound that, as in {"b": "a + gap"}'
+            )
+    return _arranged(model, ties.independent, given, bounds, fixed, batch)._replace(ties=ties)
+
+
+def _arranged(
+    model: Model,
+    names: tuple[str, ...],
+    given: Mapping[str, Any],
+    bounds: Mapping[str, Any],
+    fixed: Mapping[str, Any],
+    batch: Shape,
+) -> ParameterMap:
+    """A bad value that all fits share raises, and one of a single fit marks it as invalid."""
+    if names and not (bounds or fixed or model.bounds):  # the usual call
         plain = [given.get(name) for name in names]
         if all(isinstance(value, (float, int)) and math.isfinite(value) for value in plain):
-            return Parameters(
-                names, (*range(len(names)),), np.array([plain], float), None, None, ()
-            )
-    fixed = _by_name("fixed", fixed, names, '{"c": 0.0}')
-    usual = {name: pair for name, pair in model.bounds.items() if name not in fixed}
-    bounds = {**usual, **_by_name("bounds", bounds, names, '{"k": (0, None)}')}
+            return ParameterMap(names, (*range(len(names)),), np.array([plain], float))
+    bounds = {**{n: pair for n, pair in model.bounds.items() if n not in fixed}, **bounds}
     defaults = model.defaults
     free = tuple([i for i, name in enumerate(names) if name not in fixed])
     if not free:
         raise ValueError(
-            "the model has no free parameters: " + ("all are fixed" if names else "it takes only x")
+            "the model has no free parameters: "
+            + ("all are fixed or tied" if names or given else "it takes only x")
         )
     invalid: Any = False
 
@@ -90,7 +182,7 @@ def parameters(
     limits = _rows(lows + highs, batch).reshape(-1, 2, len(names)) if bounds else None
     marked = None if invalid is False else np.broadcast_to(invalid, batch).ravel()
     missing = tuple([i for i in free if given.get(names[i]) is None and names[i] not in defaults])
-    return Parameters(names, free, _rows(starts, batch), limits, marked, missing)
+    return ParameterMap(names, free, _rows(starts, batch), limits, marked, missing)
 
 
 def inside(value: Any, low: Any, high: Any) -> Any:
@@ -101,17 +193,15 @@ def inside(value: Any, low: Any, high: Any) -> Any:
     return np.where((low < value) & (value < high), value, middle)[()]
 
 
-def take(array: np.ndarray, rows: Any) -> np.ndarray:
-    """Those rows of an array that has one row per fit, or the single row that they share."""
-    return array if len(array) == 1 else array[rows]
-
-
-def _starts(names: tuple[str, ...], p0: Any) -> Mapping[str, Any]:
-    if p0 is None or hasattr(p0, "keys"):
-        return _by_name("p0", p0, names, "")
+def _in_order(names: tuple[str, ...], p0: Any, ties: Ties | None) -> Mapping[str, Any]:
+    """Starts that follow the model's parameters, with or without the tied ones."""
+    if p0 is None:
+        return {}
     if not isinstance(p0, list | tuple):
         p0 = np.atleast_1d(p0)
         p0 = p0.tolist() if p0.ndim == 1 else p0
+    if ties and len(p0) != len(names) and len(p0) == len(ties.independent):
+        names = ties.independent
     if len(p0) != len(names):
         raise ValueError(
             f"p0 has {len(p0)} entries, but the model has {len(names)} parameters "
@@ -154,7 +244,7 @@ def _number(argument: str, name: str, value: Any, batch: Shape) -> Any:
     """A float, or an array with one value per fit."""
     if isinstance(value, float | int):
         return float(value)
-    array = filled(column(f"{argument} for {name}", value)).astype(float)
+    array = column(f"{argument} for {name}", value).filled().astype(float)
     if array.size == 1:
         return array.item()
     if array.ndim != len(batch) or not broadcasts(array.shape, batch):

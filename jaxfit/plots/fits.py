@@ -8,10 +8,9 @@ import matplotlib as mpl
 import numpy as np
 from matplotlib.axes import Axes
 
-from jaxfit.fitting.data import filled, variables
-from jaxfit.fitting.model import broadcasts
-from jaxfit.fitting.result import FitResult
 from jaxfit.plots.axes import PLAIN, entry, finish, ink, scale, subplots
+
+FitResult = Any  # results import this module in order to draw themselves, so it cannot name them
 
 _MANY = 500  # points, beyond which markers shrink and lose their error bars
 _GRID, _MOST_ENTRIES = 512, 5
@@ -48,9 +47,10 @@ def fit(
     if ax is None:
         ax, residual_ax = subplots(2, 1, sharex=True, height_ratios=(3, 1))
     data = result.data
-    used, fitted = data.used, np.broadcast_to(result.predict(data.x), data.y.shape)
-    y = np.ma.getdata(data.y)[used]
-    name, along, smooth = _abscissa(result, fitted)
+    sample, used = result._sample(), data.used
+    fitted = np.broadcast_to(result.predict(data.x), data.y.shape)
+    y, smooth = sample.y[sample.used], sample.curve.any_length
+    name, along = _abscissa(data.x, fitted)
     x = np.broadcast_to(along, used.shape)[used]
     style: dict[str, Any] = {"color": ink(), "linestyle": "", "marker": "o", "markersize": 3.5}
     if y.size > _MANY:
@@ -61,6 +61,10 @@ def fit(
 
     # Noise that varies is known only at the data, so that is where a prediction band is drawn.
     given: Any = {"sigma": data.sigma, "weights": data.weights} if kind == "prediction" else {}
+    if given and sample.weighted and data.sigma is None:
+        given["weights"] = (
+            sample.sd.reshape(used.shape) ** -2.0 if np.ptp(sample.sd[sample.used]) else None
+        )
     spread = {
         key: np.where(used, a, np.ma.masked_invalid(a).max())
         for key, a in given.items()
@@ -80,14 +84,11 @@ def fit(
 
     xlabel = name if xlabel is None else xlabel
     if residual_ax is not None:
-        label, factor = "residual", np.ones(())
-        if sigma is not None:
-            label, factor = "residual / σ", 1 / sigma
-        elif data.weights is not None:
-            label = "weighted residual"
-            factor = np.sqrt(np.broadcast_to(data.weights, used.shape)[used])
-        elif result.loss == "poisson":
-            label, factor = "residual / √fit", np.where(fitted > 0, fitted, 1)[used] ** -0.5
+        variance = np.asarray(sample.noise.variance(fitted[used]))
+        factor = np.where(variance > 0, variance, 1) ** -0.5 / sample.sd[sample.used]
+        label = sample.noise.residual_name
+        if sample.additive and sample.weighted:
+            label = "weighted residual" if sigma is None else "residual / σ"
         residual_ax.axhline(0, color=ink(), linewidth=0.7)
         residual_ax.plot(x, (y - fitted[used]) * factor, **style)
         residual_ax.set_xscale(ax.get_xscale())
@@ -102,16 +103,17 @@ def fit(
     return ax
 
 
-def _abscissa(result: FitResult, fitted: np.ndarray) -> tuple[str, np.ndarray, bool]:
-    """What to draw y against, and whether the model has values between the points."""
-    layout, columns = variables(result.model, result.data.x)
-    varying = [i for i, column in enumerate(columns) if column.values.size > 1]
-    if len(varying) != 1 or not broadcasts(columns[varying[0]].values.shape, fitted.shape):
-        return "fitted value", fitted, False
-    column, shapes = columns[varying[0]], tuple(column.values.shape for column in columns)
-    curve = result.model.curve(result.names, layout, shapes, np.dtype(float))
-    name = layout[varying[0]] if isinstance(layout, tuple) else column.name
-    return name, filled(column).astype(float), curve.any_length
+def _abscissa(x: Any, fitted: np.ndarray) -> tuple[str, np.ndarray]:
+    """What to draw y against, and its name."""
+    if not isinstance(x, dict):
+        x = {f"x[{i}]": part for i, part in enumerate(x)} if isinstance(x, tuple) else {"x": x}
+    varying = [(name, values) for name, values in x.items() if values.size > 1]
+    if len(varying) == 1:
+        ((name, values),) = varying
+        pairs = zip(values.shape[::-1], fitted.shape[::-1], strict=False)
+        if values.ndim <= fitted.ndim and all(size in (1, wanted) for size, wanted in pairs):
+            return name, np.ma.filled(values.astype(float), np.nan)
+    return "fitted value", fitted
 
 
 def _replaced(x: Any, grid: np.ndarray) -> Any:

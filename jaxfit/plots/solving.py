@@ -45,8 +45,8 @@ def path(
     grid = np.stack(np.meshgrid(across, up), -1)
     like = (next(iter(solutions.values())) if isinstance(solutions, Mapping) else solutions).x
     program, inputs = split(objective, like, args)
-    heights = _heights(program, inputs, like, grid.reshape(-1, 2))
-    heights = np.ma.masked_invalid(np.reshape(heights, grid.shape[:2]))
+    values = _heights(program, inputs, like, grid.reshape(-1, 2))
+    heights = np.ma.masked_invalid(np.reshape(values, grid.shape[:2]))
     # Levels that enclose growing areas are evenly spread, however steep the objective is.
     levels = np.unique(np.quantile(heights.compressed(), np.linspace(0.04, 0.96, 13) ** 2))
     ax = or_new(ax)

@@ -10,7 +10,7 @@ from jax._src.lib import _jax
 
 import jaxfit as jf
 from jaxfit.backend import devices
-from jaxfit.fitting import batch
+from jaxfit.fitting.execute import batch
 
 processes, rank, port = map(int, sys.argv[1:])
 devices.core_count = lambda: 2 + rank  # hosts may differ
@@ -33,17 +33,17 @@ if processes > 1:
         shutdown_timeout_seconds=10,
     )
 
-used, read = set(), batch.Batch.read
+used, read = set(), batch.BatchExecutor.read
 
 
-def watched(fits, rows, capacity):
-    used.add((jax.config.jax_default_device, len(fits.points)))
+def watched(fits, rows, capacity=0):
+    used.add((jax.config.jax_default_device, fits.problem.fit_count))
     return read(fits, rows, capacity)
 
 
 rng, x = np.random.default_rng(0), np.linspace(0, 1, 30)
 slopes = rng.normal(size=(2501, 1)) * x + rng.normal(size=(2501, 30))
-batch.Batch.read = watched
+batch.BatchExecutor.read = watched
 found = jf.fit_batch("a*x", x, slopes, devices=jax.devices())
 np.testing.assert_allclose(found.params["a"], slopes @ x / (x @ x), atol=1e-8)
 assert {device for device, _ in used} == set(jax.local_devices())

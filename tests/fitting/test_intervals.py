@@ -7,8 +7,7 @@ import statsmodels.api as sm
 from scipy import optimize, stats
 
 import jaxfit as jf
-from jaxfit.fitting import refit
-from jaxfit.fitting.kernel import NORM, STATUS, Vectors
+from jaxfit.fitting.results.sample import Sample
 
 # Cells treated with puromycin: Treloar (1974), as given by Bates and Watts (1988).
 X = np.repeat([0.02, 0.06, 0.11, 0.22, 0.56, 1.10], 2)
@@ -132,24 +131,15 @@ def test_bounds_cut_intervals(puromycin):
     low, high = ends(held, method="profile")[1]
     threshold = held.rss * (1 + stats.f.ppf(0.95, 1, 11) / 11)
     assert high == 0.06 and km_profile(low, RATE) == pytest.approx(threshold, rel=1e-4)
-    assert ends(held, method="bootstrap")[1] == pytest.approx([low, 0.06], rel=0.1)
+    drawn = ends(held, method="bootstrap", resample="residuals")  # even noise, as profiles assume
+    assert drawn[1] == pytest.approx([low, 0.06], rel=0.1)
 
 
 def test_a_lower_minimum_is_reported(puromycin):
-    summary = puromycin._summary.copy()  # as if the fit had stopped short
-    Vectors.of(summary, 2).x[:] = 220, 0.064
-    summary[NORM] = np.linalg.norm(220 * X / (0.064 + X) - RATE)
+    short = puromycin._estimates[[0]]  # as if the fit had stopped short
+    short.x, short.norm = (220, 0.064), np.linalg.norm(220 * X / (0.064 + X) - RATE)
     with pytest.raises(ValueError, match=r"lower minimum.*p0=\{'vmax': 21[0-5]"):
-        ends(dataclasses.replace(puromycin, _summary=summary), method="profile")
-
-
-@thorough
-def test_a_model_that_has_changed_is_refused():
-    slope = np.ones(12)
-    result = jf.fit(lambda x, a: a * slope, T, 5 + noise(), [1])
-    slope *= 2
-    with pytest.raises(ValueError, match="has changed since the fit"):
-        ends(result, method="profile")
+        ends(dataclasses.replace(puromycin, _estimates=short), method="profile")
 
 
 @thorough
@@ -166,14 +156,16 @@ def test_a_lower_minimum_of_a_wave_is_reported():
 
 @pytest.mark.parametrize("method", METHODS[1:])
 def test_failed_refits_only_widen(puromycin, monkeypatch, method):
-    wanted, honest = ends(puromycin, method=method), refit.Sample.refit
+    wanted, name = ends(puromycin, method=method), {"profile": "hold"}.get(method, "redraw")
+    honest = getattr(Sample, name)
 
     def failing(*args, **options):
-        summary = honest(*args, **options)
-        summary[Vectors.of(summary, 2).x[:, 1] > 0.08, STATUS] = jf.Status.STALLED
-        return summary
+        answer = honest(*args, **options)
+        found = answer[0] if name == "hold" else answer
+        found.status[found.x[:, 1] > 0.08] = jf.Status.STALLED
+        return answer
 
-    monkeypatch.setattr(refit.Sample, "refit", failing)
+    monkeypatch.setattr(Sample, name, failing)
     with pytest.warns(jf.FitWarning, match="failed"):
         found = ends(puromycin, method=method)
     assert found[1, 1] == np.inf
@@ -385,4 +377,4 @@ def test_coverage_of_refitted_intervals(name, method):
 )
 def test_refusals_name_the_cause(puromycin, changes, ask, message):
     with pytest.raises(ValueError, match=message):
-        ask(dataclasses.replace(puromycin, **changes))
+        ask(jf.fit(ENZYME, X, RATE, NEAR, **changes) if changes else puromycin)

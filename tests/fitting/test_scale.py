@@ -14,8 +14,8 @@ import pytest
 import jaxfit as jf
 from jaxfit.backend import devices
 from jaxfit.drivers import progress
-from jaxfit.fitting import batch, data, slices
-from jaxfit.fitting.data import Column
+from jaxfit.fitting import columns
+from jaxfit.fitting.execute import float32, rows, slices
 
 DECAY, START = "a*exp(-k*x) + c", [1.0, 1.0, 1.0]
 X = np.linspace(0, 6, 30)
@@ -39,20 +39,20 @@ def assert_same(found, expected, errors=1e-5):
 @pytest.fixture
 def passes(monkeypatch):
     """The dtype and number of rows of each pass."""
-    seen, run = [], batch.Rows.run
+    seen, solve_with = [], rows.RowExecutor.solve_with
 
-    def recorded(fits, how, rows, starts):
-        seen.append(("float32" if fits.short else "float64", len(rows)))
-        return run(fits, how, rows, starts)
+    def recorded(executor, build, options, chosen, starts):
+        seen.append((np.dtype(executor.dtype).name, len(chosen)))
+        return solve_with(executor, build, options, chosen, starts)
 
-    monkeypatch.setattr(batch.Rows, "run", recorded)
+    monkeypatch.setattr(rows.RowExecutor, "solve_with", recorded)
     return seen
 
 
 def test_float32_does_the_work_and_keeps_exact_bounds(passes):
     y, bounds = decays((500,)), {"k": (0.1, 1.7)}
     short = jf.fit_batch(DECAY, X, y, START, bounds=bounds, dtype=np.float32)
-    assert passes[0] == ("float32", 500) and sum(rows for _, rows in passes[1:]) < 10
+    assert passes[0] == ("float32", 500) and sum(count for _, count in passes[1:]) < 10
     assert_same(short, jf.fit_batch(DECAY, X, y, START, bounds=bounds), 0.02)
     assert set(short.params["k"][short.at_bound["k"]]) == {1.7}
 
@@ -127,8 +127,9 @@ def test_float32_programs_lower_for_cuda_without_tf32(monkeypatch, terms):
         return jnp.stack(p) @ waves + jax.lax.map(lambda w: jnp.stack(p) @ w, waves.T)
 
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    monkeypatch.setattr(batch, "compiled", lower)
-    monkeypatch.setattr(batch, "_solver", batch._solver.__wrapped__)
+    monkeypatch.setattr(rows, "compiled", lower)
+    for module in rows, float32:
+        monkeypatch.setattr(module, "_solver", module._solver.__wrapped__)
     for dtype in np.float64, np.float32:
         with pytest.raises(InterruptedError):
             jf.fit_batch(model, X, decays((4,)), np.ones(terms), dtype=dtype)
@@ -159,7 +160,7 @@ def test_any_rows_of_any_shape(seed):
     shape = tuple(rng.integers(2, 5, rng.integers(1, 4)).tolist())
     values = rng.random((*shape, 3))
     first, end = sorted(rng.integers(0, np.prod(shape) + 1, 2).tolist())
-    found = slices.as_rows(Column("y", values), shape, slice(first, end)).values
+    found = columns.as_rows(columns.Column("y", values), shape, slice(first, end)).values
     np.testing.assert_array_equal(found, values.reshape(-1, 3)[first:end])
 
 
@@ -244,7 +245,7 @@ def test_data_on_a_device_are_checked_there(monkeypatch, loss):
             return jf.fit_batch(DECAY, X.astype(">f8"), xp.asarray(y), sigma=sigma, **options)
 
     expected = fit(np)
-    monkeypatch.setattr(data, "_on_accelerator", lambda array: True)
+    monkeypatch.setattr(columns, "_on_accelerator", lambda array: True)
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")  # for its tiles
     assert_same(fit(jnp), expected)
 

@@ -115,8 +115,11 @@ def test_fresh_lambdas_new_constants_and_new_lengths_compile_nothing(compilation
 
 def test_a_model_is_traced_once():
     calls = []
-    model = jf.Model(lambda x, a: calls.append(1) or a * x)
-    assert [slope(model), slope(model), len(calls)] == pytest.approx([6, 6, 1])
+    model = jf.Model(lambda x, a: calls.append(type(x)) or a * x)
+    assert slope(model) == pytest.approx(6)
+    assert sum(kind is not np.ndarray for kind in calls) == 1  # plain calls check the trace
+    calls.clear()
+    assert slope(model) == pytest.approx(6) and not calls
 
 
 def test_what_the_snapshot_can_vouch_for():

@@ -1,0 +1,123 @@
+"""Running compiled code on any number of rows: cut into chunks, padded, and dealt to the cores."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxfit.arrays import as_pytree
+from jaxfit.backend.devices import fetched, on_all_cores, on_cpu
+from jaxfit.drivers.tiles import map_tiled
+
+_MOST_VALUES = 1 << 22  # in one temporary array on the host
+
+
+@as_pytree
+@dataclass
+class PerFit:
+    """Marks an array whose first axis runs over the fits. Every fit shares an unmarked array."""
+
+    values: Any
+    dtype: Any = field(default=np.float64, metadata={"static": True})  # once it is padded
+
+
+def map_per_fit(function: Callable[[Any], Any], tree: Any) -> Any:
+    """`tree`, with `function` applied to each `PerFit` in it."""
+
+    def is_per_fit(leaf: Any) -> bool:
+        return type(leaf) is PerFit
+
+    return jax.tree.map(lambda a: function(a) if is_per_fit(a) else a, tree, is_leaf=is_per_fit)
+
+
+def at_row(tree: Any, row: Array) -> Any:
+    """One fit's view of `tree`."""
+    return map_per_fit(lambda array: array.values[row], tree)
+
+
+def at_rows(tree: Any, rows: Any) -> Any:
+    """`tree` for some of the fits."""
+    return map_per_fit(lambda array: PerFit(array.values[rows], array.dtype), tree)
+
+
+def with_fit_axis(array: Any) -> np.ndarray:
+    """The values with a first axis that broadcasts over the fits."""
+    return array.values if type(array) is PerFit else array[None]
+
+
+def take(array: np.ndarray, rows: Any) -> np.ndarray:
+    """`array[rows]`, where the first axis broadcasts over the fits as in NumPy."""
+    return array if len(array) == 1 else array[rows]
+
+
+def for_each_row(function: Callable[[Any], Any], capacity: int, lanes: int) -> Callable[..., Any]:
+    """A program for `map_chunks`, which calls `function` on each fit's view of the arguments."""
+
+    def program(count: Array, arguments: Any) -> Any:
+        def one(row: Array) -> Any:
+            return function(at_row(arguments, jnp.minimum(row, count - 1)))  # never the padding
+
+        if lanes == capacity:
+            return jax.vmap(one)(jnp.arange(capacity))
+        return map_tiled(one, capacity, count, lanes)
+
+    return program
+
+
+def map_chunks(
+    program: Callable[..., Any],
+    arguments: Callable[[slice], Any],
+    out: np.ndarray,
+    capacity: int,
+    *,
+    size: int | None = None,
+    finish: Callable[..., np.ndarray] = np.asarray,
+) -> np.ndarray:
+    """Fill the rows of `out`, `size` at a time, with `program(count, arguments(rows))`.
+
+    Each `PerFit` argument is padded to `capacity` rows, so one compilation serves every count.
+    `finish` turns the arrays that the program returns into the rows.
+    """
+
+    def run(first: int) -> None:
+        count = min(size or capacity, len(out) - first)
+        rows = slice(first, first + count)
+        given = map_per_fit(functools.partial(_pad, capacity), arguments(rows))
+        arrays = jax.tree.leaves(program(count, given))
+        out[rows] = finish(*[(fetched(a) if isinstance(a, Array) else a)[:count] for a in arrays])
+
+    on_all_cores(run, range(0, len(out), size or capacity))
+    return out
+
+
+def _pad(capacity: int, array: PerFit) -> PerFit:
+    return PerFit(padded(array.values, capacity, array.dtype))
+
+
+@np.errstate(over="ignore")
+def padded(array: np.ndarray, rows: int, dtype: Any = np.float64) -> np.ndarray:
+    """`array` followed by junk, aligned so that JAX on a CPU need not copy it again."""
+    if len(array) == rows and (rows == 1 or isinstance(array, Array) or not on_cpu()):
+        return array.astype(dtype, copy=False)
+    size = rows * math.prod(array.shape[1:])
+    raw = np.empty(size + 16, dtype)
+    first = -raw.ctypes.data % 64 // raw.itemsize
+    padded = raw[first : first + size].reshape(rows, *array.shape[1:])
+    padded[: len(array)] = array
+    return padded
+
+
+def pieces(items: np.ndarray, values_each: int) -> Iterator[np.ndarray]:
+    """`items` in groups that are small enough for the host to work on at once."""
+    size = max(1, _MOST_VALUES // values_each)
+    return (items[i : i + size] for i in range(0, len(items), size))
+
+
+def power_of_two(value: float) -> int:
+    return 1 << max(0, round(math.log2(value)))

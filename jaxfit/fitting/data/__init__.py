@@ -1,0 +1,1 @@
+"""The measurements: reading them, deciding which points count, and keeping them."""

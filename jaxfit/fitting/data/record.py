@@ -1,0 +1,114 @@
+"""The data that a result keeps, for plots, intervals and comparisons."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxfit.fitting.columns import MOST_COPIED, Column, column
+from jaxfit.fitting.data.dataset import Dataset, weighting_column
+from jaxfit.fitting.model.forms import arranged
+from jaxfit.fitting.noise import LEAST_SQUARES, LOSSES, Noise
+
+_CHECKED = 1 << 12  # values of a large array
+
+
+class FitData(NamedTuple):
+    """The data of a fit, as arguments for `fit`. Arrays that had a mask are masked arrays."""
+
+    x: Any
+    y: np.ndarray
+    sigma: np.ndarray | None
+    weights: np.ndarray | None
+    nan_policy: str
+    noise: Noise | None = None
+
+    @property
+    def used(self) -> np.ndarray:
+        """Which entries of `y` were fitted."""
+        x = self.x.values() if isinstance(self.x, dict) else self.x
+        x = [column("x", array) for array in ([x] if isinstance(x, np.ndarray) else x)]
+        noise = self.noise or LEAST_SQUARES
+        weighting = weighting_column(noise, self.sigma, self.weights, self.y.shape)
+        return Dataset(x, column("y", self.y), weighting, noise).used()
+
+
+class Record:
+    """Copies of small arrays. A large one is shared with the caller, and sampled to see changes.
+
+    Attributes:
+        kept: The data set. Its columns are None if they were left behind by a pickle.
+        weighting: The name of its weighting column, if it has one.
+    """
+
+    def __init__(self, data: Dataset) -> None:
+        self.kept = data.map(_kept)
+        self.weighting = data.weighting and data.weighting.name
+        self.samples = self._sample()
+
+    @property
+    def in_memory(self) -> bool:
+        return bool(self.kept.y) and all(map(_in_memory, self.kept.columns))
+
+    def dataset(self) -> Dataset:
+        """All of the data, read into memory."""
+        if not self.kept.y:
+            raise ValueError("the data were in a file or on a device, and were not pickled")
+        if self._sample() != self.samples:
+            raise ValueError("the data have been changed in place since the fit: fit them again")
+        try:
+            return self.kept.map(lambda c: c if _in_memory(c) else column(c.name, c.values))
+        except (OSError, RuntimeError, TypeError, ValueError) as error:
+            raise ValueError("the data cannot be read again: keep their file open") from error
+
+    def arguments(self) -> FitData:
+        data = self.dataset()
+        given = {
+            c.name: c.values if c.mask is None else np.ma.array(c.values, mask=c.mask)
+            for c in data.columns
+        }
+        x = arranged(data.layout, [given[source.name] for source in data.x], dict)
+        return FitData(
+            x,
+            given["y"],
+            sigma=given.get("sigma"),
+            weights=given.get("weights"),
+            nan_policy="omit" if data.omit_nan else "raise",
+            noise=None if data.noise.name in LOSSES else data.noise,
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Plain values, without data that are elsewhere or the repeats in a broadcast array."""
+        nothing: Any = {"x": [], "y": None, "weighting": None}
+        data = self.kept.map(_compact) if self.in_memory else self.kept._replace(**nothing)
+        return {"dataset": data._asdict(), "samples": self.samples, "weighting": self.weighting}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        data = Dataset(**state["dataset"])
+        self.kept, self.samples = data.map(_expanded) if data.y else data, state["samples"]
+        self.weighting = state["weighting"]
+
+    def _sample(self) -> list[bytes]:
+        columns = self.kept.columns if self.kept.y else []
+        large = [c.values for c in columns if _in_memory(c) and c.values.size > MOST_COPIED]
+        return [a.flat[:: a.size // _CHECKED | 1].tobytes() for a in large]
+
+
+def _in_memory(source: Column) -> bool:
+    return type(source.values) is np.ndarray
+
+
+def _kept(source: Column) -> Column:
+    name, values, mask, shared = source
+    if type(values) is not np.ndarray or values.size > MOST_COPIED:
+        return source
+    return Column(name, values.copy(), None if mask is None else mask.copy(), shared)
+
+
+def _compact(source: Column) -> Any:
+    once = tuple(slice(None if stride else 1) for stride in source.values.strides)
+    return {**source._asdict(), "values": source.values[once], "shape": source.values.shape}
+
+
+def _expanded(stored: Any) -> Column:
+    values = np.broadcast_to(stored["values"], stored["shape"])
+    return Column(stored["name"], values, stored["mask"], stored["shared"])

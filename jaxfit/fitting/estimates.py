@@ -1,0 +1,159 @@
+"""What solves found. Only this file knows how the numbers are packed."""
+
+from enum import IntEnum
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxfit.status import Status
+
+# Compiled code writes the scalars and the vectors. The host adds the rest after them.
+_SCALARS = "status", "steps", "norm", "rounding", "rank", "noise"
+_VECTORS = "x", "unit_stderr", "column_norms"
+_FROM_HOST = "origin", "points", "constant"
+FIELDS = (*_SCALARS, *_VECTORS, "correlation", *_FROM_HOST)
+
+
+class Origin(IntEnum):
+    """Where a fit's start came from."""
+
+    GIVEN = 0
+    SEARCH = 1
+    RESCUE = 2  # a search, after the given start failed
+    MOVED = 3  # a point near a given start that failed or lost rank
+
+
+class _Field:
+    """A view of some columns of the buffer."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name, self.column = name, None
+        if name in _SCALARS:
+            self.column = _SCALARS.index(name)
+        elif name in _FROM_HOST:
+            self.column = _FROM_HOST.index(name) - len(_FROM_HOST)
+
+    def __get__(self, estimates: "Estimates", owner: type | None = None) -> Any:
+        if self.column is not None:
+            return estimates.buffer[:, self.column]
+        buffer, size = estimates.buffer, estimates.size
+        if self.name in _VECTORS:
+            first = len(_SCALARS) + _VECTORS.index(self.name) * size
+            return buffer[:, first : first + size]
+        first = len(_SCALARS) + len(_VECTORS) * size
+        return buffer[:, first : first + size * size].reshape(len(buffer), size, size)
+
+    def __set__(self, estimates: "Estimates", values: Any) -> None:
+        self.__get__(estimates)[...] = values
+
+
+class Estimates:
+    """The ends of some solves, one to a row of `buffer`, each on `size` free parameters.
+
+    The fields share one buffer because every array that compiled code returns costs a transfer.
+    Each has the fits on its first axis, and can be written in place. r is the weighted residual.
+    """
+
+    status = _Field()  # a `Status`
+    steps = _Field()  # trials, over all attempts
+    norm = _Field()  # ‖r‖, or the root of the deviance
+    rounding = _Field()  # how far rounding alone can move `norm`
+    rank = _Field()  # of J, without the parameters that a bound holds
+    noise = _Field()  # the estimated standard deviation of r
+    x = _Field()  # (fits, size): the free parameters
+    unit_stderr = _Field()  # (fits, size), for unit noise: infinite if undetermined, NaN if held
+    column_norms = _Field()  # (fits, size): of J
+    correlation = _Field()  # (fits, size, size)
+    origin = _Field()  # an `Origin`
+    points = _Field()  # how many were fitted
+    constant = _Field()  # the part of the log-likelihood that no parameter changes
+
+    def __init__(self, buffer: Any, size: int) -> None:
+        self.buffer, self.size = buffer, size
+
+    @classmethod
+    def zeros(cls, count: int, size: int) -> Self:
+        """Stored by column, which is how results are read."""
+        return cls(np.zeros((count, packed_width(size) + len(_FROM_HOST)), order="F"), size)
+
+    @classmethod
+    def failed(cls, count: int, size: int, status: Status) -> Self:
+        """Fits that ended with `status` before they found anything."""
+        estimates = cls.zeros(count, size)
+        estimates.packed[:], estimates.status = np.nan, status
+        return estimates
+
+    @property
+    def packed(self) -> np.ndarray:
+        """The columns that compiled code writes."""
+        return self.buffer[:, : -len(_FROM_HOST)]
+
+    @property
+    def converged(self) -> np.ndarray:
+        return self.status == Status.CONVERGED.value
+
+    @property
+    def unfinished(self) -> np.ndarray:
+        """Which fits failed although their data were good."""
+        return ~self.converged & (self.status != Status.BAD_DATA.value)
+
+    @property
+    def uneventful(self) -> bool:
+        """Whether every fit converged from the start that it was given."""
+        return not (np.count_nonzero(self.status) or np.count_nonzero(self.origin))
+
+    @property
+    def exact(self) -> np.ndarray:
+        """Which fits have nothing left but rounding."""
+        return self.norm <= 100 * self.rounding
+
+    def __len__(self) -> int:
+        return len(self.buffer)
+
+    def __getitem__(self, rows: Any) -> Self:
+        return type(self)(self.buffer[rows], self.size)
+
+    def __setitem__(self, rows: Any, other: "Estimates") -> None:
+        self.buffer[rows] = other.buffer
+
+    def with_status(self, status: Array) -> Array:
+        """The buffer with another status, in compiled code."""
+        return self.buffer.at[:, _SCALARS.index("status")].set(status)
+
+    def discard_failures(self) -> None:
+        """Blank what the failed fits found, so that it cannot pass for an answer."""
+        self.packed[~self.converged, _SCALARS.index("norm") :] = np.nan
+
+    def replace(self, rows: np.ndarray, retried: "Estimates", wanted: Any = slice(None)) -> None:
+        """Take the `wanted` ones of the `retried` fits of `rows`, counting the steps of both."""
+        retried.steps += np.nan_to_num(self.steps[rows])
+        self[rows[wanted]] = retried[wanted]
+
+    def keep_better(
+        self, rows: np.ndarray, retried: "Estimates", margin: float | None = 1e-6, also: Any = False
+    ) -> None:
+        """Take the `retried` fits of `rows` that converged, and any that are `also` wanted.
+
+        One replaces a success if its norm is lower by the part `margin`, and a failure unless it
+        is higher by as much. A `margin` of None is for norms that cannot be compared.
+        """
+        better = retried.converged
+        if margin is not None:
+            allowed = self.norm[rows] * np.where(self.converged[rows], 1 - margin, 1 + margin)
+            better &= ~(retried.norm > allowed)
+        self.replace(rows, retried, better | also)
+
+
+def packed_width(size: int) -> int:
+    """The length of what `pack` returns for `size` free parameters."""
+    return len(_SCALARS) + size * (len(_VECTORS) + size)
+
+
+def pack(**fields: Array) -> Array:
+    """One solve's fields as one vector, in compiled code. A last axis of lanes is kept."""
+    x = fields["x"]
+    scalars = jnp.stack([fields[name] for name in _SCALARS], dtype=x.dtype)
+    correlation = fields["correlation"].reshape(-1, *x.shape[1:])
+    return jnp.concatenate([scalars, *(fields[name] for name in _VECTORS), correlation])

@@ -1,0 +1,187 @@
+"""The compiled heart of one fit: its residuals going in, and its estimates coming out."""
+
+from typing import Any, NamedTuple, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxfit.backend.devices import on_cpu
+from jaxfit.backend.tracing.affine import affine_inputs
+from jaxfit.backend.tracing.program import Program
+from jaxfit.fitting.data.dataset import Points
+from jaxfit.fitting.estimates import pack
+from jaxfit.fitting.noise.base import Noise, weighted
+from jaxfit.fitting.options import SolveOptions
+from jaxfit.fitting.problem import Problem
+from jaxfit.linalg import Triangle
+from jaxfit.solvers.descent import DescentState, rounding
+from jaxfit.solvers.protocol import LeastSquaresProblem, Solver
+from jaxfit.solvers.residuals import Residuals
+from jaxfit.status import Status
+from jaxfit.uncertainty import errors
+
+FLOAT32_DOUBT = 0.02  # standard errors
+_SOLVER_SETTINGS = 3
+
+
+def pack_settings(options: SolveOptions, scalars: np.ndarray) -> list[float]:
+    """The numbers that all fits share. They are one vector, as each array costs a transfer."""
+    return [options.max_steps, options.tolerance, options.damping, *scalars.tolist()]
+
+
+def pack_controls(
+    problem: Problem, options: SolveOptions, rows: np.ndarray, starts: np.ndarray
+) -> np.ndarray:
+    """One vector for each fit: its start, any tuning of the loss, and any bounds."""
+    parts = [starts] if options.tuning is None else [starts, options.tuning[rows]]
+    if problem.parameters.bounds is not None:
+        parts.extend(problem.parameters.limits(rows))
+    return np.concatenate(parts, 1) if parts[1:] else starts
+
+
+class Kernel(NamedTuple):
+    """What selects a compiled program, apart from the shapes of its arguments.
+
+    Its methods take the vectors from `pack_settings` and `pack_controls`, and one fit's points,
+    whose inputs end with the arrays that the model captured.
+    """
+
+    program: Program  # the model
+    size: int  # the number of independent parameters
+    free: tuple[int, ...]  # those that move
+    bounded: bool
+    noise: Noise
+    careful: bool
+    finite_difference_fallback: bool
+    cpu: bool  # which changes how it is compiled
+
+    @classmethod
+    def of(cls, problem: Problem, options: SolveOptions) -> Self:
+        return cls(
+            program=problem.curve.program,
+            size=len(problem.parameters.names),
+            free=problem.parameters.free,
+            bounded=problem.parameters.bounds is not None,
+            noise=options.noise.for_kernel(),
+            careful=options.careful,
+            finite_difference_fallback=options.finite_difference_fallback,
+            cpu=on_cpu(),
+        )
+
+    def split(self, vector: Array) -> tuple[Array, Array]:
+        """The settings and the controls, from one vector that holds both."""
+        controls = self.size + self.noise.tuning_size + 2 * self.size * self.bounded
+        return vector[:-controls], vector[-controls:]
+
+    def with_scalars(self, settings: Array, scalars: Array) -> Array:
+        """The same settings for another trace of the model."""
+        return jnp.append(settings[:_SOLVER_SETTINGS], scalars)
+
+    def solver(self, settings: Array) -> Solver:
+        max_steps, tolerance, damping = settings[:_SOLVER_SETTINGS]
+        return self.noise.solver(self.careful, max_steps, tolerance, damping)
+
+    def start(self, controls: Array) -> Array:
+        return self._free(controls[: self.size])
+
+    def bounds(self, controls: Array) -> tuple[Array, Array] | None:
+        if not self.bounded:
+            return None
+        return self._free(controls[-2 * self.size : -self.size]), self._free(controls[-self.size :])
+
+    def linear(self) -> Array | None:
+        affine = affine_inputs(self.program, self.free)
+        return jnp.array([i in affine for i in self.free]) if affine else None
+
+    def tuning(self, controls: Array) -> Array:
+        return controls[self.size : self.size + self.noise.tuning_size]
+
+    def residuals(self, settings: Array, controls: Array, points: Points) -> Residuals:
+        """The solver's problem. A point whose weight is zero may hold anything."""
+        inputs, y, sqrt_weights = points
+        count = (
+            y.size if sqrt_weights is None else jnp.broadcast_to(sqrt_weights > 0, y.shape).sum()
+        )
+        misfit = self.noise.misfit(y, sqrt_weights, self.tuning(controls))
+
+        def function(x: Any) -> Array:
+            model = self._model(settings, controls, inputs, x).astype(y.dtype)
+            return weighted(sqrt_weights, y.shape, model - misfit.target)
+
+        return Residuals(
+            function,
+            count,
+            bounds=self.bounds(controls),
+            # This is a lower bound on the norm, which needs no squares that could overflow.
+            magnitude=misfit.sizes.sum() / jnp.sqrt(jnp.maximum(count, 1).astype(y.dtype)),
+            separate=True,
+            finite_difference_fallback=self.finite_difference_fallback,
+            linear=self.linear(),
+            loss=misfit.reweight,
+            noise=self.noise.typical_residual(self.tuning(controls)),
+        )
+
+    def measure(self, settings: Array, controls: Array, points: Points) -> tuple[Array, Array]:
+        """|r| at the start; then the largest weighted model, the count, and the noise's sums."""
+        inputs, y, sqrt_weights = points
+        model = self._model(settings, controls, inputs, self.start(controls))
+        model = lax.optimization_barrier(model.astype(y.dtype))
+        r, ones, model, y = (
+            weighted(sqrt_weights, y.shape, a) for a in (model - y, jnp.ones_like(y), model, y)
+        )
+        sums = self.noise.residual_sums(r, y, ones > 0, self.tuning(controls))
+        return jnp.abs(r), jnp.array([jnp.abs(model).max(), jnp.sum(ones > 0), *sums])
+
+    def _model(self, settings: Array, controls: Array, inputs: Any, x: Any) -> Array:
+        moving = dict(zip(self.free, x, strict=True))
+        values = [moving[i] if i in moving else controls[i] for i in range(self.size)]
+        return self.program(settings[_SOLVER_SETTINGS:], [*values, *inputs], forward=True)[0]
+
+    def _free(self, values: Array) -> Array:
+        return values if len(self.free) == self.size else jnp.stack([values[i] for i in self.free])
+
+
+def with_median(sizes: Any, sums: Any) -> np.ndarray:
+    """The sums of `Kernel.measure`, after the median |r|. NumPy sorts ten times faster than XLA."""
+    ordered, sums = np.sort(sizes), np.asarray(sums)
+    # Points that are left out have zero residual, so they come first.
+    count = np.maximum(sums[..., 1:2], 1).astype(int)
+    middle = ordered.shape[-1] - count + (count - [1, 0]) // 2
+    median = np.take_along_axis(ordered, middle, -1).mean(-1, keepdims=True)
+    return np.concatenate([median, sums], -1)
+
+
+def summarise(problem: LeastSquaresProblem, state: Any) -> Array:
+    """The packed estimates at a solver's state."""
+    x, held = state.x, jnp.zeros(state.x.shape, bool)
+    if problem.bounds is not None:
+        held = (x <= problem.bounds[0]) | (x >= problem.bounds[1])
+    if isinstance(state, DescentState):
+        norms, solved, norm = state.model.norms, state.newton, state.model.norms[-1]
+        least = rounding(problem, state)
+        # An exact fit is exact only to rounding. With no points to spare, the noise is infinite.
+        misfit = jnp.maximum(jnp.maximum(norm, least), 1e6 * jnp.finfo(x.dtype).tiny)
+        noise = misfit * lax.rsqrt(problem.count - solved.rank)
+    else:  # a linear programme, which has a rank but no errors
+        model = Triangle.scale(Triangle.compress(state.columns))
+        norms, solved, norm = model.norms, model.solve(~held & (model.norms[:-1] > 0)), state.value
+        least = jnp.finfo(x.dtype).eps * problem.magnitude * problem.count**0.5
+        noise = norm * jnp.nan
+    status = state.status
+    if x.dtype == np.float32:  # its rounding can excuse a point that the noise would not
+        doubt = jnp.maximum(solved.offset * norm, least) > FLOAT32_DOUBT * noise
+        status = jnp.where(doubt & (status == Status.CONVERGED), Status.ILL_CONDITIONED, status)
+    unit_stderr, correlation = errors(norms[:-1], solved, held)
+    return pack(
+        status=status,
+        steps=state.steps,
+        norm=norm,
+        rounding=least,
+        rank=solved.rank,
+        noise=noise,
+        x=x,
+        unit_stderr=unit_stderr,
+        column_norms=norms[:-1],
+        correlation=correlation,
+    )

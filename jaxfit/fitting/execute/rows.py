@@ -1,0 +1,163 @@
+"""Running many fits: chunks of rows on host threads, each a refilled tile in compiled code."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxfit.backend.compile import Work, cached, compiled
+from jaxfit.backend.devices import core_count, fetched, free_memory, on_cpu, worker_count
+from jaxfit.drivers.tiles import run_tiled
+from jaxfit.fitting.chunks import PerFit, at_row, for_each_row, map_chunks, power_of_two
+from jaxfit.fitting.data.dataset import Points
+from jaxfit.fitting.estimates import Estimates, packed_width
+from jaxfit.fitting.execute.kernel import (
+    Kernel,
+    pack_controls,
+    pack_settings,
+    summarise,
+    with_median,
+)
+from jaxfit.fitting.options import Executor, SolveOptions
+from jaxfit.fitting.problem import Problem
+from jaxfit.solvers.residuals import Residuals, Tile
+from jaxfit.status import Status
+
+_TILE_POINTS = 1 << 13  # a tile's columns stay in the second-level cache
+_CHUNK_POINTS = 1 << 18
+_GPU_ROWS = 1 << 17
+
+
+class Tiling(NamedTuple):
+    """The sizes for which a program is compiled. There are few, since each costs a compilation."""
+
+    length: int  # points in a row
+    lanes: int  # rows that step together
+    capacity: int  # rows in a chunk
+    work: Work
+
+
+class Arguments(NamedTuple):
+    """What a kernel's methods take, for a chunk of rows or for one."""
+
+    settings: Any
+    controls: Any
+    points: Points
+
+
+class RowExecutor(ABC):
+    """An `Executor` for rows of `length` points, which are read a chunk at a time."""
+
+    work: Work = "bulk"
+
+    def __init__(self, problem: Problem, length: int) -> None:
+        self.problem, self.length = problem, length
+
+    @abstractmethod
+    def read(self, rows: np.ndarray, capacity: int = 0) -> tuple[Points, np.ndarray]:
+        """As for any `Executor`. Data on a device are padded there to `capacity` rows."""
+
+    def samples(self) -> list[Executor]:
+        return []
+
+    def run(self, options: SolveOptions, rows: np.ndarray, starts: np.ndarray) -> Estimates:
+        return self.solve_with(_solver, options, rows, starts)
+
+    def measure(self, options: SolveOptions, rows: np.ndarray, starts: np.ndarray) -> np.ndarray:
+        out = np.empty((len(rows), 3 + options.noise.residual_sum_count))
+        self.map(_measurer, options._replace(careful=False), rows, starts, out, with_median)
+        return out
+
+    def solve_with(
+        self, build: Callable[..., Any], options: SolveOptions, rows: np.ndarray, starts: Any
+    ) -> Estimates:
+        """`run`, with the program that `build(kernel, tiling)` gives."""
+        found = Estimates.zeros(len(rows), len(self.problem.parameters.free))
+        found.status[~self.map(build, options, rows, starts, found.packed)] = Status.BAD_DATA
+        return found
+
+    def map(
+        self,
+        build: Callable[[Kernel, Tiling], Any],
+        options: SolveOptions,
+        rows: np.ndarray,
+        starts: np.ndarray,
+        out: np.ndarray,
+        finish: Callable[..., np.ndarray] = np.asarray,
+    ) -> np.ndarray:
+        """Fill `out` from a program of `Arguments`, with NaN for bad data. Say which were good."""
+        problem, good = self.problem, np.ones(len(rows), bool)
+        if not len(rows):
+            return good
+        kernel, tiling = Kernel.of(problem, options), self._tiling(len(rows), options.careful)
+        settings = np.array(pack_settings(options, problem.curve.scalars), float)
+        captured = jax.device_put(problem.curve.captured)
+
+        def arguments(part: slice) -> Arguments:
+            points, good[part] = self.read(rows[part], tiling.capacity)
+            controls = PerFit(pack_controls(problem, options, rows[part], starts[part]))
+            return Arguments(settings, controls, points._replace(inputs=points.inputs + captured))
+
+        size = _chunk_size(len(rows), tiling, options.careful)
+        map_chunks(build(kernel, tiling), arguments, out, tiling.capacity, size=size, finish=finish)
+        out[~good] = np.nan
+        return good
+
+    def _tiling(self, fits: int, careful: bool) -> Tiling:
+        length, free = self.length, len(self.problem.parameters.free)
+        if not on_cpu():
+            # Every thread may have a chunk on the device.
+            each = 16 * (length * (free + 3) + 8 * free**2) * core_count() * (1 + 3 * careful)
+            most = min(_GPU_ROWS, power_of_two(free_memory() / each))
+            capacity = min(most, 1 << max(8, -(-(fits // worker_count()).bit_length() // 3) * 3))
+            return Tiling(length, capacity, capacity, self.work)
+        lanes = min(4 if careful else 128, power_of_two(_TILE_POINTS / length))
+        capacity = max(lanes, min(4096, power_of_two(_CHUNK_POINTS / length)))
+        return Tiling(length, lanes, capacity, self.work)
+
+
+def _chunk_size(count: int, tiling: Tiling, careful: bool) -> int:
+    """Equal chunks, in a whole number of rounds over the cores."""
+    if not on_cpu():
+        return tiling.capacity  # a full chunk needs no padding
+    workers = min(worker_count(), math.ceil(count / min(4 * tiling.lanes, tiling.capacity)))
+    size = math.ceil(count / (workers * math.ceil(count / (workers * tiling.capacity))))
+    return min(size, 16 * tiling.lanes) if careful else size  # or Ctrl-C could wait for minutes
+
+
+def solve_chunk(kernel: Kernel, lanes: int, count: Array, arguments: Arguments) -> Array:
+    """The packed estimates of the first `count` rows."""
+
+    def problem_at(row: Array) -> Residuals:
+        return kernel.residuals(*at_row(arguments, row))
+
+    solver = kernel.solver(arguments.settings)
+    starts = jax.vmap(kernel.start)(arguments.controls.values)
+    width, tile_of = packed_width(len(kernel.free)), None if kernel.careful else Tile.of
+    return run_tiled(solver, problem_at, starts, count, lanes, summarise, width, tile_of)
+
+
+def compiled_by_column(solve: Callable[..., Array], kernel: Kernel, tiling: Tiling) -> Any:
+    """Compile `solve`. An accelerator returns columns, as it transposes faster than its host."""
+    if kernel.cpu:
+        return compiled(solve, tiling.work)
+    program = compiled(lambda *arguments: solve(*arguments).T, tiling.work)
+    return lambda *arguments: fetched(program(*arguments)).T
+
+
+@cached
+def _solver(kernel: Kernel, tiling: Tiling) -> Callable[..., Array]:
+    def solve(count: Array, arguments: Arguments) -> Array:
+        return solve_chunk(kernel, tiling.lanes, count, arguments)
+
+    return compiled_by_column(solve, kernel, tiling)
+
+
+@cached
+def _measurer(kernel: Kernel, tiling: Tiling) -> Callable[..., tuple[Array, Array]]:
+    program = for_each_row(lambda row: kernel.measure(*row), tiling.capacity, tiling.lanes)
+    return compiled(program, "bulk")

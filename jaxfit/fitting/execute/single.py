@@ -1,0 +1,134 @@
+"""Running one fit in one compiled call."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from jaxfit.backend.compile import cached, compiled
+from jaxfit.backend.tracing.reuse import padded_length
+from jaxfit.drivers.loop import run
+from jaxfit.fitting.chunks import PerFit
+from jaxfit.fitting.data.dataset import Points
+from jaxfit.fitting.estimates import Estimates
+from jaxfit.fitting.execute.kernel import (
+    Kernel,
+    pack_controls,
+    pack_settings,
+    summarise,
+    with_median,
+)
+from jaxfit.fitting.options import Executor, SolveOptions
+from jaxfit.fitting.problem import Problem
+from jaxfit.linalg import MOST_PAIRED_COLUMNS
+
+BLOCK = 1 << 12  # points whose columns stay in cache
+_ONE = np.ones(())
+
+
+class SingleExecutor:
+    """The `Executor` of one fit, whose `points` have been checked.
+
+    A pointwise model's arrays are padded to one of a few lengths, and travel as one table.
+    """
+
+    def __init__(self, problem: Problem, points: Points) -> None:
+        self.problem, self.points = problem, points
+        _, y, sqrt_weights = points
+        if sqrt_weights is not None and y.ndim != 1:
+            sqrt_weights = np.broadcast_to(sqrt_weights, y.shape).ravel()
+        self.terms = problem.data.likelihood_terms(y.reshape(-1), sqrt_weights)
+        self._prepare()
+
+    def run(self, options: SolveOptions, rows: np.ndarray, starts: np.ndarray) -> Estimates:
+        found = Estimates.zeros(len(rows), len(self.problem.parameters.free))
+        kernel, packed = Kernel.of(self.problem, options), found.packed
+        for i, vector in enumerate(self._vectors(options, rows, starts)):
+            packed[i] = self._solve(kernel, vector)
+        return found
+
+    def measure(self, options: SolveOptions, rows: np.ndarray, starts: np.ndarray) -> np.ndarray:
+        kernel, vectors = Kernel.of(self.problem, options), self._vectors(options, rows, starts)
+        return np.array([with_median(*self._measure(kernel, vector)) for vector in vectors])
+
+    def read(self, rows: np.ndarray) -> tuple[Points, np.ndarray]:
+        return self.points._replace(y=PerFit(self.points.y[None])), np.ones(1, bool)
+
+    def samples(self) -> list[Executor]:
+        return []
+
+    def likelihood_terms(self) -> tuple[Any, Any]:
+        return self.terms
+
+    def _vectors(self, options: SolveOptions, rows: np.ndarray, starts: np.ndarray) -> list[Any]:
+        settings = pack_settings(options, self.problem.curve.scalars)
+        controls = pack_controls(self.problem, options, rows, starts)
+        return [np.array(settings + each) for each in controls.tolist()]
+
+    def _columns(self) -> list[np.ndarray]:
+        """A pointwise fit's inputs, y and weights, each flat or a scalar."""
+        inputs, y, sqrt_weights = self.points
+        columns = [
+            *inputs,
+            *self.problem.curve.captured,
+            y,
+            _ONE if sqrt_weights is None else sqrt_weights,
+        ]
+        return columns if y.ndim == 1 and y.size <= BLOCK else [flat(a, y.shape) for a in columns]
+
+    def _prepare(self) -> None:
+        (inputs, y, sqrt_weights), curve = self.points, self.problem.curve
+        self.data: Any
+        if curve.pointwise:
+            self.data = _table(self._columns(), y.size)
+            self.length: int | None = self.data.shape[1]
+        else:
+            *inputs, y = (array.astype(float, copy=False) for array in (*inputs, y))
+            self.data, self.length = Points([*inputs, *curve.captured], y, sqrt_weights), None
+
+    def _solve(self, kernel: Kernel, vector: np.ndarray) -> Any:
+        return _solver(kernel, self.length)(vector, self.data)
+
+    def _measure(self, kernel: Kernel, vector: np.ndarray) -> tuple[Any, Any]:
+        return _measurer(kernel)(vector, self.data)
+
+
+def flat(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """`array` at every point of this shape, on one axis, unless it is one number."""
+    return np.broadcast_to(array, shape).reshape(-1) if array.size > 1 else array.reshape(())
+
+
+def as_points(columns: Any) -> Points:
+    """The inverse of `SingleExecutor._columns`."""
+    *inputs, y, sqrt_weights = columns
+    return Points(inputs, y, sqrt_weights)
+
+
+def _table(columns: Sequence[np.ndarray], count: int) -> np.ndarray:
+    table = np.zeros((len(columns), padded_length(count)))
+    for row, values in enumerate(columns):
+        table[row, :count] = values
+    return table
+
+
+@cached
+def _solver(kernel: Kernel, length: int | None) -> Callable[..., Array]:
+    def solve(vector: Array, data: Any) -> Array:
+        settings, controls = kernel.split(vector)
+        problem = kernel.residuals(settings, controls, as_points(data) if length else data)
+        return summarise(problem, run(kernel.solver(settings), problem, kernel.start(controls)))
+
+    if length is None:
+        return compiled(solve)
+    tiny = not kernel.careful and len(kernel.free) < MOST_PAIRED_COLUMNS and length <= 256
+    return compiled(solve, "tiny" if tiny else "plain" if length < BLOCK else "bulk")
+
+
+@cached
+def _measurer(kernel: Kernel) -> Callable[..., tuple[Array, Array]]:
+    def measure(vector: Array, data: Any) -> tuple[Array, Array]:
+        points = data if isinstance(data, Points) else as_points(data)
+        return kernel.measure(*kernel.split(vector), points)
+
+    return compiled(measure)

@@ -1,0 +1,53 @@
+"""A batch a slice at a time: in flat memory, over any processes, and with a progress bar."""
+
+import itertools
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from jaxfit.backend.devices import on_all_cores, on_all_hosts, on_cpu, process_count, share_count
+from jaxfit.drivers.progress import progress
+from jaxfit.fitting.estimates import Estimates
+from jaxfit.fitting.problem import Problem
+
+_CPU_POINTS, _GPU_POINTS = 1 << 21, 1 << 27  # in a slice: for each core, and in all
+_LEAST_ROWS = 128  # for each core
+_OPEN_ENDED = ("conv_general_dilated", "pure_callback", "scan", "while")
+
+
+def solve_slices(problem: Problem, solve: Callable[[Problem], Estimates]) -> Estimates:
+    """Call `solve` on each slice of the rows of a batch."""
+    count, size = problem.fit_count, len(problem.parameters.free)
+    slices = min(max(math.ceil(count / _rows_per_slice(problem)), process_count()), count)
+    if slices <= 1:
+        return solve(problem.rows(slice(0, count)))
+    edges = np.linspace(0, count, slices + 1).astype(int).tolist()
+    parts, whole = (
+        [slice(*ends) for ends in itertools.pairwise(edges)],
+        Estimates.zeros(count, size),
+    )
+    with progress(count // process_count()) as advance:
+
+        def reported(part: slice) -> np.ndarray:
+            found = solve(problem.rows(part))
+            advance(len(found), int(np.count_nonzero(found.status)))
+            return found.buffer
+
+        for part, buffer in zip(parts, on_all_hosts(reported, parts, map), strict=True):
+            pairs = zip(whole.buffer[part].T, buffer.T, strict=True)
+            on_all_cores(lambda pair: np.copyto(*pair), pairs)
+    return whole
+
+
+def _rows_per_slice(problem: Problem) -> float:
+    """A guess at a second's work. A timing would make a search depend on the machine's load."""
+    length, parameters = max(1, problem.data.y.values.shape[-1]), problem.parameters
+    if not on_cpu():
+        return _GPU_POINTS / length
+    effort = max(1, len(parameters.free) / 8) ** 2 * (4 if parameters.missing else 1)
+    effort *= problem.data.noise.effort
+    if any(step.primitive.name in _OPEN_ENDED for step in problem.curve.program.instructions):
+        effort *= 128
+    cores = share_count() / process_count()
+    return cores * max(_CPU_POINTS / length / effort, min(_LEAST_ROWS, _CPU_POINTS / length))

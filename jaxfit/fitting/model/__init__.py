@@ -1,0 +1,7 @@
+"""What is fitted: a model as users write it, and as a traced curve."""
+
+from jaxfit.fitting.model.curve import Curve, Shape, broadcasts
+from jaxfit.fitting.model.forms import Layout
+from jaxfit.fitting.model.model import Model, as_model
+
+__all__ = ["Curve", "Layout", "Model", "Shape", "as_model", "broadcasts"]

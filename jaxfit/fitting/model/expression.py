@@ -1,0 +1,153 @@
+"""Formulas such as "a*exp(-k*x) + c", read against a list of operations and never executed."""
+
+import ast
+import difflib
+import math
+import re
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+LONGEST = 10_000
+DEEPEST = 200
+
+_UNARY = """abs arccos arccosh arcsin arcsinh arctan arctanh acos acosh asin asinh atan atanh cbrt
+    cos cosh exp exp2 expm1 log log10 log1p log2 sign sin sinc sinh sqrt square tan tanh"""
+_BINARY = "arctan2 atan2 heaviside hypot maximum minimum power"
+FUNCTIONS: dict[str, tuple[Callable[..., Any], int]] = {
+    **{name: (getattr(jnp, name), 1) for name in _UNARY.split()},
+    **{name: (getattr(jnp, name), 2) for name in _BINARY.split()},
+    "ln": (jnp.log, 1),
+    "erf": (lax.erf, 1),
+    "erfc": (lax.erfc, 1),
+    "gammaln": (lax.lgamma, 1),
+    "expit": (lax.logistic, 1),
+    "where": (jnp.where, 3),
+}
+_OPERATORS: dict[type, Callable[..., Any]] = {
+    ast.Add: jnp.add,
+    ast.Sub: jnp.subtract,
+    ast.Mult: jnp.multiply,
+    ast.Div: jnp.divide,
+    ast.Pow: jnp.power,
+    ast.UAdd: jnp.positive,
+    ast.USub: jnp.negative,
+    ast.Eq: jnp.equal,
+    ast.Lt: jnp.less,
+    ast.LtE: jnp.less_equal,
+    ast.Gt: jnp.greater,
+    ast.GtE: jnp.greater_equal,
+}
+_NAME = re.compile(r"(?<![\w.])[^\W\d]\w*")
+
+Evaluate = Callable[[Mapping[str, Any]], Any]
+
+
+class Expression:
+    """A parsed formula.
+
+    Attributes:
+        text: As it was given.
+        names: Its variables and parameters, in order of first appearance.
+        evaluate: Computes it from a mapping of those names to arrays.
+        raises_e: Whether it has a power of `e` that was probably meant as the exponential.
+    """
+
+    def __init__(self, text: str) -> None:
+        if len(text) > LONGEST:
+            raise ValueError(
+                f"the expression has {len(text):,} characters; the limit is {LONGEST:,}"
+            )
+        # Python sees numbered stand-ins, so that `lambda` and `µ` are names like any other.
+        self.text, self._words = text, list(dict.fromkeys(_NAME.findall(text)))
+        numbers = {word: f"_{i}" for i, word in enumerate(self._words)}
+        source = _NAME.sub(lambda match: numbers[match[0]], " ".join(text.split()))
+        try:
+            if "#" in source:
+                raise SyntaxError("comments are not allowed")
+            tree = ast.parse(source.replace("^", "**"), mode="eval")
+        except (SyntaxError, ValueError) as error:
+            reason = str(error.args[0]).partition(". ")[0]
+            raise ValueError(
+                f"cannot read the expression {text[:200]!r}: {reason}. "
+                "Give the right-hand side only, and write products out, as in 2*x"
+            ) from None
+        except (RecursionError, MemoryError):
+            raise _too_deep() from None
+        self.evaluate = self._build(tree.body, 0)
+        self.names = tuple(word for word in self._words if word not in FUNCTIONS and word != "pi")
+        self.raises_e = any(map(self._raises_e, ast.walk(tree)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Expression, (self.text,)
+
+    def prefixed(self, prefix: str, names: Collection[str]) -> "Expression":
+        """The same formula with `prefix` before each of `names`."""
+        return Expression(_NAME.sub(lambda word: prefix * (word[0] in names) + word[0], self.text))
+
+    def _build(self, node: ast.expr, depth: int) -> Evaluate:
+        if depth > DEEPEST:
+            raise _too_deep()
+
+        def apply(function: Callable[..., Any], *nodes: ast.expr) -> Evaluate:
+            parts = [self._build(part, depth + 1) for part in nodes]
+            return lambda values: function(*[part(values) for part in parts])
+
+        match node:
+            case ast.Constant(value=int() | float() as value):
+                number = float(str(value))  # a huge integer becomes infinite, as 1e999 does
+                return lambda values: number
+            case ast.Name():
+                name = self._spell(node)
+                if name in FUNCTIONS:
+                    raise ValueError(
+                        f"{name} is a function: write {name}(...), or choose another name"
+                    )
+                return (lambda values: math.pi) if name == "pi" else (lambda values: values[name])
+            case ast.BinOp(base, ast.Pow(), ast.Constant(value=int() as power)) if power <= 64:
+                return apply(lambda value: lax.integer_pow(value * 1.0, power), base)
+            case ast.BinOp(left, operator, right) if type(operator) in _OPERATORS:
+                return apply(_OPERATORS[type(operator)], left, right)
+            case ast.UnaryOp(operator, operand) if type(operator) in _OPERATORS:
+                return apply(_OPERATORS[type(operator)], operand)
+            case ast.Compare(left, [operator], [right]) if type(operator) in _OPERATORS:
+                # 0 or 1, not booleans, whose sum would be their logical or.
+                compare = _OPERATORS[type(operator)]
+                return apply(lambda a, b: jnp.where(compare(a, b), 1.0, 0.0), left, right)
+            case ast.Call(ast.Name() as callee, arguments, []):
+                return apply(_function(self._spell(callee), len(arguments)), *arguments)
+        raise ValueError(
+            f"{self._spell(node)[:200]!r} is not allowed in an expression, which takes numbers, "
+            "names, + - * / ^, single comparisons, and functions without a prefix, such as exp(x)"
+        )
+
+    def _raises_e(self, node: ast.AST) -> bool:
+        match node:
+            case ast.BinOp(base, ast.Pow(), power) | ast.Call(ast.Name(), [base, power]):
+                is_power = isinstance(node, ast.BinOp) or self._spell(node).startswith("power(")
+                varies = any(isinstance(part, ast.Name) for part in ast.walk(power))
+                return is_power and varies and self._spell(base) == "e"
+        return False
+
+    def _spell(self, node: ast.expr) -> str:
+        return re.sub(r"(?<![\w.])_(\d+)", lambda m: self._words[int(m[1])], ast.unparse(node))
+
+
+def _function(name: str, count: int) -> Callable[..., Any]:
+    if name not in FUNCTIONS:
+        close = difflib.get_close_matches(name.lower(), FUNCTIONS, n=1)
+        hint = f"Did you mean {close[0]}? " if close else ""
+        raise ValueError(
+            f"unknown function {name!r} in the expression. {hint}For a product write {name}*(...). "
+            f"The functions are {', '.join(sorted(FUNCTIONS))}"
+        )
+    function, wanted = FUNCTIONS[name]
+    if count != wanted:
+        raise ValueError(f"{name} takes {wanted} argument{'s' * (wanted > 1)}, not {count}")
+    return function
+
+
+def _too_deep() -> ValueError:
+    return ValueError(f"the expression is nested too deeply; the limit on depth is {DEEPEST}")

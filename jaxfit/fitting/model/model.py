@@ -1,0 +1,227 @@
+"""A model as users hold it, and how it becomes a traced program."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxfit.backend.tracing.program import trace, without_jit
+from jaxfit.backend.tracing.reuse import recall
+from jaxfit.backend.tracing.snapshot import NEEDS_CHECK, SIZED, UNKNOWN
+from jaxfit.fitting.model.check import agrees_with_plain_call
+from jaxfit.fitting.model.curve import Curve, Shape
+from jaxfit.fitting.model.expression import Expression
+from jaxfit.fitting.model.forms import (
+    Combination,
+    Form,
+    Formula,
+    Function,
+    Layout,
+    arranged,
+    leaves,
+    with_functions,
+)
+
+_ONE_NUMBER = "Each parameter is one number: for a vector of them, write f(x, *p)"
+
+
+class Model:
+    """A formula or a function f(x, a, b, ...), ready to be fitted many times.
+
+    `fit` checks a plain function for changes on every call. Wrapping one in a `Model`
+    promises that it is pure, so that it need be traced only once for each shape of x.
+    Models add and multiply, with each other and with formulas, functions and numbers.
+
+    Args:
+        prefix: Put before each parameter's name, so that a model can be used twice in a sum.
+        name: What `FitResult.components` calls it.
+        variables: Those of a formula, if not just x. A tuple x gives them in this order.
+
+    Examples:
+        >>> decay = jf.Model("a*exp(-k*x)")
+        >>> float(decay(0.0, a=2.0, k=1.0))
+        2.0
+        >>> (decay + jf.Model(decay, prefix="slow_") + "c").parameters
+        ('a', 'k', 'slow_a', 'slow_k', 'c')
+    """
+
+    def __init__(
+        self,
+        source: "str | Callable[..., Any] | Model | Form",
+        *,
+        prefix: str = "",
+        name: str = "",
+        variables: Sequence[str] = (),
+    ) -> None:
+        form: Form
+        if isinstance(source, str):
+            variables = [variables] if isinstance(variables, str) else variables
+            form = Formula(Expression(source), tuple(variables))
+        elif variables:
+            raise TypeError("variables are for a formula given as text")
+        elif isinstance(source, Model):
+            form = source._form
+        else:
+            form = source if isinstance(source, Form) else Function(without_jit(source), True)
+        if not isinstance(prefix, str) or not f"{prefix}a".isidentifier():
+            raise ValueError(f'prefix must be the start of a name, such as "left_", not {prefix!r}')
+        form = dataclasses.replace(form, name=name) if name else form
+        self._form: Form = form.prefixed(prefix) if prefix else form
+
+    @property
+    def parameters(self) -> tuple[str, ...]:
+        """The parameters' names, in order, when the variable is `x`."""
+        return self._form.parameters(None)
+
+    @property
+    def components(self) -> dict[str, "Model"]:
+        """The models that were added to make this one, by name. Empty if none were."""
+        terms = self._form.terms() if isinstance(self._form, Combination) else {}
+        return {name: Model(form) for name, form in terms.items()}
+
+    def __call__(self, x: Any, /, *values: Any, **named: Any) -> Any:
+        """Evaluate at `x`, with the parameters given in order or by name."""
+        form = self._form
+        if isinstance(form, Function):
+            named = {name.removeprefix(form.prefix): value for name, value in named.items()}
+            return form.function(x, *values, **named)
+        names = form.parameters(tuple(x) if isinstance(x, Mapping) else None)
+        given = {**form.defaults, **dict(zip(names, values, strict=False)), **named}
+        twice = len(values) > len(names) or named.keys() & names[: len(values)]
+        if twice or set(given) != set(names):
+            raise TypeError(f"the model needs one value for each of {', '.join(names)}")
+        return form.evaluate(x, given)
+
+    def __add__(self, other: Any) -> "Model":
+        return _combined("+", self, other)
+
+    def __radd__(self, other: Any) -> "Model":
+        starts_sum = isinstance(other, int) and not other
+        return self if starts_sum else _combined("+", other, self)
+
+    def __mul__(self, other: Any) -> "Model":
+        return _combined("*", self, other)
+
+    def __rmul__(self, other: Any) -> "Model":
+        return _combined("*", other, self)
+
+    def __str__(self) -> str:
+        return str(self._form)
+
+    def __repr__(self) -> str:
+        return f"Model({str(self)!r})"
+
+    @property
+    def defaults(self) -> dict[str, float]:
+        """Starting values that the function's signature gives."""
+        return self._form.defaults
+
+    @property
+    def bounds(self) -> dict[str, tuple[float, float]]:
+        """Those that hold unless a fit gives its own for that name."""
+        return self._form.bounds
+
+    @property
+    def expressions(self) -> list[Expression]:
+        """The formulas in it."""
+        return [leaf.expression for leaf in leaves(self._form) if isinstance(leaf, Formula)]
+
+    @property
+    def has_functions(self) -> bool:
+        """Whether any part is a Python function, which unlike a formula can change."""
+        return any(isinstance(leaf, Function) for leaf in leaves(self._form))
+
+    def reads(self, key: str, parameters: Collection[str] = ()) -> bool:
+        """Whether the model can depend on this entry of a mapping x, given some `parameters`."""
+        return self._form.reads(key, parameters)
+
+    def names(self, layout: Layout, p0: Any) -> tuple[str, ...]:
+        """The parameters' names for this form of x. `p0` gives the length of a `*p`."""
+        return self._form.names(layout, p0)
+
+    def curve(
+        self, names: tuple[str, ...], layout: Layout, shapes: tuple[Shape, ...], dtype: Any = float
+    ) -> Curve:
+        """Trace the model, or recall a trace that is known to be current."""
+        state, key = self._form.state(), (names, layout, shapes, dtype)
+        return recall(state, key, lambda: self._resized(state, *key) or self._trace(state, *key))
+
+    def as_traced(self, curve: Curve) -> "Model":
+        """The model as it was when it gave `curve`, as far as its functions could be copied."""
+        return Model(with_functions(self._form, iter(curve.functions))) if curve.functions else self
+
+    def require_faithful(
+        self, curve: Curve, layout: Layout, x: Sequence[np.ndarray], values: dict[str, float]
+    ) -> None:
+        """Refuse a `curve` that differs from a plain call. One that is unchanged passes once."""
+        check = functools.partial(agrees_with_plain_call, self._form, curve, layout, x, values)
+        if not recall(self._form.state(), (curve.program, curve.shape, "checked"), check):
+            raise TypeError(
+                "the model gives other values for plain arrays than when it is traced: take out "
+                "any try/except, isinstance, random numbers or change to an array in place, and "
+                "pass a jitted helper its constants as arguments"
+            )
+
+    def _resized(self, state: Any, names: Any, layout: Layout, shapes: Any, dtype: Any) -> Any:
+        """A pointwise model that reads no size has one trace for all lengths."""
+        if SIZED in state or UNKNOWN in state:
+            return None
+        sizes = [size for shape in shapes for size in shape]
+        pattern = tuple(tuple(n if n < 2 else -1 - sizes.index(n) for n in s) for s in shapes)
+        curve, traced_sizes = recall(
+            state,
+            (names, layout, pattern, dtype, "any size"),
+            lambda: (self._trace(state, names, layout, shapes, dtype), sizes),
+        )
+        if traced_sizes == sizes:
+            return curve
+        new = dict(zip(traced_sizes, sizes, strict=True))
+        if curve.any_length and new.keys() >= set(curve.shape):
+            return curve._replace(shape=tuple(new[size] for size in curve.shape))
+        return None
+
+    def _trace(
+        self, state: Any, names: tuple[str, ...], layout: Layout, shapes: Any, dtype: Any
+    ) -> Curve:
+        def flat(*inputs: Any) -> Any:
+            values, arrays = inputs[: len(names)], inputs[len(names) :]
+            x = arranged(layout, arrays)
+            exact = jax.default_matmul_precision("highest") if dtype == np.float32 else None
+            with exact or contextlib.nullcontext():  # or a product inside a loop would be TF32
+                return self._form.evaluate(x, dict(zip(names, values, strict=True)))
+
+        try:
+            traced = trace(
+                flat, *[_placeholder(shape, dtype) for shape in ((),) * len(names) + shapes]
+            )
+        except IndexError as error:
+            raise TypeError(f"the model failed on an index ({error}). {_ONE_NUMBER}") from error
+        (output,) = traced.outputs
+        if output.dtype.kind == "c":
+            raise TypeError("the model is complex: fit its real and imaginary parts, stacked")
+        functions = [leaf.frozen() for leaf in leaves(self._form) if isinstance(leaf, Function)]
+        curve = Curve.of(traced, shapes)
+        return curve._replace(functions=tuple(functions), needs_check=NEEDS_CHECK in state)
+
+
+def as_model(model: Any) -> Model:
+    """Any accepted form as a `Model`. A plain function makes no promise of purity."""
+    if isinstance(model, Model):
+        return model
+    return _parsed(model) if isinstance(model, str) else Model(Function(without_jit(model), False))
+
+
+def _combined(sign: str, *operands: Any) -> Model:
+    def form(operand: Any) -> Form:
+        number = isinstance(operand, int | float | np.number) and np.isfinite(operand)
+        return as_model(str(operand) if number else operand)._form
+
+    return Model(Combination.of(sign, *map(form, operands)))
+
+
+_parsed = functools.lru_cache(maxsize=256)(Model)
+_placeholder = functools.lru_cache(maxsize=64)(jax.ShapeDtypeStruct)

@@ -1,0 +1,242 @@
+"""What the rest of a fit may ask of a noise model."""
+
+import copy
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxfit.arrays import namespace
+from jaxfit.backend.tracing.program import trace
+from jaxfit.fitting.estimates import Estimates
+from jaxfit.fitting.parameters import ParameterMap
+from jaxfit.solvers import LevenbergMarquardt
+from jaxfit.solvers.protocol import Solver
+from jaxfit.solvers.residuals import Reweighted
+
+# Called with an argument's name, which of its entries are bad, what they are, and the remedy.
+Forbid = Callable[[str, np.ndarray, str, str], None]
+
+
+class Misfit(NamedTuple):
+    """A loss as the solver takes it: a function of sqrt_weights·(model − `target`), flattened."""
+
+    target: Array
+    sizes: Array  # of the weighted data, which say how much of the loss is rounding
+    reweight: Callable[[Array], Reweighted] | None = None  # None for the sum of squares
+
+
+class LocalSolver(Protocol):
+    """Fits of the problem's `rows` from `starts`. `changes` are fields of `SolveOptions`."""
+
+    parameters: ParameterMap
+
+    def solve(self, noise: Any, rows: np.ndarray, starts: np.ndarray, **changes: Any) -> Estimates:
+        """The nearest minimum of that noise model's loss."""
+
+    def evaluate(self, noise: Any, rows: np.ndarray, starts: np.ndarray) -> Estimates:
+        """The loss and the errors at `starts`."""
+
+    def measure(self, noise: Any, rows: np.ndarray, starts: np.ndarray, **changes: Any) -> Any:
+        """For each fit: the median |r|, the largest weighted model, the count, `residual_sums`."""
+
+
+class Noise:
+    """How measurements y scatter about the model's value μ, and so what a fit minimises.
+
+    A point of weight w has variance s²·V(μ)/w, and the fit minimises Σ w·d(y, μ). A subclass
+    gives V as `variance` and d as `deviance`, both in `jax.numpy`. The other members have defaults
+    that follow from those two.
+
+    Attributes:
+        name: What `FitResult.loss` and the report call it.
+        known_scale: Whether s is 1. Otherwise it is estimated, unless `sigma` is given.
+        takes_weights: Whether a fit may give `sigma` or `weights`.
+        support: The range of μ.
+        outside: What an error message calls a μ that is not within it.
+        is_likelihood: Whether the loss is −2·log-likelihood, as profiles and criteria need.
+        smooth: Whether the loss has a curvature, for Gauss–Newton steps and standard errors.
+        reweights: Whether `misfit` gives a `reweight`.
+        resists_outliers: Whether a search should disregard isolated spikes.
+        effort: The cost of a fit, in least-squares fits.
+        tuning_size: How many numbers for each fit `misfit` takes as its `tuning`.
+        residual_sum_count: How many numbers `residual_sums` gives.
+
+    Examples:
+        >>> class Gamma(jf.noise.Noise):
+        ...     def variance(self, mean):
+        ...         return mean**2
+        ...
+        ...     def deviance(self, y, mean):
+        ...         return 2 * (y / mean - 1 - jnp.log(y / mean))
+        >>> round(jf.fit("a*x", [1, 2, 4], [1, 4, 12], [1], noise=Gamma()).params["a"], 6)
+        2.0
+    """
+
+    known_scale = False
+    takes_weights = True
+    support = -math.inf, math.inf
+    outside = "outside its range"
+    is_likelihood = True
+    smooth = reweights = True
+    resists_outliers = False
+    effort = 1
+    tuning_size = residual_sum_count = 0
+    misfit_name = "deviance"
+    residual_name = "standardised residual"
+    _identity: Any = None
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    def variance(self, mean: Any) -> Any:
+        """V(μ), for each point."""
+        raise NotImplementedError(f"{self.name} must define variance(self, mean)")
+
+    def deviance(self, y: Any, mean: Any) -> Any:
+        """d(y, μ) = 2∫(y − t)/V(t)dt from μ to y, for each point."""
+        raise NotImplementedError(f"{self.name} must define deviance(self, y, mean)")
+
+    # Reading the data.
+
+    def weighting(self) -> tuple[str, Any] | None:
+        """The name and values of an array of its own that takes the place of `weights`."""
+        return None
+
+    def with_weighting(self, change: Callable[[str, Any], Any]) -> Self:
+        """The same model, with `change(name, values)` for that array."""
+        return self
+
+    def check(self, y: Any, weighting: Any, forbid: Forbid) -> None:
+        """Pass to `forbid` the measurements that cannot occur."""
+
+    def response(self, y: Any, weighting: Any) -> Any:
+        """`y` on the scale of the model."""
+        return y
+
+    def constant(self, y: Any, sqrt_weights: Any) -> Any:
+        """The log-likelihood of a perfect fit with s = 1, summed over the last axis.
+
+        The default is the saddle-point approximation, which is exact for Gaussian noise.
+        """
+        xp, used = namespace(y), True if sqrt_weights is None else sqrt_weights > 0
+        with np.errstate(all="ignore"):
+            precision = (1 if sqrt_weights is None else sqrt_weights**2) / self.variance(y)
+            terms = xp.log(xp.broadcast_to(precision, y.shape) / (2 * math.pi)) / 2
+        return xp.where(used & xp.isfinite(terms), terms, 0).sum(-1)
+
+    # In compiled code.
+
+    def misfit(self, y: Array, sqrt_weights: Array | None, tuning: Array) -> Misfit:
+        """Fisher scoring: each step is least squares under the variance at the current curve."""
+        scale = weighted(sqrt_weights, y.shape, jnp.ones_like(y))
+        used, flat = scale > 0, y.ravel()
+
+        def reweight(weighted_mean: Array) -> Reweighted:
+            mean = weighted_mean / scale
+            precision = jax.lax.rsqrt(self.variance(mean) + jnp.zeros_like(mean))
+            terms = precision, scale * (mean - flat) * precision, self.deviance(flat, mean)
+            precision, residual, deviance = (jnp.where(used, term, 0) for term in terms)
+            return Reweighted(precision, residual, jnp.abs(jnp.sum(scale**2 * deviance)))
+
+        sizes = scale * jnp.abs(flat) / jnp.sqrt(self.variance(flat))
+        sizes = jnp.where(used & jnp.isfinite(sizes), sizes, 0)
+        return Misfit(jnp.zeros_like(y), sizes, reweight)
+
+    def typical_residual(self, tuning: Array) -> Array | None:
+        """The size of a residual, if outliers make their norm overstate it."""
+        return None
+
+    def solver(self, careful: bool, max_steps: Any, tolerance: Any, damping: Any) -> Solver:
+        return LevenbergMarquardt(
+            careful=careful, max_steps=max_steps, tolerance=tolerance, damping=damping
+        )
+
+    def residual_sums(self, r: Array, y: Array, used: Array, tuning: Array) -> list[Array]:
+        """The sums over the weighted residuals r that its `solve` asks `measure` for."""
+        return []
+
+    # Fitting.
+
+    def solve(self, local: LocalSolver, rows: np.ndarray, starts: np.ndarray) -> Estimates:
+        """The nearest minimum, with whatever else has to be estimated on the way."""
+        return local.solve(self, rows, starts)
+
+    def first_guesses(self, values: np.ndarray, linear: Any, errors: np.ndarray) -> list[Any]:
+        """Starts to try in turn, given a least-squares answer and its `linear` parameters."""
+        return [values]
+
+    # After the fit.
+
+    @property
+    def schemes(self) -> tuple[str, ...]:
+        """The kinds of bootstrap that suit it. The first is the default."""
+        return ("parametric", "pairs") if self.known_scale else ("pairs",)
+
+    def draw(self, rng: np.random.Generator, mean: Any, sd: Any, shape: Any) -> np.ndarray:
+        """New responses about `mean`, where `sd` is s/√w."""
+        return rng.normal(mean, sd * np.sqrt(self.variance(mean)), shape)
+
+    def wild_multipliers(self, rng: np.random.Generator, shape: Any) -> np.ndarray:
+        """What the wild bootstrap multiplies each residual by."""
+        return rng.standard_normal(shape)
+
+    def prediction_interval(
+        self, mean: Any, errors: Any, sd: Any, critical: Any, level: float
+    ) -> np.ndarray:
+        """The ends that hold a new response, about a `mean` that has these standard `errors`."""
+        width = critical * np.hypot(errors, sd * np.sqrt(self.variance(mean)))
+        return np.array([mean - width, mean + width])
+
+    def describe_errors(self, dof: int) -> str:
+        """Where the standard errors come from, for the report."""
+        if self.known_scale:
+            return f"Errors follow from the variance that {self.name} states."
+        if not dof:
+            return "No points are left to estimate the noise: give sigma to get errors."
+        return "Errors use the noise level estimated from the residuals."
+
+    # Selecting compiled code. Noise models that are equal share it.
+
+    def prepared(self, sigma_given: bool) -> Self:
+        """A copy for one fit, which equals another only if their formulas trace alike."""
+        own, point = copy.deepcopy(self), jax.ShapeDtypeStruct((), float)
+        traced = trace(lambda y, mean: (own.variance(mean), own.deviance(y, mean)), point, point)
+        numbers = [np.asarray(array).tobytes() for array in (traced.scalars, *traced.arrays)]
+        own.known_scale |= sigma_given
+        own._identity = type(own), traced.program, *numbers
+        return own
+
+    def for_kernel(self) -> "Noise":
+        """The same model, without whatever does not change its compiled code."""
+        return self
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (self._identity or 0) == getattr(other, "_identity", None)
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_identity"}
+
+
+def weighted(sqrt_weights: Array | None, shape: tuple[int, ...], values: Array) -> Array:
+    """sqrt_weights·values, flattened, and zero at the points left out."""
+    if sqrt_weights is not None:
+        values = jnp.where(sqrt_weights > 0, sqrt_weights * values, 0)
+    return jnp.broadcast_to(values, shape).ravel()
+
+
+def reweighted(curvature: Array, slope: Array, loss: Array) -> Reweighted:
+    """Least-squares rows for a loss Σρ with `slope` ψ = ρ′ and a chosen `curvature` h > 0.
+
+    The rows √h·J and the residuals ψ/√h have its exact gradient, and JᵀhJ for its Hessian.
+    """
+    sqrt_weight = jnp.sqrt(curvature)
+    return Reweighted(sqrt_weight, jnp.where(curvature > 0, slope / sqrt_weight, 0), 2 * loss.sum())

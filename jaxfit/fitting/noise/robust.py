@@ -1,0 +1,225 @@
+"""Robust losses: fits at a fixed scale s, repeated until s is the residuals' median|r|/0.6745."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxfit.fitting.estimates import Estimates
+from jaxfit.fitting.noise.base import LocalSolver, Misfit, Noise, reweighted, weighted
+from jaxfit.fitting.noise.gaussian import Gaussian
+from jaxfit.losses import NORMAL_MEDIAN, ROBUST
+from jaxfit.solvers.residuals import Reweighted
+from jaxfit.status import Status
+
+_EFFICIENCY = 0.95
+# A change of the scale by this part moves the estimates by about 2e-5 standard errors.
+_SCALE_TOLERANCE = 1e-4
+_SECANT_ROUNDS, _MOST_ROUNDS = 8, 60
+
+
+class _Tuning(NamedTuple):
+    """The numbers that set one fit's loss."""
+
+    cutoff: Any  # where the loss stops being quadratic
+    limit: Any  # on the weighted |y|
+    uniform: Any  # if positive, every point has unit curvature, so that the solver gives JᵀJ
+
+
+class _Statistics(NamedTuple):
+    """Of each fit's residuals r, where ψ is the slope of the loss."""
+
+    median: np.ndarray  # of |r|
+    largest_value: np.ndarray  # of the weighted model
+    points: np.ndarray
+    squares: np.ndarray  # Σr²
+    influence: np.ndarray  # Σψ²
+    curvature: np.ndarray  # Σψ′
+    curvature_squared: np.ndarray
+    zeros: np.ndarray  # in y
+
+
+@dataclass(frozen=True)
+class Robust(Gaussian):
+    """Gaussian noise with outliers, under one of the losses of `jaxfit.losses.ROBUST`."""
+
+    name: str = "huber"  # type: ignore[assignment]
+    is_likelihood, reweights, resists_outliers = False, True, True
+    effort, tuning_size, residual_sum_count = 2, len(_Tuning._fields), 5
+
+    @property
+    def schemes(self) -> tuple[str, ...]:
+        return "wild", "residuals", "pairs", *["parametric"] * self.known_scale
+
+    def wild_multipliers(self, rng: np.random.Generator, shape: Any) -> np.ndarray:
+        """Random signs, since any other multiplier would change which points are outliers."""
+        return rng.integers(0, 2, shape) * 2.0 - 1
+
+    def misfit(self, y: Array, sqrt_weights: Array | None, tuning: Array) -> Misfit:
+        cutoff, limit, uniform = _Tuning(*tuning)
+
+        def reweight(r: Array) -> Reweighted:
+            # The curvature is Newton's, kept above a part of ψ/r so that it stays positive.
+            loss, slope, curvature = self._derivatives(r, cutoff)
+            curvature = jnp.where(uniform > 0, 1, jnp.fmax(curvature, 0.25 * slope / r))
+            return reweighted(curvature, slope, loss)
+
+        limit = limit if sqrt_weights is None else limit / sqrt_weights
+        y = jnp.clip(y, -limit, limit)
+        return Misfit(y, jnp.abs(weighted(sqrt_weights, y.shape, y)), reweight)
+
+    def typical_residual(self, tuning: Array) -> Array:
+        return _Tuning(*tuning).cutoff
+
+    def residual_sums(self, r: Array, y: Array, used: Array, tuning: Array) -> list[Array]:
+        _, slope, curvature = self._derivatives(r, _Tuning(*tuning).cutoff)
+        curvature = jnp.where(used, curvature, 0)
+        terms = r * r, slope * slope, curvature, curvature * curvature, used & (y == 0)
+        return [term.sum() for term in terms]
+
+    def solve(self, local: LocalSolver, rows: np.ndarray, starts: np.ndarray) -> Estimates:
+        return _ScaleIteration(self, local, rows, starts).solve()
+
+    def describe_errors(self, dof: int) -> str:
+        return "Errors are Huber's robust estimates." if dof else super().describe_errors(dof)
+
+    def for_kernel(self) -> Noise:
+        return replace(self, known_scale=False)
+
+    def _derivatives(self, r: Array, cutoff: Array) -> tuple[Array, Array, Array]:
+        """The loss ρ, its slope ψ and its curvature ψ′ at each residual."""
+
+        def with_slope(function: Callable[[Array], Any], r: Array) -> tuple[Any, Any]:
+            return jax.jvp(function, (r,), (jnp.ones_like(r),))
+
+        terms = functools.partial(ROBUST[self.name].function, scale=cutoff, axis=())
+        (loss, slope), (_, curvature) = with_slope(functools.partial(with_slope, terms), r)
+        return loss, slope, curvature
+
+
+class _ScaleIteration:
+    """The state of a robust fit of each of `rows`. Its methods take positions among those."""
+
+    def __init__(
+        self, noise: Robust, local: LocalSolver, rows: np.ndarray, starts: np.ndarray
+    ) -> None:
+        self.noise, self.local, self.rows, self.starts = noise, local, rows, starts.copy()
+        self.tuning = np.ones((rows.max(initial=0) + 1, noise.tuning_size))
+        self.steps, self.rounding, self.scale = np.zeros((3, len(rows)))
+        self.statistics = local.measure(noise, rows, starts, tuning=self.tuning)
+
+    def solve(self) -> Estimates:
+        noise, every, given = self.noise, np.arange(len(self.rows)), self.starts.copy()
+        # Huber's loss ignores no point, so it finds the way for those that do.
+        guide = replace(noise, name="huber") if ROBUST[noise.name].fading else noise
+        # A wide first scale makes the loss nearly quadratic, and so quick to descend.
+        self.scale = 3 * self._measured_scale(every)
+        found = self._fit(guide, every, tolerance=0.3, max_steps=50)
+        # The start's scale is too large, so outliers may have led this fit astray. If so, keep
+        # only the smaller scale that it found.
+        astray = ~found.converged
+        self.starts[astray], self.rounding[astray] = given[astray], 0
+        live = np.flatnonzero(~np.isin(found.status, [Status.BAD_DATA, Status.NOT_FINITE]))
+        if guide != noise or noise.known_scale:
+            live = self._iterate(guide, found, live, 0.1)
+        if noise.known_scale:
+            self.scale[:] = 1
+            found[live] = self._fit(noise, live)
+            live = live[found.converged[live]]
+        else:
+            live = self._iterate(noise, found, live, _SCALE_TOLERANCE)
+        found[live] = self._with_errors(found[live], live)
+        found.steps = self.steps
+        return found
+
+    def _iterate(
+        self, noise: Robust, found: Estimates, live: np.ndarray, tolerance: float
+    ) -> np.ndarray:
+        """Solve measured(s) = s by secant steps within a bracket. Return the fits that settled."""
+        scale, fits = self.scale, live
+        low, high = np.zeros(len(scale)), np.full(len(scale), np.inf)
+        last_scale, last_gap = np.full((2, len(scale)), np.nan)
+        scale[live] = self._measured_scale(live)
+        for count in range(_MOST_ROUNDS):
+            if not fits.size:
+                break
+            found[fits] = self._fit(noise, fits, tolerance=tolerance / 10, damping=1e-6)
+            fits = fits[found.converged[fits]]
+            now = scale[fits]
+            gap = self._measured_scale(fits) - now
+            low[fits], high[fits] = np.where(gap > 0, (now, high[fits]), (low[fits], now))
+            with np.errstate(all="ignore"):
+                stretch = (last_scale[fits] - now) / (gap - last_gap[fits])
+            stretch = np.where(stretch > 0, np.clip(stretch, 0.5, 20), 1)
+            if count >= _SECANT_ROUNDS:  # overshoot, to find a bracket and then to halve it
+                stretch = np.full_like(now, 4.0 ** (count - _SECANT_ROUNDS + 1))
+            guess = np.clip(now + gap * stretch, (now + gap) / 10, (now + gap) * 10)
+            inside = (low[fits] < guess) & (guess < high[fits])
+            guess = np.where(inside, guess, low[fits] / 2 + high[fits] / 2)
+            last_scale[fits], last_gap[fits] = now, gap
+            unsettled = np.minimum(abs(gap), high[fits] - low[fits]) > tolerance * now
+            fits = fits[unsettled]
+            scale[fits] = guess[unsettled]
+        found.status[fits] = Status.MAX_STEPS
+        return live[found.converged[live]]
+
+    def _measured_scale(self, fits: np.ndarray) -> np.ndarray:
+        statistics = _Statistics(*self.statistics[fits].T)
+        # Over half of the residuals may be exactly zero, so rounding sets a floor.
+        rounding = 100 * self.rounding[fits] / np.sqrt(np.maximum(statistics.points, 1))
+        least = np.maximum(1e-13 * statistics.largest_value + 1e-140, rounding)
+        return np.maximum(statistics.median / NORMAL_MEDIAN, least)
+
+    def _fit(self, noise: Robust, fits: np.ndarray, uniform: bool = False, **changes: Any) -> Any:
+        """Solve at the present scales, move the starts there, and measure the new residuals."""
+        if not fits.size:
+            return Estimates.zeros(0, len(self.local.parameters.free))
+        rows, scale = self.rows[fits], self.scale[fits]
+        statistics = _Statistics(*self.statistics[fits].T)
+        # An outlier pulls no harder from further out, and would drown the rest in rounding.
+        limit = 1e3 * statistics.largest_value + 1e6 * np.maximum(scale, statistics.median)
+        tuning = _Tuning(ROBUST[noise.name].cutoff * scale, limit, np.full(len(fits), uniform))
+        self.tuning[rows] = np.transpose(tuning)
+        found = self.local.solve(noise, rows, self.starts[fits], tuning=self.tuning, **changes)
+        self.steps[fits] += np.nan_to_num(found.steps)
+        self.starts[fits] = starts = self.local.parameters.with_free(self.starts[fits], found.x)
+        self.rounding[fits] = found.rounding
+        if not uniform:
+            self.statistics[fits] = self.local.measure(noise, rows, starts, tuning=self.tuning)
+        return found
+
+    def _with_errors(self, weighted: Estimates, fits: np.ndarray) -> Estimates:
+        """Huber's covariance, K²·[Σψ²/(n − p)]/mean(ψ′)²·(JᵀJ)⁻¹, with K for small samples."""
+        # This solve finds JᵀJ. It has no need to move, as the last one met this tolerance.
+        found = self._fit(self.noise, fits, uniform=True, tolerance=_SCALE_TOLERANCE)
+        statistics, loss = _Statistics(*self.statistics[fits].T), ROBUST[self.noise.name]
+        points = statistics.points
+        with np.errstate(all="ignore"):
+            mean = statistics.curvature / points
+            correction = 1 + found.rank / points * (
+                statistics.curvature_squared / points / mean**2 - 1
+            )
+            influence = np.maximum(np.sqrt(statistics.influence), found.rounding)
+            noise = correction * influence / mean / np.sqrt(points - found.rank)
+            # That formula assumes that outliers fall anywhere. Where they are the very points
+            # that fix a parameter, its variance from the inliers is many times larger.
+            lost = (weighted.unit_stderr / found.unit_stderr) ** 2
+            lost = np.nan_to_num(lost, nan=1, posinf=1e30)
+            found.unit_stderr *= np.maximum(lost / 3, 1)
+        found.noise = np.where(mean > 0, np.maximum(noise, 1e-300), np.inf)
+        found.norm = np.sqrt(statistics.squares)
+        if self.noise.known_scale:  # outliers can only add to the errors that sigma implies
+            found.noise = np.fmax(np.where(points > found.rank, found.noise, 0), _EFFICIENCY**-0.5)
+        # On an empty baseline the median says nothing of the noise under the signal.
+        ignored = (
+            (statistics.zeros > points / 3) & (lost > 1.3).any(1) & (not self.noise.known_scale)
+        )
+        if loss.fading:
+            ignored |= (lost > 100).any(1) | (statistics.median > loss.cutoff * self.scale[fits])
+        found.status[ignored] = Status.SIGNAL_REJECTED
+        return found

@@ -1,0 +1,1 @@
+"""What a fit returns, and all that is computed from it afterwards."""

@@ -1,0 +1,112 @@
+"""Bootstrap intervals: percentiles of the estimates from data drawn afresh."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxfit.fitting.chunks import pieces, take
+from jaxfit.fitting.estimates import Estimates
+from jaxfit.fitting.results.propagation import whiten
+from jaxfit.fitting.results.sample import Sample, limits
+
+_TOLERANCE = 1e-3  # standard errors: far below the scatter of a percentile
+
+
+def bootstrap(
+    sample: Sample, level: float, scheme: str, count: int, seed: Any
+) -> tuple[np.ndarray, np.ndarray]:
+    """The ends (fits, 2, parameters), and the share of each fit's refits that failed."""
+    result, rng = sample.result, np.random.default_rng(seed)
+    parameters, estimates, size = result._parameters, result._all_values, result._estimates.size
+    ends, failures = limits(result), np.zeros(len(estimates))
+    slopes, undetermined = result._slopes, np.isinf(result._unit_stderr)
+    # With no point to spare, the data show nothing of their noise.
+    known = scheme == "parametric" and sample.noise.known_scale
+    rows = np.flatnonzero(result._estimates.converged & (known | (np.ravel(result.dof) > 0)))
+    tail = int((count + 1) * (1 - level) / 2 + 1e-9) - 1
+    for group in pieces(rows, max(count * size * (size + 4), sample.y.shape[1] * size**2)):
+        residuals, stretch = (sample.y[group] - sample.fitted[group]) / sample.sd[group], np.ones(1)
+        if scheme == "wild":
+            residuals, stretch = _leveraged(sample, group, residuals, slopes[group], level)
+        members, found = (
+            np.arange(len(group)).repeat(count),
+            Estimates.zeros(len(group) * count, size),
+        )
+        for part in pieces(np.arange(len(members)), sample.y.shape[1]):
+            owners = group[members[part]]
+            y, picks = _draw(sample, owners, take(residuals, members[part]), scheme, known, rng)
+            found[part] = sample.redraw(owners, y, picks, _TOLERANCE)
+        values = parameters.expand(parameters.with_free(result._values[group[members]], found.x))
+        values, loose = (
+            a.reshape(len(group), count, -1) for a in (values, np.isinf(found.unit_stderr))
+        )
+        # A value that a refit did not find counts as lying beyond both ends.
+        unknown = (
+            ~found.converged.reshape(-1, count, 1)
+            | (loose @ (slopes[group] != 0))
+            | np.isnan(values)
+        )
+        for side, sign in enumerate((1, -1)):
+            end = sign * np.partition(np.where(unknown, -np.inf, sign * values), tail, 1)[:, tail]
+            ends[group, side] = end + (stretch - 1) * np.where(
+                np.isinf(end), 0, end - estimates[group]
+            )
+        failures[group] = (unknown & ~undetermined[group, None]).any(2).mean(1)
+    # Data drawn on a bound may never leave it, as with no counts from no background.
+    stuck = np.isnan(result._unit_stderr) & (ends[:, 0] == ends[:, 1]) | undetermined
+    return np.where(stuck[:, None], limits(result), ends), failures
+
+
+@np.errstate(all="ignore")
+def _leveraged(
+    sample: Sample, rows: np.ndarray, residuals: np.ndarray, slopes: np.ndarray, level: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """The residuals for a wild bootstrap, and the factor by which to widen each interval.
+
+    A residual is smaller than its noise by √(1 − h), where h is its leverage. And a parameter that
+    rests on few points has an uncertain error, so it needs Student's quantile. Its degrees of
+    freedom are Satterthwaite's, for the variance Σc²r²/(1 − h) of an estimate Σc·y.
+    """
+    from scipy.special import ndtri, stdtrit  # slow to import
+
+    basis, recipe, *_ = whiten(sample.jacobian(rows))
+    leverage, dof = np.sum(basis**2, 1), np.ravel(sample.result.dof)[rows, None]
+    alone = leverage > 1 - 1e-6  # such a point shows nothing of its noise, so it takes the mean
+    typical = np.hypot.reduce(residuals, 1, keepdims=True) / np.sqrt(dof)
+    residuals = np.where(alone, typical, residuals / np.sqrt(1 - leverage))
+    shares = (recipe @ slopes).mT @ basis
+    shares = (shares / abs(shares).max(2, keepdims=True)) ** 2
+    weights = np.where(alone[:, None], 0, shares / (1 - leverage[:, None]))
+    overlaps = np.einsum("fin,fpn,fjn->fpij", basis, weights, basis, optimize=True)
+    variance = np.sum(weights**2 * (1 - 2 * leverage[:, None]), 2) + np.sum(overlaps**2, (2, 3))
+    freedom = np.fmin(shares.sum(2) ** 2 / variance, dof).clip(1)
+    return residuals, stdtrit(freedom, (1 + level) / 2) / ndtri((1 + level) / 2)
+
+
+def _draw(
+    sample: Sample, owners: np.ndarray, residuals: np.ndarray, scheme: str, known: bool, rng: Any
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """New measurements for each of `owners`, and for pairs the point that each belongs to."""
+    y, fitted, sd, used = (
+        take(a, owners) for a in (sample.y, sample.fitted, sample.sd, sample.used)
+    )
+    noise, shape, points = sample.noise, (len(owners), y.shape[1]), used.sum(1, keepdims=True)
+    if known:
+        return noise.draw(rng, fitted, sd, shape), None
+    if scheme == "wild":
+        return fitted + sd * residuals * noise.wild_multipliers(rng, shape), None
+    if sample.additive:
+        # Residuals are smaller than the noise, and only estimate it. Scaling each data set by
+        # √(n/χ²) mends both: for a linear model the estimates then follow Student's t.
+        scale = np.sqrt(points / rng.chisquare(np.ravel(sample.result.dof)[owners, None]))
+        y = fitted + scale * sd * residuals
+    if scheme == "parametric":
+        level = np.hypot.reduce(residuals, 1, keepdims=True) / np.sqrt(points)
+        return noise.draw(rng, fitted, scale * level * sd, shape), None
+    order = np.argsort(~used, 1, stable=True)  # the points in use come first
+    draws = (rng.random(shape) * (points * (1 + (scheme == "residuals")))).astype(np.intp)
+    if scheme == "residuals":  # with either sign, so that they need no centring
+        pool = np.take_along_axis(residuals, order, 1)[..., None] * [1, -1]
+        return fitted + scale * sd * np.take_along_axis(pool.reshape(len(pool), -1), draws, 1), None
+    picks = np.where(used, np.take_along_axis(order, draws, 1), np.arange(shape[1]))
+    return np.take_along_axis(y, picks, 1), picks

@@ -1,0 +1,79 @@
+"""A result as plain data or a data frame."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxfit.status import Status
+
+_STATISTICS = "success status steps points dof rss log_likelihood aic bic".split()
+_BY_NAME = "params stderr at_bound undetermined".split()
+
+
+def to_dict(result: Any) -> dict[str, Any]:
+    """The fields as Python's own numbers, strings and dicts, and a batch's as nested lists.
+
+    Examples:
+        >>> fields = jf.fit("a*x + b", [0, 1, 2, 3], [1.1, 2.9, 5.1, 6.9]).to_dict()
+        >>> round(fields["params"]["a"], 3), fields["status"]
+        (1.96, 'CONVERGED')
+    """
+    return plain(fields(result))
+
+
+def to_frame(result: Any) -> Any:
+    """A pandas frame with a row for each parameter, or in a batch a row for each fit.
+
+    A batch's columns are `a` and `a_stderr` for each parameter, then the statistics.
+
+    Examples:
+        >>> frame = jf.fit("a*x + b", [0, 1, 2, 3], [1.1, 2.9, 5.1, 6.9]).to_frame()
+        >>> frame["value"].round(3).to_dict()
+        {'a': 1.96, 'b': 1.06}
+    """
+    return frame(fields(result))
+
+
+def fields(result: Any) -> dict[str, Any]:
+    """What is exported, in arrays that lead with the batch's axes."""
+    found = {"model": str(result._traced.model), "loss": result.loss, "fixed": list(result.fixed)}
+    found |= {name: getattr(result, name) for name in (*_BY_NAME, "covariance", *_STATISTICS)}
+    codes, places = np.unique(result.status, return_inverse=True)
+    names = np.array([Status(code).name for code in codes], object)
+    return found | {"status": names[places.reshape(np.shape(result.status))]}
+
+
+def plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    return np.asarray(value).tolist()
+
+
+def frame(found: Mapping[str, Any]) -> Any:
+    """`fields` as a frame, with the ends of any `intervals` beside the errors."""
+    import pandas as pd
+
+    shape, names = np.shape(found["success"]), list(found["params"])
+    each = {"value": found["params"], "stderr": found["stderr"]}
+    for end, label in enumerate(("low", "high") if "intervals" in found else ()):
+        each[label] = {name: found["intervals"][name][end] for name in names}
+    if not shape:
+        each["fixed"] = {name: name in found["fixed"] for name in names}
+        each |= {flag: found[flag] for flag in ("at_bound", "undetermined")}
+        return pd.DataFrame(each, pd.Index(names, name="parameter"))
+    table: dict[str, Any] = {}
+
+    def add(label: str, values: Any) -> None:
+        while label in table or label in names:  # a parameter may be called rss
+            label += "_"
+        table[label] = np.broadcast_to(values, shape).ravel()
+
+    for name in names:
+        table[name] = np.ravel(found["params"][name])
+        for label in list(each)[1:]:
+            add(f"{name}_{label}", each[label][name])
+    for label in _STATISTICS:
+        add(label, found[label])
+    index = pd.MultiIndex.from_product(map(range, shape)) if shape[1:] else None
+    return pd.DataFrame(table, index)

@@ -1,0 +1,252 @@
+"""Intervals for a result's parameters, its curve and quantities derived from it."""
+
+import inspect
+import warnings
+from collections.abc import Callable
+from numbers import Integral, Real
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxfit.backend.tracing.program import trace
+from jaxfit.backend.tracing.reuse import recall
+from jaxfit.backend.tracing.snapshot import snapshot
+from jaxfit.fitting.columns import column
+from jaxfit.fitting.model import Curve, broadcasts
+from jaxfit.fitting.model.expression import Expression
+from jaxfit.fitting.results.bootstrap import bootstrap
+from jaxfit.fitting.results.fitted import Fitted, FitWarning
+from jaxfit.fitting.results.profile import profile
+from jaxfit.fitting.results.propagation import propagate
+from jaxfit.fitting.results.sample import Sample, limits
+
+MOST_RESAMPLES = 10**6
+
+
+class Derived(NamedTuple):
+    """A function of the parameters, at the estimates."""
+
+    value: Any
+    stderr: Any
+
+
+def confidence_intervals(
+    result: Fitted,
+    level: float = 0.95,
+    method: str = "wald",
+    *,
+    resample: str | None = None,
+    count: int = 2000,
+    seed: Any = 0,
+) -> dict[str, tuple[Any, Any]]:
+    """`(low, high)` by name, within the bounds. An open side is infinite, and a failed row NaN.
+
+    Args:
+        method: `"wald"` is the estimate ± t·stderr, with t from Student's distribution, or the
+            normal one if the noise is known. `"profile"` is where holding the parameter raises
+            `rss` by t²s². `"bootstrap"` takes percentiles of `count` fits to redrawn data.
+        resample: `"wild"`, `"residuals"`, `"pairs"` or `"parametric"`. The default suits the loss.
+        seed: For `numpy.random.default_rng`.
+
+    Examples:
+        >>> result = jf.fit("a*x + b", [0, 1, 2, 3], [1.1, 2.9, 5.1, 6.9])
+        >>> np.round(result.confidence_intervals()["a"], 3)
+        array([1.717, 2.203])
+    """
+    critical, estimates = _critical(result, level), result._all_values
+    failed = ~result._estimates.converged
+    if method not in ("wald", "profile", "bootstrap"):
+        raise ValueError(f'method must be "wald", "profile" or "bootstrap", not {method!r}')
+    if resample is not None and method != "bootstrap":
+        raise ValueError('resample applies only to method="bootstrap"')
+    if result.shared and method != "wald":
+        raise ValueError(f'a fit with shared parameters has no {method} intervals: use "wald"')
+    if method == "wald":
+        _require_errors(result, "Wald intervals")
+        widths = critical[:, None] * result._stderr
+        ends = np.stack([estimates - widths, estimates + widths], 1)
+    elif method == "profile":
+        ends, beaten = _profile(result, critical)
+        failed |= beaten
+    else:
+        ends = _bootstrap(result, level, resample, count, seed)
+    low, high = np.split(limits(result), 2, 1)
+    ends = np.where(low == high, low, ends.clip(low, high))
+    ends = np.where(failed[:, None, None], np.nan, ends).T
+    return {
+        name: (result._shaped(low), result._shaped(high))
+        for name, (low, high) in zip(result.names, ends, strict=True)
+    }
+
+
+def band(
+    result: Fitted,
+    x: Any,
+    level: float = 0.95,
+    kind: str = "confidence",
+    *,
+    sigma: Any = None,
+    weights: Any = None,
+) -> tuple[np.ndarray, np.ndarray]:
+    """`(low, high)` at each point of `x`, shaped as from `predict`.
+
+    A `"confidence"` band, f ± t·√(gᵀCg) with g = ∂f/∂params, holds the true curve. Its C
+    includes any parameter that ended on a bound. A `"prediction"` band adds the noise, to hold a
+    new measurement. If the fit's `sigma` or `weights` varied between points, give theirs at `x`.
+
+    Examples:
+        >>> result = jf.fit("a*x + b", [0, 1, 2, 3], [1.1, 2.9, 5.1, 6.9])
+        >>> np.round(result.band([1.5], kind="prediction"), 2).ravel()
+        array([3.39, 4.61])
+    """
+    critical, noise = _critical(result, level), result._noise
+    _require_errors(result, "bands")
+    if kind not in ("confidence", "prediction"):
+        raise ValueError(f'kind must be "confidence" or "prediction", not {kind!r}')
+    weighable = kind == "prediction" and (noise.takes_weights or noise.weighting())
+    if not weighable and (sigma is not None or weights is not None):
+        raise ValueError("sigma and weights apply only to a prediction band, and not for counts")
+    curve, inputs = result._curve_at(x)
+    values, errors, _ = propagate(result, curve, inputs, critical)
+    shape, critical = result._batch + curve.shape, critical[:, None]
+    if kind == "confidence":
+        ends = np.array([values - critical * errors, values + critical * errors])
+    else:
+        sd = _new_noise(result, shape, sigma, weights).reshape(errors.shape)
+        ends = noise.prediction_interval(values, errors, sd, critical, level)
+    ends = ends.clip(*noise.support)
+    return ends[0].reshape(shape), ends[1].reshape(shape)
+
+
+def derived(result: Fitted, quantity: str | Callable[..., Any]) -> Derived:
+    """The value and standard error √(gᵀCg) of a function of the parameters, with gradient g.
+
+    `quantity` is an expression, or a `jax.numpy` function whose arguments name parameters.
+    The error is NaN if it depends on a parameter that ended on a bound.
+
+    Examples:
+        >>> result = jf.fit("a*x + b", [0, 1, 2, 3], [1.1, 2.9, 5.1, 6.9])
+        >>> np.round(result.derived("-b/a"), 3)
+        array([-0.541,  0.067])
+    """
+    _critical(result, 0.5)
+    _require_errors(result, "derived errors")
+    if isinstance(quantity, str):
+        names = (expression := Expression(quantity)).names
+    elif callable(quantity):
+        arguments = inspect.signature(quantity).parameters.values()
+        names = tuple(a.name for a in arguments if a.default is a.empty or a.name in result.names)
+    else:
+        raise TypeError(f"quantity must be an expression or a function, not {quantity!r}")
+    if unknown := [name for name in names if name not in result.names]:
+        raise ValueError(
+            f"quantity reads {unknown[0]!r}, but the parameters are {', '.join(result.names)}"
+        )
+
+    def evaluate(*values: Any) -> Any:
+        named = {name: values[result.names.index(name)] for name in names}
+        value = expression.evaluate(named) if isinstance(quantity, str) else quantity(**named)
+        if jnp.iscomplexobj(value := jnp.asarray(value)):
+            raise TypeError("quantity must be real: take its real and imaginary parts in turn")
+        return value
+
+    scalars = [jax.ShapeDtypeStruct((), float)] * len(result.names)
+    traced = recall(snapshot(quantity), (names, result.names), lambda: trace(evaluate, *scalars))
+    curve = result._parameters.substituted(Curve.of(traced, []), len(result.names), [])
+    values, errors, slopes = propagate(result, curve, [])
+    held = np.isnan(result._estimates.unit_stderr) & result._movable
+    errors[(held[..., None] & (slopes != 0)).any(1)] = np.nan
+    return Derived(result._shaped(values, curve.shape), result._shaped(errors, curve.shape))
+
+
+def _critical(result: Fitted, level: float) -> np.ndarray:
+    """The multiple of a standard error that covers `level`, for each fit."""
+    from scipy.special import stdtrit  # slow to import
+
+    if not isinstance(level, Real) or not 0 < level < 1:
+        raise ValueError(f"level must lie between 0 and 1, such as 0.95, not {level!r}")
+    if not result._batch and not result.success:
+        raise ValueError("the fit did not converge, so it has no uncertainties")
+    known = result._noise.known_scale
+    dof, each = np.unique(np.broadcast_to(result.dof, result._batch), return_inverse=True)
+    return -stdtrit(np.where(known, np.inf, dof.clip(1)), (1 - level) / 2)[each.ravel()]
+
+
+def _require_errors(result: Fitted, what: str) -> None:
+    if not result._noise.smooth:
+        raise ValueError(
+            f"{what} need standard errors, which loss={result.loss!r} does not give: "
+            'use confidence_intervals(method="bootstrap"), or another loss'
+        )
+
+
+def _profile(result: Fitted, critical: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    if not result._noise.is_likelihood:
+        raise ValueError(f'loss={result.loss!r} has no likelihood to profile: use "bootstrap"')
+    ends, lost, better = profile(Sample(result), critical)
+    if (beaten := np.isfinite(better).all(1)).any():
+        values = better[beaten][0, result._places].tolist()
+        start = dict(zip(result._parameters.names, values, strict=True))
+        advice = f"the profile found a lower minimum than the fit: fit again from p0={start}"
+        if not result._batch:
+            raise ValueError(advice)
+        first = np.argwhere(beaten.reshape(result._batch))[0].tolist()
+        _warn(f"the intervals of {beaten.sum()} fits are NaN. For the first, at {first}, {advice}")
+    if names := [n for n, a in zip(result.names, lost[~beaten].T, strict=True) if a.any()]:
+        _warn(
+            f"fits failed along the profile of {', '.join(names)}, so a side is reported as open: "
+            "bound the parameters to where the model is defined"
+        )
+    return ends, beaten
+
+
+def _bootstrap(result: Fitted, level: float, resample: Any, count: int, seed: Any) -> Any:
+    allowed = result._noise.schemes
+    if not allowed or resample not in (None, *allowed):
+        advice = "use " + " or ".join(map(repr, allowed)) if allowed else "give sigma"
+        raise ValueError(f"resample={resample!r} does not suit this {result.loss} fit: {advice}")
+    least = int(np.ceil(2 / (1 - level) - 1e-9))
+    if not isinstance(count, Integral) or not least <= count <= MOST_RESAMPLES:
+        raise ValueError(
+            f"count must be an integer from {least} to {MOST_RESAMPLES}, not {count!r}"
+        )
+    ends, failures = bootstrap(Sample(result), level, resample or allowed[0], count, seed)
+    if (worst := failures.max(initial=0)) > (1 - level) / 20:
+        _warn(
+            f"up to {worst:.1%} of the bootstrap fits failed or left a parameter undetermined. "
+            "They count as lying beyond both ends, which widens the intervals"
+        )
+    return ends
+
+
+def _new_noise(result: Fitted, shape: tuple[int, ...], sigma: Any, weights: Any) -> Any:
+    """The standard deviation of a new measurement at each point."""
+    weighting, each = (
+        result._record.weighting,
+        result._batch + (1,) * (len(shape) - len(result._batch)),
+    )
+    name, given, other = (
+        ("sigma", sigma, weights) if weighting == "sigma" else ("weights", weights, sigma)
+    )
+    if other is not None:
+        raise ValueError(f"this fit's prediction band takes the noise of new points as {name}")
+    sd: Any = 1.0
+    if given is not None:
+        given = column(name, given).filled()
+        if not broadcasts(given.shape, shape) or (given < 0).any():
+            raise ValueError(f"{name} must not be negative, and must broadcast to shape {shape}")
+        with np.errstate(divide="ignore"):
+            sd = given if name == "sigma" else 1 / np.sqrt(given)
+    elif weighting:
+        sample = Sample(result)
+        sd = np.where(sample.used & result._estimates.converged[:, None], sample.sd, np.nan)
+        if (np.fmin.reduce(sd, 1) < (largest := np.fmax.reduce(sd, 1))).any():
+            raise ValueError(f"the fit's {weighting} varied between points: give {name} at x too")
+        sd = largest.reshape(each)
+    return np.broadcast_to(result._noise_level.reshape(each) * sd, shape)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, FitWarning, stacklevel=4)

@@ -1,0 +1,80 @@
+"""How a result is pickled: by named fields, so that later versions can read them."""
+
+import pickle
+from typing import Any, NoReturn
+
+from jaxfit.fitting.estimates import FIELDS, Estimates
+from jaxfit.fitting.parameters import ParameterMap
+from jaxfit.fitting.problem import TracedModel
+from jaxfit.fitting.results.fitted import Fitted
+
+
+def reduced(result: Fitted) -> tuple[Any, ...]:
+    """What `restored` needs, without what it can work out again, and whatever the model."""
+    traced = result._traced
+    fields = {
+        "traced": {"names": traced.names, "dimensions": traced.dimensions},
+        "parameters": result._parameters._asdict(),
+        "estimates": {name: getattr(result._estimates, name) for name in FIELDS},
+        "record": result._record,
+        "shared": result.shared,
+        "shared_rank": result._shared_rank,
+        "witness": result._witness,
+    }
+    return restored, (type(result), Parcel(traced), fields)
+
+
+def restored(kind: type, parcel: "Parcel", fields: dict[str, Any]) -> Any:
+    estimates = Estimates.zeros(*fields["estimates"]["x"].shape)
+    for name, values in fields["estimates"].items():
+        setattr(estimates, name, values)
+    return kind(
+        parcel.traced._replace(**fields["traced"]),
+        ParameterMap(**fields["parameters"]),
+        estimates,
+        fields["record"],
+        fields["shared"],
+        fields["shared_rank"],
+        fields["witness"],
+    )
+
+
+class Parcel:
+    """Carries a model if pickle can find its function at both ends, and otherwise its name."""
+
+    def __init__(self, traced: TracedModel) -> None:
+        self.traced = traced
+
+    def __deepcopy__(self, memo: Any) -> "Parcel":
+        return self
+
+    def __getstate__(self) -> tuple[str, bytes]:
+        text = str(self.traced.model)
+        try:
+            return text, pickle.dumps(self.traced.model)
+        except (pickle.PicklingError, AttributeError, TypeError):
+            return text, pickle.dumps(LostModel(text))
+
+    def __setstate__(self, state: tuple[str, bytes]) -> None:
+        text, pickled = state
+        try:
+            model = pickle.loads(pickled)
+        except (AttributeError, ImportError):
+            model = LostModel(text)
+        self.traced = TracedModel(model, names=(), layout=None, shapes=(), curve=None)
+
+
+class LostModel(str):
+    """Prints as the model did, and refuses everything else."""
+
+    def __call__(self, *args: Any, **named: Any) -> NoReturn:
+        raise ValueError(
+            f"the model {self} was not kept when this result was pickled, so it cannot be "
+            "evaluated: define it at the top level of a module that can be imported, or as an "
+            "expression, or set result.model = jf.Model(function)"
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self()

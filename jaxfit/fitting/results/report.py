@@ -1,0 +1,173 @@
+"""A result's report, as text or as HTML."""
+
+import html
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxfit.fitting.estimates import Origin
+from jaxfit.fitting.noise import LEAST_SQUARES
+from jaxfit.fitting.results.fitted import Fitted
+from jaxfit.status import Status
+
+_STRONG_CORRELATION = 0.95
+_QUANTILES = 0.5, 0.05, 0.95
+_ORIGINS = {
+    Origin.SEARCH: "The start was found by a search.",
+    Origin.RESCUE: "The given start failed, and a search rescued the fit.",
+}
+
+
+class _Grid(NamedTuple):
+    """A table of parameters."""
+
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+
+def as_text(result: Fitted) -> str:
+    lines: list[str] = []
+    for part in _parts(result):
+        lines += [part] if isinstance(part, str) else ["", *_aligned([part.header, *part.rows]), ""]
+    return "\n".join(lines).rstrip()
+
+
+def as_html(result: Fitted) -> str:
+    def row(tag: str, cells: Sequence[str]) -> str:
+        cells = cells if cells[-1] else cells[:-1]  # most rows have no note
+        return f"<tr>{''.join(f'<{tag}>{html.escape(cell)}</{tag}>' for cell in cells)}</tr>"
+
+    blocks = []
+    for is_text, group in itertools.groupby(_parts(result), lambda part: isinstance(part, str)):
+        parts: list[Any] = list(group)
+        if is_text:
+            blocks.append(f"<p>{'<br>'.join(map(html.escape, parts))}</p>")
+        else:
+            rows = [row("th", parts[0].header), *(row("td", cells) for cells in parts[0].rows)]
+            blocks.append(f"<table>{''.join(rows)}</table>")
+    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(blocks)}</div>'
+
+
+def failure_counts(status: np.ndarray) -> Iterator[str]:
+    """One line for each way in which fits of a batch failed."""
+    for code in np.unique(status[status != Status.CONVERGED]):
+        index = tuple(np.argwhere(status == code)[0].tolist())
+        first = index[0] if len(index) == 1 else index
+        kind = Status(code)
+        yield f"{np.sum(status == code):,} {kind.name} (first at index {first}): {kind.advice}"
+
+
+def _parts(result: Fitted) -> Iterator[str | _Grid]:
+    loss = "" if result.loss == LEAST_SQUARES.name else f", with the {result.loss} loss"
+    yield f"Model: {result._traced.model}{loss}"
+    if isinstance(layout := result._record.kept.layout, tuple) and layout != ("x",):
+        yield f"Variables: {', '.join(map(str, layout))}"
+    yield from _batch_parts(result) if result._batch else _single_parts(result)
+
+
+def _single_parts(result: Fitted) -> Iterator[str | _Grid]:
+    if not result.success:
+        yield f"NOT CONVERGED after {result.steps} steps: {result.status.advice}."
+        yield _Grid(
+            ("parameter", "last value"), [(n, f"{v:.6g}") for n, v in result.params.items()]
+        )
+        return
+    yield (
+        f"Converged in {result.steps} steps, on {result.points:,} points "
+        f"with {result.dof:,} degrees of freedom."
+    )
+    if origin := _ORIGINS.get(result._estimates.origin[0]):
+        yield origin
+    yield _Grid(("parameter", "value", "std. error", ""), [_row(result, n) for n in result.names])
+    yield from _statistics(result)
+    if any(result.undetermined.values()):
+        yield "The data do not fix an undetermined parameter: fix it, remove it, or centre x."
+    if any(result.at_bound.values()):
+        yield "The other errors are those with a parameter on a bound held there."
+    free = [result._parameters.names[i] for i in result._parameters.free]
+    correlation = result._estimates.correlation[0]
+    pairs = [
+        f"{free[i]} and {free[j]} ({correlation[i, j]:+.4f})"
+        for i, j in itertools.combinations(range(len(free)), 2)
+        if abs(correlation[i, j]) > _STRONG_CORRELATION
+    ]
+    if pairs:
+        yield f"Strongly correlated: {', '.join(pairs[:5])}{', ...' * (len(pairs) > 5)}"
+
+
+def _statistics(result: Fitted) -> Iterator[str]:
+    rss, dof, noise, detail = result.rss, result.dof, result._noise, ""
+    if dof and noise.is_likelihood:
+        known = noise.known_scale
+        detail = (
+            f" (reduced {rss / dof:.4g})"
+            if known
+            else f" (residual std. dev. {math.sqrt(rss / dof):.4g})"
+        )
+    yield f"{noise.misfit_name} {rss:.6g}{detail}"
+    if math.isnan(result.log_likelihood):
+        yield f"No log-likelihood, AIC or BIC: the {result.loss} loss is not taken as a likelihood."
+    else:
+        criteria = f"AIC {result.aic:.3f}   BIC {result.bic:.3f}"
+        yield f"log-likelihood {result.log_likelihood:.3f}   {criteria}"
+    yield noise.describe_errors(dof)
+
+
+def _row(result: Fitted, name: str) -> tuple[str, ...]:
+    value, error, tie = result.params[name], result.stderr[name], _tie(result, name)
+    if name in result.fixed:
+        return name, f"{value:.12g}", "", "fixed"
+    if result.at_bound[name]:
+        return name, f"{value:.12g}", "", ", ".join([*tie, "at bound"])
+    # There are enough digits to show the error's first two, as 5.2 GHz ± 1 Hz needs.
+    digits = 6
+    if value and 0 < error < math.inf:
+        needed = math.floor(math.log10(abs(value))) - math.floor(math.log10(error)) + 2
+        digits = min(15, max(6, needed))
+    note = ", ".join(tie + ["undetermined"] * result.undetermined[name])
+    return name, f"{value:.{digits}g}", f"{error:.4g}", note
+
+
+def _tie(result: Fitted, name: str) -> list[str]:
+    return [f"= {' '.join(result.tied[name].split())}"] if name in result.tied else []
+
+
+def _batch_parts(result: Fitted) -> Iterator[str | _Grid]:
+    success = result.success
+    yield f"{success.sum():,} of {success.size:,} fits converged; batch shape {success.shape}."
+    if rescued := np.sum(result._estimates.origin == Origin.RESCUE):
+        yield f"A search rescued {rescued:,} whose given start failed."
+    yield from failure_counts(result.status)
+    if success.any():
+        header = "parameter", "median", "5%", "95%", "median error", ""
+        yield _Grid(header, [_batch_row(result, name) for name in result.names])
+        yield from _statistics(result) if result.shared else ()
+
+
+def _batch_row(result: Fitted, name: str) -> tuple[str, ...]:
+    success, held, loose = result.success, result.at_bound[name], result.undetermined[name]
+    known = success & ~loose
+    quantiles = np.quantile(result.params[name][known if known.any() else success], _QUANTILES)
+    errors = result.stderr[name][success & ~held]
+    notes = (
+        _tie(result, name)
+        + ["fixed"] * (name in result.fixed)
+        + ["shared"] * (name in result.shared)
+    )
+    notes += [
+        f"{a.sum():,} {what}"
+        for a, what in ((held, "at bound"), (loose, "undetermined"))
+        if a.any()
+    ]
+    error = f"{np.median(errors):.4g}" if errors.size else ""
+    return name, *(f"{q:.6g}" for q in quantiles), error, ", ".join(notes)
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
+    for name, *cells in rows:
+        aligned = (cell.rjust(width) for cell, width in zip(cells, widths[1:], strict=True))
+        yield "  ".join(["", name.ljust(widths[0]), *aligned]).rstrip()

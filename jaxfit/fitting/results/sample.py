@@ -1,0 +1,189 @@
+"""A result's model and data as rows of numbers, and further fits of them as a batch."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxfit.fitting.chunks import PerFit, at_rows, take, with_fit_axis
+from jaxfit.fitting.columns import Column
+from jaxfit.fitting.data.dataset import Dataset, ignore_fault
+from jaxfit.fitting.estimates import Estimates
+from jaxfit.fitting.execute.batch import BatchExecutor
+from jaxfit.fitting.noise import LEAST_SQUARES
+from jaxfit.fitting.noise.constrained import Constrained
+from jaxfit.fitting.options import SolveOptions
+from jaxfit.fitting.problem import Problem
+from jaxfit.fitting.results.fitted import Fitted
+from jaxfit.fitting.strategy.local import Local
+from jaxfit.fitting.ties import Ties
+
+# A function of the parameters is held by a residual in units of this part of its error. It then
+# misses its value by about the square of that, and the normal equations keep ten digits.
+_STIFFNESS = 1e-3
+
+
+class Sample:
+    """A result's data, read again.
+
+    Attributes:
+        curve, x: The model, and the variables as its `evaluate` takes them.
+        y, fitted: The response and the curve, of shape (fits, points), and zero where not used.
+        sd: The relative noise of each point: σ, or 1/√w, or one.
+        used: Which points were fitted.
+        additive: Whether the size of the noise is the same whatever the curve.
+    """
+
+    def __init__(self, result: Fitted) -> None:
+        self.result, self.noise, data = result, result._noise, result._record.dataset()
+        curve, self.x = result._curve_for(data.layout, data.x)
+        shape = data.y.values.shape
+        self.curve, self.weighted = (
+            curve._replace(shape=shape[len(data.batch) :]),
+            bool(data.weighting),
+        )
+        _, y, sqrt_weights = data._replace(omit_nan=True).points(ignore_fault)
+        rows = math.prod(data.batch), math.prod(self.curve.shape)
+        sqrt_weights = np.broadcast_to(1.0 if sqrt_weights is None else sqrt_weights, shape)
+        self.used = (sqrt_weights := sqrt_weights.reshape(rows)) > 0
+        self.sd = 1 / np.where(self.used, sqrt_weights, 1)
+        fitted = self.curve.evaluate(result._values, self.x)
+        self.y, self.fitted = np.where(self.used, [y.reshape(rows), fitted], 0)
+        self.additive = not np.ndim(self.noise.variance(self.fitted[:1]))
+
+    def jacobian(self, rows: np.ndarray) -> np.ndarray:
+        """The derivatives of the curve over `sd`: shape (fits, free parameters, points)."""
+        result = self.result
+        slopes = self.curve.linearise(result._values[rows], at_rows(self.x, rows))[1]
+        slopes = slopes[:, result._parameters.free] / self.sd[rows, None]
+        return np.where(self.used[rows, None] & np.isfinite(slopes), slopes, 0)
+
+    def redraw(
+        self, owners: np.ndarray, y: np.ndarray, picks: np.ndarray | None, tolerance: float
+    ) -> Estimates:
+        """A fit of each row of `y` in place of that of its owner, among the sample's rows.
+
+        `picks` says which point each new measurement is of.
+        """
+        x, sd = at_rows(self.x, owners), take(self.sd, owners)
+        if picks is not None:
+            x, sd = [*x, PerFit(picks)], np.take_along_axis(sd, picks, 1)
+        wrapper = _picked if picks is not None else _flat if len(self.curve.shape) != 1 else None
+        executor = self._executor(wrapper, x, y, sd, take(self.used, owners), owners)
+        local = Local(executor, executor.problem.parameters, _near(self.noise, tolerance))
+        return local.fit(np.arange(len(owners)), self.result._values[owners])
+
+    def hold(
+        self,
+        owners: np.ndarray,
+        held: np.ndarray,
+        starts: np.ndarray,
+        unit_errors: np.ndarray,
+        tolerance: float,
+        quick: bool,
+    ) -> tuple[Estimates, np.ndarray]:
+        """A fit for each of `owners` in which the parameter `held` keeps its value in `starts`.
+
+        Returns the estimates and the values reached. Those, like `starts`, are of all parameters.
+        `unit_errors` are those of the held ones, for unit noise. A `quick` fit gets one attempt.
+        """
+        result, noise, rows = self.result, self.noise, np.arange(len(owners))
+        parameters, chosen = result._parameters, np.eye(len(result.names))[held]
+        x, y, sd, used = (
+            at_rows(self.x, owners),
+            *(take(a, owners) for a in (self.y, self.sd, self.used)),
+        )
+        wrapper: Any = _flat if len(self.curve.shape) != 1 else None
+        if (dependent := ~np.isin(held, result._places)).any():  # no bound can hold these
+            last = starts[rows, held], np.where(dependent, _STIFFNESS * unit_errors, 1), dependent
+            y, sd, used = (
+                np.c_[np.broadcast_to(a, (len(rows), a.shape[1])), b]
+                for a, b in zip((y, sd, used), last, strict=True)
+            )
+            assert parameters.ties is not None
+            x, wrapper = [*x, PerFit(chosen)], _WithParameter(parameters.ties)
+            noise = Constrained(noise.for_kernel())
+        values = starts[:, result._places]
+        bounds = np.where(
+            chosen[:, None, result._places] > 0,
+            values[:, None],
+            np.stack(parameters.limits(owners), 1),
+        )
+        executor = self._executor(wrapper, x, y, sd, used, owners, bounds)
+        if quick:
+            found = executor.run(_near(noise, tolerance)._replace(max_steps=30), rows, values)
+        else:
+            found = Local(executor, executor.problem.parameters, _near(noise, tolerance)).fit(
+                rows, values
+            )
+        return found, parameters.expand(parameters.with_free(values, found.x))
+
+    def _executor(
+        self,
+        wrapper: Any,
+        x: list[Any],
+        y: Any,
+        sd: Any,
+        used: Any,
+        owners: np.ndarray,
+        bounds: Any = None,
+    ) -> BatchExecutor:
+        """A batch of these arrays, whose first axes broadcast over `owners`."""
+        parameters, curve = self.result._parameters.rows(owners)._replace(invalid=None), self.curve
+        inputs = [
+            Column(f"x{i}", with_fit_axis(a), None, type(a) is not PerFit) for i, a in enumerate(x)
+        ]
+        if wrapper:
+            curve = curve.wrapped(
+                wrapper, len(parameters.names), [c.values.shape[1:] for c in inputs]
+            )
+        shape = len(owners), y.shape[1]
+        mask = None if used.all() else np.broadcast_to(~used, shape)
+        needs_sd = self.weighted or isinstance(wrapper, _WithParameter)
+        sigma = Column("sigma", sd, None, len(sd) < len(owners)) if needs_sd else None
+        # These are responses already, so no noise model has anything to check or convert.
+        measured = Column("y", np.broadcast_to(y, shape), mask)
+        data = Dataset(inputs, measured, sigma, LEAST_SQUARES, batch=shape[:1])
+        parameters = parameters if bounds is None else parameters._replace(bounds=bounds)
+        return BatchExecutor(Problem(curve, data, parameters))
+
+
+def limits(result: Fitted) -> np.ndarray:
+    """The range of every parameter, in the shape (fits, 2, parameters). A constant has no width."""
+    parameters, values = result._parameters, result._all_values
+    ranges = np.where((result._unit_stderr == 0)[:, None], values[:, None], [[-np.inf], [np.inf]])
+    places = np.take(result._places, parameters.free)
+    ranges[..., places] = np.stack(parameters.limits(np.arange(len(values))), 1)[
+        ..., parameters.free
+    ]
+    return ranges
+
+
+def _near(noise: Any, tolerance: float) -> SolveOptions:
+    """These fits start close to their answers, so they need little damping."""
+    return SolveOptions(noise, tolerance=tolerance, damping=1e-6)
+
+
+def _flat(model: Callable[..., Array], values: Any, x: Any) -> Array:
+    return model(values, x).ravel()
+
+
+def _picked(model: Callable[..., Array], values: Any, x: Any) -> Array:
+    *x, picks = x
+    return model(values, x).ravel()[picks.astype(np.int32)]
+
+
+@dataclass(frozen=True)
+class _WithParameter:
+    """The curve, followed by whichever parameter the last variable marks."""
+
+    ties: Ties
+
+    def __call__(self, model: Callable[..., Array], values: Any, x: Any) -> Array:
+        *x, marks = x
+        chosen = jnp.where(marks > 0, jnp.stack(self.ties.expand(values)), 0).sum()
+        return jnp.append(model(values, x).ravel(), chosen)

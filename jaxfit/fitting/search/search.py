@@ -1,0 +1,191 @@
+"""Finding starts: draw candidates, screen them, run the best as a batch, and draw again."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxfit.backend.devices import meanwhile
+from jaxfit.backend.tracing.affine import affine_inputs
+from jaxfit.backend.tracing.roles import roles
+from jaxfit.fitting.chunks import PerFit, take
+from jaxfit.fitting.estimates import Estimates
+from jaxfit.fitting.noise import LEAST_SQUARES
+from jaxfit.fitting.options import SolveOptions
+from jaxfit.fitting.search.candidates import Axis, Draws, Hints, Scales, hints
+from jaxfit.fitting.search.conventions import conventional
+from jaxfit.fitting.search.screening import Linear
+from jaxfit.fitting.search.table import SearchTable
+from jaxfit.status import Status
+
+# A job screens this many candidates for one row. Rows with the same x can share far more.
+_PER_JOB, _SHARED = 64, 1024
+_LEAST_JOBS = 1, 1, 2, 16  # for a row, by the number of parameters to draw
+_MOST_JOBS, _JOBS_FOR_ALL = 128, 1024  # in one round: for a row, and for a small batch
+_FEW_ROWS, _MANY_ROWS = 16, 256
+_MOST_ROUNDS = 24
+_DESCENT = SolveOptions(LEAST_SQUARES, max_steps=40, tolerance=1e-3)
+
+
+class Search:
+    """The lowest sum of squares that each row of a table can be brought to.
+
+    Attributes:
+        values: All parameters at that point, or the table's start where none was finite.
+        reached: The solve that reached it.
+    """
+
+    def __init__(self, table: SearchTable, missing: tuple[int, ...]) -> None:
+        (curve, _, parameters), count = table.problem, len(table.y)
+        names, free, bounds = parameters.names, parameters.free, parameters.bounds
+        self.table, self.rows, self.options = table, np.arange(count), _DESCENT
+        self.linear = tuple(sorted(affine_inputs(curve.program, free)))
+        self.drawn = [i for i in missing if i not in self.linear]
+        self.roles, terms = roles(curve.program, curve.scalars, len(names), len(table.inputs))
+        self.solved = Linear(self.linear, any(term.isdisjoint(self.linear) for term in terms))
+        # A part is a set of drawn parameters that act together, with their amplitudes.
+        parts: dict[frozenset[int], frozenset[int]] = {}
+        for term in terms:
+            if drawn := term.intersection(self.drawn):
+                parts[drawn] = parts.get(drawn, drawn) | term.intersection(missing)
+        self.parts = sorted(
+            sorted(part)
+            for drawn, part in parts.items()
+            if not any(drawn < other for other in parts)
+        )
+        self.periodic = any(self.roles[i].is_frequency for i in self.drawn)
+        self.start = parameters.starts(self.rows)
+        self.values, self.score = self.start.copy(), np.full(count, np.inf)
+        self.reached = Estimates.failed(count, len(free), Status.NOT_FINITE)
+        self.steps = np.zeros(count)
+
+        self.x = [table.per_point(array) for array in table.inputs]
+        axes = [
+            Axis.of(raw.reshape(len(raw), -1) if x is None else x)
+            for raw, x in zip(table.inputs, self.x, strict=True)
+        ]
+        y = table.per_point(table.y)
+        low, high = np.fmin.reduce(y, 1), np.fmax.reduce(y, 1)
+        size = np.fmax(np.maximum(-low, high), 1e-100)
+        height = np.stack([np.where(high > low, high - low, size), size], 1)
+        self.scales = Scales(axes, height, Hints([None] * len(axes), [None] * len(axes)), bounds)
+
+    def run(self, rows: np.ndarray) -> None:
+        """Search in rounds, until a row has gone several without gain or looks like noise."""
+        idle = np.zeros(len(self.rows), int)
+        simple = len(self.drawn) <= 1 and not self.periodic
+        patience = 0 if not self.drawn else 1 if simple else 2 + len(self.parts)
+        signal, first = None, rows[:1]
+        # If the solver has yet to be compiled, that overlaps the compilation of the screening.
+        ready = meanwhile(
+            lambda: self.table.run(_DESCENT._replace(max_steps=0), first, self.start[first])
+        )
+        for number in range(_MOST_ROUNDS):
+            if not rows.size:
+                break
+            before = self.score[rows]
+            finalists = self._screen(rows, number, signal)
+            if not ready.done():
+                self.table.residuals(first, self.start[first])
+            ready.result()
+            self._descend(rows, finalists)
+            idle[rows] = np.where(self.score[rows] < before * (1 - 1e-4), 0, idle[rows] + 1)
+            rows = rows[idle[rows] < patience]
+            if rows.size:
+                signal = np.nan_to_num(self.table.residuals(rows, self.values[rows]))
+                enough = 0 if simple else 2 if len(self.rows) <= _FEW_ROWS else len(self.parts) > 1
+                going = (idle[rows] < enough) | ~self._explained(rows, signal)
+                rows, signal = rows[going], signal[going]
+        found = np.flatnonzero(self.score < np.inf)
+        axes = self.scales.rows(found).axes
+        self.values[found] = conventional(
+            self.table, found, self.values[found], self.roles, axes, self.parts, self.linear
+        )
+        self.reached.steps = self.steps
+
+    def _screen(self, rows: np.ndarray, number: int, signal: np.ndarray | None) -> np.ndarray:
+        """The most promising candidates of each row: shape (rows, finalists, parameters)."""
+        size, table = self.values.shape[1], self.table
+        least = _LEAST_JOBS[min(3, len(self.drawn) + self.periodic)]
+        most = min(_MOST_JOBS, 16 * least, _MOST_JOBS * 512 // table.length) if self.drawn else 1
+        jobs = max(least, min(most, _JOBS_FOR_ALL // len(rows)))
+        held = np.delete(self.start, [*self.drawn, *self.linear], 1)
+        shared = table.shares_all_but_y and (held == held[0]).all()
+        if shared and signal is None and len(rows) > _MANY_ROWS and not self.periodic:
+            scales = self.scales._replace(height=np.median(self.scales.height, 0)[None])
+            draws = Draws(number, max(1, least // 8), min(_SHARED, 128 * least**2), size)
+            candidates = self._drawn(draws, scales, self.start[:1], False)
+            return np.stack([table.screen(rows, self.solved, c)[:, 1:] for c in candidates], 1)
+
+        draws, found = Draws(number, jobs, _PER_JOB, size), []
+        scales = self.scales.rows(rows)._replace(hints=self._hints(rows, signal))
+        for block in np.array_split(np.arange(len(rows)), -(-len(rows) * jobs // _JOBS_FOR_ALL)):
+            candidates = self._drawn(
+                draws, scales.rows(block), self.values[rows[block]], number > 0
+            )
+            found.append(
+                table.screen(np.repeat(rows[block], jobs), self.solved, PerFit(candidates))
+            )
+        # Neighbouring jobs redraw the same parameters, so the finalists stay diverse.
+        group = min(4, jobs) if len(self.drawn) < 3 or jobs <= 16 else 2
+        best = np.concatenate(found).reshape(len(rows), jobs, -1)[:, : jobs - jobs % group]
+        best = best.reshape(len(rows), -1, group, size + 1)
+        return np.take_along_axis(best, best[..., :1].argmin(2, keepdims=True), 2)[:, :, 0, 1:]
+
+    def _drawn(self, draws: Draws, scales: Scales, base: np.ndarray, partly: bool) -> np.ndarray:
+        """For each row of `base` and each job: all drawn parameters new, or some parts."""
+        jobs = len(draws.luck)
+        candidates = np.empty((len(base), jobs, draws.hint.size // jobs, base.shape[1]))
+        candidates[:] = base[:, None, None]
+        for i in self.drawn:
+            new: Any = slice(None)
+            if partly and len(self.parts) > 1:
+                new = (draws.parts(len(self.parts)) & [i in part for part in self.parts]).any(1)
+            values = draws.values(i, self.roles[i], scales)
+            candidates[..., i][:, new] = values.reshape(-1, *candidates.shape[1:3])[:, new]
+        return candidates.reshape(-1, *candidates.shape[2:])
+
+    def _hints(self, rows: np.ndarray, signal: np.ndarray | None) -> Hints:
+        wanted = [self.roles[i] for i in self.drawn]
+        if signal is not None:
+            return hints(signal, [None if x is None else take(x, rows) for x in self.x], wanted)
+        whole = self.table.whole or self.table
+        y = take(whole.per_point(whole.y), rows)
+        level = np.nansum(y, 1, keepdims=True) / np.isfinite(y).sum(1, keepdims=True)
+        x = [None if (a := whole.per_point(raw)) is None else take(a, rows) for raw in whole.inputs]
+        return hints(np.nan_to_num(y - level), x, wanted)
+
+    def _descend(self, rows: np.ndarray, finalists: np.ndarray) -> None:
+        """Run the finalists, and any best point that is still on its way. Keep the lowest."""
+        unfinished = rows[self.reached.status[rows] == Status.MAX_STEPS]
+        owners = np.concatenate([np.repeat(rows, finalists.shape[1]), unfinished])
+        starts = np.concatenate(
+            [finalists.reshape(-1, finalists.shape[2]), self.values[unfinished]]
+        )
+        ends = self.table.run(self.options, owners, starts)
+        slopeless = (ends.status == Status.NOT_FINITE) & np.isfinite(ends.norm)
+        if slopeless.mean() > 0.5 and not self.options.finite_difference_fallback:
+            self.options = self.options._replace(finite_difference_fallback=True)
+            ends = self.table.run(self.options, owners, starts)
+        starts = self.table.problem.parameters.with_free(starts, ends.x)
+        score = np.maximum(ends.norm, 1e-13 * self.table.magnitude(owners)) + 1e-300
+        # A minimum beats a point on its way to infinity that is within a standard error of it.
+        score *= 1 + (~ends.converged) * 0.5 / self.table.length
+        order = np.lexsort((score, owners))
+        best = order[np.flatnonzero(np.diff(owners[order], prepend=-1))]
+        best = best[score[best] < self.score[owners[best]] * (1 - 1e-7)]
+        better = owners[best]
+        self.values[better], self.score[better] = starts[best], score[best]
+        self.reached[better] = ends[best]
+        self.steps[better] += ends.steps[best]
+
+    def _explained(self, rows: np.ndarray, residuals: np.ndarray) -> np.ndarray:
+        """Whether each fit has converged, and left no pattern from one point to the next."""
+        size = np.linalg.norm(residuals, axis=1)
+        residuals = self.table.in_order(residuals, rows)
+        likeness = np.einsum("ij,ij->i", residuals[:, 1:], residuals[:, :-1])
+        points = np.count_nonzero(residuals, axis=1)
+        white = likeness * np.sqrt(points) <= 2 * size**2
+        if self.periodic:  # a missed tone need not be smooth
+            white &= abs(np.fft.rfft(residuals)).max(1) ** 2 <= (np.log(points + 1) + 4) * size**2
+        exact = size <= 1e-12 * self.table.magnitude(rows)
+        return exact | white & self.reached.converged[rows]
