@@ -1,6 +1,5 @@
 """The user's start, bounds and function, checked and put in one form."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,16 +11,13 @@ from jax import Array
 from jaxfit.backend.tracing.program import Traced, trace, without_jit
 from jaxfit.backend.tracing.reuse import recall
 from jaxfit.backend.tracing.snapshot import UNKNOWN, snapshot
+from jaxfit.solve.bounds import lower_and_upper, with_dtype
 
 
-def start_and_bounds(x0: Any, bounds: tuple[Any, Any] | None) -> tuple[Any, Any]:
+def start_and_bounds(x0: Any, bounds: Any) -> tuple[Any, Any]:
     """Floating arrays of one dtype, with each side of the bounds shaped like `x0`."""
     x0 = _floating(x0)
-    if bounds is None:
-        return x0, None
-    if len(bounds) != 2:
-        raise ValueError(f"bounds must be (lower, upper), but it has {len(bounds)} entries")
-    return x0, (_like(x0, bounds[0], -np.inf), _like(x0, bounds[1], np.inf))
+    return x0, None if bounds is None else lower_and_upper(x0, bounds)
 
 
 def first_rows(args: Any, count: int) -> Any:
@@ -71,44 +67,4 @@ def _floating(x0: Any) -> Any:
     dtype = jnp.result_type(float, *leaves)
     if not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(f"x0 must be real, not {dtype}: pass real and imaginary parts separately")
-    return jax.tree.map(lambda leaf: _as_array(leaf, dtype), x0)
-
-
-def _as_array(value: Any, dtype: Any) -> Any:
-    # NumPy where possible: an eager JAX operation costs as much as a solver step.
-    if isinstance(value, Array):
-        return value if value.dtype == dtype and not value.weak_type else value.astype(dtype)
-    return np.asarray(value, dtype)
-
-
-def _is_none(value: Any) -> bool:
-    return value is None
-
-
-def _like(x0: Any, side: Any, default: float) -> Any:
-    """One side of the bounds, broadcast to the structure and shapes of `x0`."""
-
-    def spread(bound: Any, leaf: Any) -> Any:
-        if bound is None or isinstance(bound, list | tuple):
-            bound = jax.tree.map(lambda b: default if b is None else b, bound, is_leaf=_is_none)
-            bound = (
-                jnp.asarray(bound)
-                if any(isinstance(b, Array) for b in jax.tree.leaves(bound))
-                else bound
-            )
-        bound = _as_array(bound, leaf.dtype)
-        return (jnp if isinstance(bound, Array) else np).broadcast_to(bound, leaf.shape)
-
-    def fill(part: Any, bound: Any) -> Any:
-        return jax.tree.map(functools.partial(spread, bound), part)
-
-    try:
-        if isinstance(x0, np.ndarray | Array):
-            return spread(side, x0)
-        if type(x0) in (list, tuple) and (
-            isinstance(side, list | tuple) or np.shape(side) == (len(x0),)
-        ):
-            side = type(x0)(side)
-        return jax.tree.map(lambda b, part: fill(part, b), side, x0, is_leaf=_is_none)
-    except ValueError as error:
-        raise ValueError(f"bounds do not match the shape of x0: {error}") from None
+    return jax.tree.map(lambda leaf: with_dtype(leaf, dtype), x0)
