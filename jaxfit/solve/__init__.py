@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxfit.solve.arguments import start_and_bounds
 from jaxfit.solve.compiled import Solution, solve
-from jaxfit.solvers import LBFGS, LevenbergMarquardt
+from jaxfit.solvers import LBFGS, LevenbergMarquardt, Optax
 from jaxfit.solvers.descent import Descent
 from jaxfit.solvers.objective import Minimiser
 
@@ -17,8 +17,8 @@ def minimize(
     x0: Any,
     args: tuple[Any, ...] = (),
     *,
-    solver: Minimiser | None = None,
-    bounds: tuple[Any, Any] | None = None,
+    solver: Minimiser | Any = None,
+    bounds: Any = None,
     history: bool = False,
     key: Any = None,
 ) -> Solution:
@@ -26,14 +26,15 @@ def minimize(
 
     `x` and `value` have derivatives with respect to `args`, `bounds` and whatever `objective`
     closes over. They are NaN if the solve failed or ended on a kink, or for `x` if the
-    Hessian is singular.
+    Hessian is singular, unless `jnp.where` masks that solve out.
 
     Args:
         objective: Returns a real scalar. NaN marks a point to keep away from.
         x0: The start: any pytree. One outside the bounds is moved onto them.
         args: Further arguments of `objective`.
-        solver: `LBFGS` by default.
+        solver: `LBFGS` by default. An optax optimiser stands for `Optax(optimiser)`.
         bounds: `(lower, upper)`, each shaped like `x0`, or a scalar or None for any part of it.
+            Or SciPy's forms: a `Bounds`, or one `(low, high)` for each entry of a vector.
         history: Record the path.
         key: A JAX random key, for global solvers and mini-batches.
 
@@ -44,9 +45,11 @@ def minimize(
         [0.693147181, 0.5]
     """
     solver = LBFGS() if solver is None else solver
+    if hasattr(solver, "update"):
+        solver = Optax(solver)
     if not isinstance(solver, Minimiser):
         raise TypeError(
-            f"solver must be an instance such as LBFGS() or NelderMead(), not {solver!r}; "
+            f"solver must be an instance such as LBFGS() or optax.adam(1e-2), not {solver!r}; "
             "the least-squares solvers belong to least_squares"
         )
     x0, bounds = start_and_bounds(x0, bounds)
@@ -60,7 +63,7 @@ def least_squares(
     args: tuple[Any, ...] = (),
     *,
     solver: Descent | None = None,
-    bounds: tuple[Any, Any] | None = None,
+    bounds: Any = None,
     history: bool = False,
 ) -> Solution:
     """Minimise ½‖residual(x, *args)‖² subject to lower ≤ x ≤ upper, under `jit` and `vmap` too.
@@ -73,6 +76,7 @@ def least_squares(
         args: Further arguments of `residual`.
         solver: The careful `LevenbergMarquardt` by default.
         bounds: `(lower, upper)`, each shaped like `x0`, or a scalar or None for any part of it.
+            Or SciPy's forms: a `Bounds`, or one `(low, high)` for each entry of a vector.
         history: Record the path.
 
     Examples:

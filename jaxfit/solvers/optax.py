@@ -1,5 +1,6 @@
-"""Any optax optimiser, on all of the data or on mini-batches."""
+"""An optax optimiser, on all of the data or on mini-batches."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -54,30 +55,22 @@ class Optax(Minimiser):
     polish: Minimiser | None = Newton(max_steps=200)  # noqa: RUF009
 
     def check(self, bounds: Any, key: Any) -> None:
-        if not hasattr(self.optimiser, "update"):
-            raise TypeError(f"optimiser must be like optax.adam(1e-2), not {self.optimiser!r}")
         if self.batch_size is not None and key is None:
             raise ValueError("mini-batches are shuffled: pass key=jax.random.key(0)")
 
     def init(self, problem: Objective, x: Array) -> OptaxState:
         x, zero = problem.clip(x), jnp.zeros_like(x)
-        inner = self.optimiser.init(problem.unravel(x))
+        inner = optax_init(self.optimiser, problem.unravel(x))
         blank = OptaxState(x, zero[0], integer(-1), integer(0), zero, zero, zero[0], inner)
         return self._arrive(problem, blank._replace(extent=zero + problem.extent), x, inner)
 
     def step(self, problem: Objective, state: OptaxState) -> OptaxState:
-        import optax
-
-        optimiser = optax.with_extra_args_support(self.optimiser)
-
         def update(function: Any, x: Array, inner: Any, value: Array, gradient: Array) -> Any:
-            tree = problem.unravel(gradient)
-            extra = {
-                "value": value,
-                "grad": tree,
-                "value_fn": lambda p: function(ravel_pytree(p)[0]),
-            }
-            change, inner = optimiser.update(tree, inner, problem.unravel(x), **extra)
+            def of_tree(point: Any) -> Array:
+                return function(ravel_pytree(point)[0])
+
+            point, slope = problem.unravel(x), problem.unravel(gradient)
+            change, inner = optax_update(self.optimiser, inner, of_tree, point, value, slope)
             return problem.clip(x + ravel_pytree(change)[0].astype(x.dtype)), inner
 
         def on_batch(carry: tuple[Array, Any], rows: Array) -> tuple[Any, None]:
@@ -102,3 +95,42 @@ class Optax(Minimiser):
         ends = (~jnp.isfinite(steepness), Status.NOT_FINITE), (level, Status.CONVERGED)
         status, extent = self.status(steps, x, value, *ends), jnp.maximum(state.extent, jnp.abs(x))
         return OptaxState(x, value, steps, status, extent, gradient, steepest, inner)
+
+
+class OptimiserState(NamedTuple):
+    state: Any  # optax's own
+    slow: Any  # the slow weights of `optax.lookahead`, or None
+
+
+def optax_init(optimiser: Any, point: Any) -> OptimiserState:
+    """The state of an optax optimiser at its start."""
+    import optax
+
+    def looks_ahead(node: Any) -> bool:
+        return isinstance(node, optax.LookaheadState)
+
+    if not hasattr(optimiser, "update"):
+        raise TypeError(f"optimiser must be like optax.adam(1e-2), not {optimiser!r}")
+    state = optimiser.init(point)
+    has_slow_weights = any(map(looks_ahead, jax.tree.leaves(state, is_leaf=looks_ahead)))
+    return OptimiserState(state, point if has_slow_weights else None)
+
+
+def optax_update(
+    optimiser: Any,
+    inner: OptimiserState,
+    function: Callable[[Any], Array],
+    point: Any,
+    value: Array,
+    gradient: Any,
+) -> tuple[Any, OptimiserState]:
+    """The change to `point`, and the next state. A line search may call `function`."""
+    import optax
+
+    weights = point if inner.slow is None else optax.LookaheadParams(point, inner.slow)
+    change, state = optax.with_extra_args_support(optimiser).update(
+        gradient, inner.state, weights, value=value, grad=gradient, value_fn=function
+    )
+    if inner.slow is None:
+        return change, OptimiserState(state, None)
+    return change.fast, OptimiserState(state, optax.apply_updates(inner.slow, change.slow))

@@ -105,3 +105,20 @@ def test_a_vmap_of_several_tiles_keeps_each_answer_history_and_slope_in_its_row(
     assert history.x.shape == (599, 31) and not history.x[:, 0].any()
     np.testing.assert_array_equal(history.x[:, -1], x)
     np.testing.assert_allclose(history.value, np.exp(history.x) - c[:, None] * history.x, 0, 1e-12)
+
+
+def test_rounding_in_the_value_is_no_way_down():
+    powers = (np.arange(1, 30) / 29)[:, None] ** np.arange(9)
+
+    def watson(x):
+        terms = powers[:, :-1] @ (x[1:] * np.arange(1, 9)) - (powers @ x) ** 2 - 1
+        return jnp.sum(jnp.append(terms, jnp.array([x[0], x[1] - x[0] ** 2 - 1])) ** 2) / 2
+
+    ends = jax.vmap(lambda x: jf.minimize(watson, x))(np.outer([0, 0.1, 1, 10], np.ones(9)))
+    assert ends.success.all()
+    np.testing.assert_allclose(2 * ends.value, 1.39976e-6, 1e-5)
+
+
+def test_a_slope_that_fades_to_underflow_is_no_minimum():
+    ends = jax.vmap(lambda x: jf.minimize(lambda x: (1 + 1 / x) ** 2, x))(np.array([1.0, 10, 100]))
+    assert not ends.success.any()
