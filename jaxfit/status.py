@@ -24,6 +24,8 @@ class Status(IntEnum):
     SIGNAL_REJECTED = 9
     INFEASIBLE = 10
     DIVERGED = 11
+    RUNAWAY = 12
+    RANK_DEFICIENT = 13
 
     @property
     def advice(self) -> str:
@@ -61,5 +63,12 @@ _ADVICE = {
     Status.UNBOUNDED: "the objective falls without limit; add bounds or a penalty",
     Status.INFEASIBLE: "no coefficients fit the data exactly; use a regression instead",
     Status.DIVERGED: "the updates grew without limit; lower the learning rate",
+    Status.RUNAWAY: (
+        "a parameter ran away, so the minimum that the solve was nearing lies at infinity; "
+        "bound or fix that parameter, or start elsewhere"
+    ),
+    Status.RANK_DEFICIENT: (
+        "the data do not determine every coefficient; lower the degree, or add distinct points"
+    ),
     Status.SADDLE: "the point is stationary, but curves downwards; start somewhere else",
 }

@@ -17,12 +17,15 @@ from jax import Array
 from jaxfit.arrays import select, static
 from jaxfit.linalg import Gram, Linearisation, Solved, Triangle, diagonal, total
 from jaxfit.solvers.protocol import LeastSquaresProblem
+from jaxfit.solvers.trail import Trail
 from jaxfit.status import Status
 
 _LEAST_GAIN, _RISKY_MISS = 1e-4, 0.25
 # Steps without measurable progress before a nearly stationary point is accepted, and
 # before any other is given up. The second lets the damping cross the whole float range.
 _SETTLED, _STALLED = 8, 60
+# A slope counts as level if it promises no more than this many rounding errors of ‖r‖².
+_LEVEL = 64
 
 
 class DescentState(NamedTuple):
@@ -39,6 +42,7 @@ class DescentState(NamedTuple):
     rejections: Array  # in a row
     least_offset: Array  # since the objective last fell measurably
     idle: Array  # steps since the last progress
+    trail: Trail | None  # in the careful setting only
 
     @property
     def value(self) -> Array:
@@ -107,6 +111,7 @@ class Descent(ABC):
             rejections=zero,
             least_offset=infinity,
             idle=blank(dtype=np.int32),
+            trail=Trail.start(x) if self.careful else None,
         )
 
     def step(self, problem: LeastSquaresProblem, state: DescentState) -> DescentState:
@@ -157,6 +162,8 @@ class Descent(ABC):
             & (state.predicted < 0.01 * state.newton.offset**2)
             & (control != state.control)
         )
+        if (trail := state.trail) is not None:
+            trail = trail.after_trial(state.x, state.trial, state.model, candidate)
         state = state._replace(
             x=x,
             least_norm=least,
@@ -166,6 +173,7 @@ class Descent(ABC):
             control=jnp.where(first, self.first_control(x, model), control).astype(x.dtype),
             rejections=jnp.where(accepted, 0, state.rejections + 1),
             idle=state.idle + ~timid,
+            trail=trail,
         )
         return state, improved
 
@@ -224,9 +232,11 @@ class Descent(ABC):
         converged |= near & (idle >= _SETTLED)
         stalled = idle >= _STALLED
 
-        if self.careful:
+        if (trail := state.trail) is not None:
+            trail = trail.after_step(x, model, newton, problem.count)
             # Where J is singular at a minimum, ‖Pr‖ stays large as the gradient vanishes.
-            flat = jnp.all(~free | (model.gradient**2 <= _slack(problem, state)))
+            level = model.gradient**2 <= _LEVEL * _slack(problem, state)
+            flat = jnp.all(~free | level | trail.at_extremum(x, model, state.scale))
             # Huge, cancelling terms flatten the gradient too, on the way to infinity.
             moderate = rounding(problem, state, ulps=1e-3) <= eps * (size + problem.magnitude)
             converged |= stalled & flat & moderate
@@ -244,6 +254,10 @@ class Descent(ABC):
         status = jnp.where(state.steps >= self.max_steps, Status.MAX_STEPS, Status.RUNNING)
         status = jnp.where(stalled, Status.STALLED, status)
         status = jnp.where(converged, jnp.where(*doubt, Status.CONVERGED), status)
+        if trail is not None:
+            ran_away = trail.ran_away(x, model, state.scale, newton, _on_bound(problem, x))
+            ran_away &= size >= rounding(problem, state, ulps=64)  # an exact fit is a minimum
+            status = jnp.where((converged | stalled) & ran_away, Status.RUNAWAY, status)
         status = jnp.where(jnp.isfinite(total(model.norms)), status, Status.NOT_FINITE)
         return state._replace(
             x=x,
@@ -251,6 +265,7 @@ class Descent(ABC):
             status=status.astype(jnp.int32),
             least_offset=jnp.where(progress, offset, state.least_offset),
             idle=idle,
+            trail=trail,
         )
 
 
@@ -272,6 +287,11 @@ def rounding(problem: LeastSquaresProblem, state: DescentState, ulps: float = 2)
     # Parameters that run off to huge, cancelling values must not excuse a bad fit.
     most = jnp.where(problem.magnitude > 0, 1e-4 * problem.magnitude, jnp.inf)
     return jnp.minimum(ulps * jnp.finfo(terms.dtype).eps * terms, most)
+
+
+def _on_bound(problem: LeastSquaresProblem, x: Array) -> Array:
+    lower, upper = problem.bounds or (-jnp.inf, jnp.inf)
+    return (x <= lower) | (x >= upper)
 
 
 def _slack(problem: LeastSquaresProblem, state: DescentState) -> Array:

@@ -129,11 +129,15 @@ def _probe(problem: Objective, state: SearchState) -> tuple[Array, Array, Array]
     points = problem.clip(wanted)
     values = jax.vmap(jax.vmap(problem.cost))(points)
     rises, walled = (values > value + slack(value)).any(0), (points != wanted).any((0, 2))
+    level = jnp.sum((line * curvature.scale) ** 2) <= slack(value) / 64
     # A parameter with no effect anywhere is harmless, unless they are all like that.
     flat = jnp.where(
-        jnp.all(curvature.scale == 0),
+        jnp.all(curvature.scale <= jnp.finfo(x.dtype).tiny ** 0.45),
         ~jnp.all(rises | walled) & line.any(),
-        ~jnp.any(line * curvature.scale) & rises.any() & ~jnp.all(rises | walled),
+        level & rises.any() & ~jnp.all(rises | walled),
     )
     lowest = points[1:].reshape(-1, x.size)[values[1:].argmin()]
-    return lowest, values[1:].min() < value - slack(value), flat
+    # A lower value that did not survive being evaluated again was rounding error.
+    refuted = (state.rejections >= 2) & ~state.gradient.any()
+    margin = jnp.where(refuted, epsilon(x) ** 0.5 * jnp.abs(value), slack(value))
+    return lowest, values[1:].min() < value - margin, flat

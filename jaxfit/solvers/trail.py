@@ -1,0 +1,79 @@
+"""What the path of a least-squares solve says about an end where J is singular.
+
+There J alone cannot tell a minimum from ground that levels off towards infinity. A minimum has
+slopes of both signs around it. A parameter that runs away keeps growing for no gain.
+"""
+
+from typing import NamedTuple, Self
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxfit.linalg import Linearisation, Solved
+
+_LEAST_GAIN = 1e-3  # in ‖r‖², as a share of one residual's square, that justifies a step
+# How many times its reach a parameter may grow if its column has become zero or dependent, and if
+# it is undetermined in some other way. One whose column is still fading may not grow at all.
+_MOST_DRIFT, _MOST_GROWTH = 2, 100
+
+
+class Trail(NamedTuple):
+    """What a solve remembers of its path."""
+
+    reach: Array  # (p,): the largest |x| that a gain in the objective has justified
+    turning_point: Array  # (p,): where the slope last changed sign within a short step, or NaN
+    norm: Array  # ‖r‖ at the last point
+    rank: Array  # the highest that J has had
+
+    @classmethod
+    def start(cls, x: Array) -> Self:
+        zero = jnp.zeros_like(x[0])
+        return cls(jnp.abs(x), jnp.full_like(x, jnp.nan), zero + jnp.inf, zero)
+
+    def after_trial(self, x: Array, trial: Array, old: Linearisation, new: Linearisation) -> Self:
+        """Note the slopes that have opposite signs at x and at a trial, accepted or not."""
+        turned = (old.gradient * new.gradient < 0) & self._is_near(x, trial)
+        # The other parameters turn a slope too, by changing r, but only as far as r changes.
+        change = jnp.abs(1 - (new.norms[-1] / old.norms[-1]) ** 2)
+        turned &= (new.gradient - old.gradient) ** 2 > 100 * change
+        return self._replace(turning_point=jnp.where(turned, x, self.turning_point))
+
+    def after_step(
+        self, x: Array, model: Linearisation, newton: Solved, count: Array | int
+    ) -> Self:
+        """Extend the reach to x, if ‖r‖ fell enough on the way there."""
+        size, norm, limits = jnp.abs(x), model.norms[-1], jnp.finfo(x.dtype)
+        gained = (1 - (norm / self.norm) ** 2) * count > _LEAST_GAIN
+        # A residual that falls all the way to underflow is only approaching zero.
+        gained &= self.norm > limits.tiny**0.4
+        # The gain of a leap to where a parameter has no effect of its own may be the others' doing.
+        matters = size * model.norms[:-1] >= limits.eps**0.5 * norm
+        matters &= ~newton.dependent | (newton.rank >= self.rank)
+        reach = jnp.where(
+            gained & matters | (self.reach == 0), jnp.maximum(self.reach, size), self.reach
+        )
+        return self._replace(reach=reach, norm=norm, rank=jnp.maximum(self.rank, newton.rank))
+
+    def at_extremum(self, x: Array, model: Linearisation, scale: Array) -> Array:
+        """The parameters whose column vanishes at a turning point, as that of x² + 1 does."""
+        usual = jnp.fmax(scale, model.norms[-1] / jnp.where(self.reach > 0, self.reach, jnp.nan))
+        vanished = model.norms[:-1] <= jnp.finfo(x.dtype).eps ** 0.33 * usual
+        return vanished & self._is_near(x, self.turning_point)
+
+    def ran_away(
+        self, x: Array, model: Linearisation, scale: Array, newton: Solved, on_bound: Array
+    ) -> Array:
+        """Whether a parameter has outgrown its reach, and has no finite best value here."""
+        norms, size, eps = model.norms[:-1], jnp.abs(x), jnp.finfo(x.dtype).eps
+        faded = (norms <= eps**0.5 * scale) & ~self.at_extremum(x, model, scale)
+        # Several parameters can run away together, each undoing the effect of the others.
+        effect = size * norms / model.norms[-1]
+        loose = (newton.dependent | (jnp.abs(newton.step) > effect / 10)) & (effect > 1e-3)
+        merged = newton.dependent & (newton.rank < self.rank)
+        limit = jnp.select([faded & (norms > 0), faded | merged], [1, _MOST_DRIFT], _MOST_GROWTH)
+        # A parameter on a bound, such as an amplitude at zero, can take away the others' effect.
+        limit = jnp.where(on_bound.any(), _MOST_GROWTH, limit)
+        return jnp.any((faded | loose) & ~on_bound & (size > limit * self.reach))
+
+    def _is_near(self, x: Array, other: Array) -> Array:
+        return jnp.abs(x - other) <= jnp.finfo(x.dtype).eps ** 0.2 * self.reach
