@@ -11,10 +11,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_derivatives import SymbolicZero
 from jax.scipy.linalg import cho_solve, solve_triangular
 
 from jaxfit.backend.tracing.zeros import with_still_zeros
+from jaxfit.drivers.failures import cut_off, motion, moving_part, spoilt, zero_tangent, zeroed
 from jaxfit.linalg import Triangle, diagonal, matmul, norm, rank_tolerance
 
 
@@ -33,38 +33,24 @@ def differentiable(
     def rule(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
         solution = wrapped(*primals)
         rebuild, moving, dots = moving_part(primals[0], tangents[0])
-        x_dot, value_dot, smooth = _tangents(
-            lambda moving: pose(rebuild(moving)), moving, dots, solution.x, squares
+        failed, signal = ~solution.success, motion(moving, dots)
+        moving, x = cut_off(failed, (moving, solution.x))
+        x_dot, value_dot, smooth, regular = _tangents(
+            lambda moving: pose(rebuild(moving)), moving, zeroed(failed, dots), x, squares
         )
-        failure = jnp.where(solution.success & smooth, 1, jnp.nan).astype(x_dot.dtype)
-        zeros = jax.tree.map(lambda a: SymbolicZero(jax.typeof(a).to_tangent_aval()), solution)
-        return solution, zeros._replace(x=x_dot * failure, value=value_dot * failure)
+        return solution, jax.tree.map(zero_tangent, solution)._replace(
+            x=spoilt(failed | ~smooth | ~regular, x_dot, signal),
+            value=spoilt(failed | ~smooth, value_dot, signal),
+        )
 
     wrapped.defjvp(rule, symbolic_zeros=True)
     return wrapped
 
 
-def moving_part(tree: Any, tangent: Any) -> tuple[Callable[[Any], Any], Any, Any]:
-    """A function that rebuilds `tree` from the leaves that move, those leaves, and their tangents.
-
-    Only what moves is differentiated: a constant's zero could meet an infinite slope.
-    """
-    leaves, structure = jax.tree.flatten(tree)
-    dots = {i: dot for i, dot in enumerate(jax.tree.leaves(tangent)) if _moves(dot)}
-
-    def rebuild(moving: dict[int, Array]) -> Any:
-        return jax.tree.unflatten(structure, [moving.get(i, a) for i, a in enumerate(leaves)])
-
-    return rebuild, {i: leaves[i] for i in dots}, dots
-
-
-def _moves(tangent: Any) -> bool:
-    return not isinstance(tangent, SymbolicZero) and tangent.dtype != jax.dtypes.float0
-
-
 def _tangents(
     pose: Callable[[Any], Any], theta: Any, theta_dot: Any, x: Array, squares: bool
-) -> tuple[Array, Array, Array | bool]:
+) -> tuple[Array, Array, Array, Array]:
+    """The tangents of x and of the value, and whether f is smooth and H regular at x."""
     function = with_still_zeros(lambda x, theta: pose(theta)[0](x), x, theta)
     bounds = pose(lax.stop_gradient(theta))[1]
     held = jnp.zeros(x.shape, bool) if bounds is None else (x <= bounds[0]) | (x >= bounds[1])
@@ -87,11 +73,12 @@ def _tangents(
 
     origin = jnp.zeros_like(x)
     hessian = jax.hessian(objective)(origin, theta)
-    z_dot = -_solve_definite(hessian, along_theta(jax.grad(objective)), held)
+    solve, regular = _inverse(hessian, held)
+    z_dot = -solve(along_theta(jax.grad(objective)))
     x_dot = jax.jvp(point, (origin, theta), (z_dot, theta_dot))[1]
     smooth = squares or ~_on_kink(frozen, *lax.stop_gradient((x, hessian)), held, bounds)
     # At a minimum the motion of x leaves the value alone, so it needs no solve.
-    return x_dot, along_theta(objective), smooth
+    return x_dot, along_theta(objective), jnp.asarray(smooth), regular
 
 
 def _on_kink(
@@ -99,28 +86,34 @@ def _on_kink(
 ) -> Array:
     """Whether x keeps a slope that no Newton step removes, so that g = 0 does not define it."""
     value, gradient = jax.value_and_grad(objective)(x)
-    step = -_solve_definite(hessian, gradient, held)
-    trial = jnp.where(jnp.isfinite(step), x + step, x)
+    solve, regular = _inverse(hessian, held)
+    step = -solve(gradient)
+    trial = jnp.where(regular & jnp.isfinite(step), x + step, x)
     trial = trial if bounds is None else jnp.clip(trial, *bounds)
     trial_value, trial_gradient = jax.value_and_grad(objective)(trial)
     promise, tolerance = -jnp.sum(gradient * step), jnp.finfo(x.dtype).eps ** 0.5
-    left = jnp.sum(trial_gradient * _solve_definite(hessian, trial_gradient, held))
+    left = jnp.sum(trial_gradient * solve(trial_gradient))
     scale = jnp.sqrt(jnp.where(held, 0, diagonal(hessian)))
     matters = (promise > tolerance * abs(value)) & (
         norm(scale * step) > tolerance * norm(scale * x)
     )
     straight = jnp.any(~held & (scale == 0) & (gradient != 0))
-    return straight | matters & (trial_value > value) & (left > promise / 16)
+    return straight | regular & matters & (trial_value > value) & (left > promise / 16)
 
 
-def _solve_definite(matrix: Array, vector: Array, held: Array) -> Array:
-    """Solve for all but the held parameters, on a unit diagonal. NaN if that is singular."""
-    matrix = jnp.where(held | held[:, None], 0, matrix)
-    scale = lax.stop_gradient(lax.rsqrt(jnp.where(held, 1, diagonal(matrix))))
-    factor = jnp.linalg.cholesky(matrix * scale * scale[:, None] + jnp.diag(held))
-    regular = jnp.min(diagonal(factor)) ** 2 > rank_tolerance(matrix.dtype)
-    solved = cho_solve((factor, True), jnp.where(held, 0, vector) * scale) * scale
-    return solved * jnp.where(regular, 1, jnp.nan).astype(matrix.dtype)
+def _inverse(matrix: Array, held: Array) -> tuple[Callable[[Array], Array], Array]:
+    """A solver for all but the held parameters, and whether the matrix is positive definite.
+
+    If it is not, the solver returns finite nonsense, so that a zero cotangent stays zero.
+    """
+    matrix = jnp.where(held | held[:, None], 0, matrix) + jnp.diag(held)
+    size = lax.stop_gradient(diagonal(matrix))
+    scale = lax.rsqrt(jnp.where(size > 0, size, 1))
+    matrix *= scale * scale[:, None]
+    pivots = diagonal(jnp.linalg.cholesky(lax.stop_gradient(matrix)))
+    regular = jnp.min(pivots) ** 2 > rank_tolerance(matrix.dtype)
+    factor = jnp.linalg.cholesky(jnp.where(regular, matrix, jnp.eye(len(held), dtype=size.dtype)))
+    return lambda b: cho_solve((factor, True), jnp.where(held, 0, b) * scale) * scale, regular
 
 
 def _whitener(residual: Callable[[Array], Array], x: Array, held: Array) -> Array:
