@@ -20,7 +20,7 @@ def as_array(value: Values, name: str, ndim: int | None = None) -> Any:
         value = np.ma.filled(value.astype(np.result_type(value, np.float32)), np.nan)
     if not isinstance(value, Array):
         try:
-            value = np.asarray(value)
+            value = _from_frame(value, name) if hasattr(value, "to_numpy") else np.asarray(value)
         except jax.errors.TracerArrayConversionError:
             value = jnp.asarray(value)
     if value.dtype.kind not in "biuf":
@@ -29,6 +29,46 @@ def as_array(value: Values, name: str, ndim: int | None = None) -> Any:
         wanted = ("a scalar", "a non-empty vector", "a non-empty matrix")[ndim]
         raise ValueError(f"{name} must be {wanted}, but it has shape {value.shape}")
     return value
+
+
+def _from_frame(table: Any, name: str) -> np.ndarray:
+    """A frame or series of pandas or polars, with booleans as numbers and missing values as NaN."""
+    values = np.asarray(table)
+    if values.dtype != object:
+        return values
+    if (labels := column_names(table)) is not None:
+        series = (
+            table.get_columns() if hasattr(table, "get_columns") else (s for _, s in table.items())
+        )
+        parts = [
+            as_array(s, f"column {label!r} of {name}")
+            for label, s in zip(labels, series, strict=True)
+        ]
+        return np.column_stack(parts)
+    if (is_missing := getattr(table, "isna", getattr(table, "is_null", None))) is None:
+        return values
+    return np.array(np.where(is_missing(), np.nan, values).tolist())
+
+
+def column_names(table: Any) -> tuple[Any, ...] | None:
+    """The labels of a frame's columns, or None for anything else."""
+    return (
+        tuple(table.columns) if hasattr(table, "columns") and hasattr(table, "to_numpy") else None
+    )
+
+
+def by_name(table: Any, names: tuple[Any, ...] | None, name: str) -> Any:
+    """The columns `names` of a frame, in that order. Without names on both sides, `table`."""
+    found = column_names(table)
+    if names is None or found is None or found == names:
+        return table
+    if missing := [label for label in names if label not in found]:
+        raise ValueError(f"{name} lacks the columns {missing}: it has {list(found)}")
+    if repeated := {label for label in names if names.count(label) + found.count(label) > 2}:
+        raise ValueError(
+            f"the columns {list(repeated)} of {name} cannot be told apart: rename them"
+        )
+    return table[list(names)]
 
 
 def dates_of(series: Any) -> Any:
@@ -91,10 +131,11 @@ def as_pytree(cls: type[T]) -> type[T]:
     """
     every = [(f.name, f.metadata.get("static")) for f in fields(cls)]  # type: ignore[arg-type]
     leaves, settings = ([name for name, kind in every if kind is k] for k in (None, True))
+    defaults = {name: getattr(cls, name, None) for name in settings}
     keys = [*map(jax.tree_util.GetAttrKey, leaves)]
 
     def flatten(node: T) -> tuple[list[Any], tuple[Any, ...]]:
-        values = vars(node)
+        values = defaults | vars(node)  # an older pickle may lack a setting
         return [values[name] for name in leaves], tuple([values[name] for name in settings])
 
     def with_keys(node: T) -> tuple[list[Any], tuple[Any, ...]]:

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jaxfit.arrays import Values, as_array, is_traced, only_when, pytree_class
 from jaxfit.linalg import in_turn, matmul, norm
 from jaxfit.linear import newton, simplex
-from jaxfit.linear.data import Data, Options, Regression, implicit, is_penalty, regress
+from jaxfit.linear.data import Data, Options, Regression, implicit, is_penalty, predicted, regress
 from jaxfit.linear.factor import triangle, whiten
 from jaxfit.status import Status
 
@@ -32,8 +32,8 @@ class Classifier(Regression):
 
     def probabilities(self, A: Values) -> Array:
         """Of class 1 for `logistic`, shape (n,); of every class for `softmax`, shape (n, K)."""
-        logits = self.predict(A)
-        return jax.nn.softmax(logits) if self.several_outputs else jax.nn.sigmoid(logits)
+        link = jax.nn.softmax if self.several_outputs else jax.nn.sigmoid
+        return predicted(self._design(A), self.coef, self.intercept, self.several_outputs, link)
 
 
 def logistic(A: Values, y: Values, lam: Values = 0.0, **options: Unpack[Options]) -> Classifier:
@@ -100,7 +100,7 @@ def _fit(data: Data, lam: Array, contrasts: Array) -> tuple[Array, Array, Array,
     labels = data.y[:, None] == jnp.arange(classes)
     valid = labels.any(1).all() & is_penalty(lam)
     penalised = jnp.eye(size, columns.shape[1], dtype=lam.dtype)
-    stacked = jnp.vstack([columns * data.root[:, None], jnp.sqrt(lam) * penalised])
+    stacked = jnp.vstack([columns * data.sqrt_weights[:, None], jnp.sqrt(lam) * penalised])
     _, whitener, kept = whiten(lax.stop_gradient(stacked))
     # The margins are each rival's logit less that of the row's label, then the penalised terms.
     own, rivals = jnp.argmax(labels, 1), count * (classes - 1)

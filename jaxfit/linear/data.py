@@ -17,6 +17,8 @@ from jax import Array, lax
 from jaxfit.arrays import (
     Values,
     as_array,
+    by_name,
+    column_names,
     floating,
     is_traced,
     pytree_class,
@@ -24,6 +26,7 @@ from jaxfit.arrays import (
 )
 from jaxfit.backend.compile import blocking_jit, cached
 from jaxfit.backend.tracing.reuse import shared_length
+from jaxfit.drivers.failures import maskable, motion, moving_part, spoilt
 from jaxfit.linalg import matmul
 from jaxfit.linear.lapack import solve
 from jaxfit.losses import lp_norm
@@ -57,24 +60,35 @@ class Regression(Outcome):
     Attributes:
         coef: Shape (p,), or one row for each model of a path. In the units of the columns.
         intercept: Zero unless `intercept=True`.
+        several_outputs: Whether y had a last axis of outputs.
+        columns: The names of the columns, if A was a frame.
     """
 
     coef: Array
     intercept: Array
     several_outputs: bool = static(False)
+    columns: tuple[Any, ...] | None = static(None)
 
     def predict(self, A: Values) -> Array:
-        """A·coef + intercept for A of shape (n, p), with one row for each model of a path."""
-        A, size = as_array(A, "A"), self.coef.shape[-1 - self.several_outputs]
-        if A.ndim != 2 or A.shape[1] != size:
-            raise ValueError(f"A must have shape (n, {size}), not {A.shape}")
+        """A·coef + intercept for A of shape (n, p), with one row for each model of a path.
+
+        After a fit on a frame, a frame's columns are taken by name, and any others are ignored.
+        """
+        A = self._design(A)
         arrays: Any = A, self.coef, self.intercept
         if type(A) is not np.ndarray or is_traced(arrays):
-            return _predicted_by_jax(matmul, *arrays, self.several_outputs)
+            return predicted(*arrays, self.several_outputs, None)
         with np.errstate(all="ignore"):  # NumPy compiles nothing for a new number of rows
             coef, intercept = map(np.asarray, arrays[1:])
             found = _predicted(np.matmul, A, coef, intercept, self.several_outputs)
         return jax.device_put(found.astype(floating(*arrays), copy=False))
+
+    def _design(self, A: Values) -> Any:
+        A = as_array(by_name(A, self.columns, "A"), "A")
+        size = self.coef.shape[-1 - self.several_outputs]
+        if A.ndim != 2 or A.shape[1] != size:
+            raise ValueError(f"A must have shape (n, {size}), not {A.shape}")
+        return A
 
 
 def _predicted(product: Any, A: Any, coef: Any, intercept: Any, several_outputs: bool) -> Any:
@@ -83,11 +97,33 @@ def _predicted(product: Any, A: Any, coef: Any, intercept: Any, several_outputs:
     return product(coef, A.T) + intercept[..., None]
 
 
-_predicted_by_jax = blocking_jit(0, 4)(_predicted)
+@blocking_jit(3, 4)
+def predicted(A: Array, coef: Array, intercept: Array, several_outputs: bool, link: Any) -> Array:
+    """`link(A·coef + intercept)`, whose NaNs can be masked out of a derivative."""
+
+    def values(A: Array, coef: Array, intercept: Array) -> Array:
+        linear = _predicted(matmul, A, coef, intercept, several_outputs)
+        return linear if link is None else link(linear)
+
+    def rule(arrays: Any, tangents: Any) -> tuple[Array, Array]:
+        result = wrapped(*arrays)
+        rebuild, moving, dots = moving_part(arrays, tangents)
+
+        def finite(moving: Any) -> Array:
+            return values(*(jnp.where(jnp.isnan(a), 0, a) for a in rebuild(moving)))
+
+        dot = jax.jvp(finite, (moving,), (dots,))[1]
+        return result, spoilt(jnp.isnan(result), dot, motion(moving, dots))
+
+    wrapped = jax.custom_jvp(values)
+    wrapped.defjvp(rule, symbolic_zeros=True)
+    return wrapped(A, coef, intercept)
+
 
 R = TypeVar("R", bound=Regression)
 _DIRECT: set[Callable] = set()
 _PER_ROW = "loo_residuals", "weights"
+_COUNTS = "estimated", "points", "fingerprint"
 _MOST_PADDING = 1 << 28  # multiplications
 
 
@@ -104,7 +140,7 @@ class Data(NamedTuple):
     intercept: bool
 
     @property
-    def root(self) -> Array:
+    def sqrt_weights(self) -> Array:
         """√weights, which multiplies each residual."""
         used = self.weights > 0
         return jnp.where(used, jnp.sqrt(jnp.where(used, self.weights, 1)), 0)
@@ -115,7 +151,7 @@ class Data(NamedTuple):
 
     def squares(self) -> tuple[Array, Array]:
         """The design and target of a sum of squares, from which centring removed the intercept."""
-        return self.columns * self.root[:, None], (self.y - self.level) * self.root
+        return self.columns * self.sqrt_weights[:, None], (self.y - self.level) * self.sqrt_weights
 
     def with_constant(self) -> Array:
         """The columns, and one of ones if there is an intercept: for every other loss."""
@@ -146,11 +182,16 @@ class Data(NamedTuple):
 
 
 def blank(values: Array, status: Array) -> Array:
-    """NaN where `status`, which spans the leading axes, is a failure; in the gradient too."""
+    """NaN where `status`, which spans the leading axes, is a failure."""
     if not jnp.issubdtype(values.dtype, jnp.floating):
         return values
-    factor = jnp.where(status == Status.CONVERGED, 1, jnp.nan).astype(values.dtype)
-    return values * factor.reshape(factor.shape + (1,) * (values.ndim - factor.ndim))
+    found = jnp.expand_dims(status == Status.CONVERGED, range(status.ndim, values.ndim))
+    return jnp.where(found, values, jnp.nan)
+
+
+def all_blank(result: Any) -> Array:
+    """Whether no part of a result was found."""
+    return jnp.isnan(result.coef).all()
 
 
 def succeeded(condition: Array, otherwise: Status | Array) -> Array:
@@ -203,6 +244,8 @@ def regress(
     if not every_row:
         data = with_shared_length((kernel, options), *given)
     result = _compiled(kernel, options, data[0].shape)(*data, numbers)
+    if (names := column_names(A)) is not None:
+        result = dataclasses.replace(result, columns=names)
     if len(data[0]) == (count := len(given[0])):
         return result
     rows: Any = (..., slice(count), *[slice(None)] * result.several_outputs)
@@ -237,12 +280,34 @@ def _regress(
     dtype = floating(A, y)
     A, y, weights, numbers = jax.tree.map(lambda a: a.astype(dtype), (A, y, weights, numbers))
 
-    def one(y: Array) -> R:
+    def one(A: Array, y: Array, weights: Any, numbers: Any) -> R:
         return kernel(prepare(A, y, weights, intercept, standardise), *numbers, **dict(settings))
 
+    def together(A: Array, y: Array, weights: Any, numbers: Any) -> R:
+        def output(y: Array) -> R:
+            data = prepare(A, y, weights, intercept, standardise)
+            # An output that is not finite would spoil the derivative of the shared factorisation.
+            stand_in = jnp.where(data.valid, y, jnp.sin(jnp.arange(len(y), dtype=dtype)))
+            data = prepare(A, stand_in, weights, intercept, standardise)._replace(valid=data.valid)
+            return kernel(data, *numbers, **dict(settings))
+
+        return jax.vmap(output)(y.T)
+
     if y.ndim == 1:
-        return one(y)
-    result = jax.vmap(one)(y.T) if kernel in _DIRECT else lax.map(one, y.T)
+        result = maskable(one, all_blank)(A, y, weights, numbers)
+    elif kernel in _DIRECT:
+        result = _outputs_last(maskable(together, all_blank)(A, y, weights, numbers))
+    else:
+        result = _outputs_last(
+            lax.map(lambda y: maskable(one, all_blank)(A, y, weights, numbers), y.T)
+        )
+    # A count has no derivative, even where it is blank.
+    counts = {name: value for name, value in vars(result).items() if name in _COUNTS}
+    return dataclasses.replace(result, **lax.stop_gradient(counts))
+
+
+def _outputs_last(result: R) -> R:
+    """One result from those of several outputs, stacked on the first axis."""
     result = jax.tree.map(lambda a: jnp.moveaxis(a, 0, -1), result)
     names = {"status", "rank"} & vars(result).keys()
     shared: dict[str, Any] = {name: getattr(result, name).max(-1) for name in names}

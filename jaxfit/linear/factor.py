@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxfit.drivers.failures import rarely
 from jaxfit.linalg import in_turn, matmul, norm, rank_tolerance
 from jaxfit.linear.lapack import pivoted_qr, qr, solve_lower, solve_upper
 from jaxfit.losses import lp_norm
@@ -183,7 +184,7 @@ def least_squares(
         return jnp.where(sound, coef, basic), dependent, sound
 
     full = basic, jnp.zeros(len(norms), bool), jnp.array(True)
-    coef, dependent, sound = lax.cond(rank < len(norms), deficient, lambda: full)
+    coef, dependent, sound = rarely(rank < len(norms), deficient, lambda: full)
     return Squares(coef, ~sound, whitener, rank, dependent)
 
 

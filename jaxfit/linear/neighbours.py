@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxfit.arrays import Values, as_array, floating, pytree_class
+from jaxfit.arrays import Values, as_array, by_name, column_names, floating, pytree_class
 from jaxfit.backend.compile import blocking_jit
+from jaxfit.drivers.failures import maskable
 from jaxfit.linalg import matmul
 from jaxfit.linear.data import Outcome, blank, checked, prepare, succeeded
 from jaxfit.linear.factor import lengths
@@ -43,13 +44,15 @@ def nearest_neighbours(
     """Average y over the k rows of A, shape (n, p), nearest to each row of `queries`.
 
     Distance is Euclidean, in standard deviations if `standardise`. Ties go to the earlier row.
+    If both are frames, the columns of `queries` are taken by name.
 
     Examples:
         >>> fit = jf.linear.nearest_neighbours([[0], [1], [9]], [2, 4, 50], [[0.4]], k=2)
         >>> fit.prediction.tolist()
         [3.0]
     """
-    (A, y, weights), queries = checked(A, y, weights), as_array(queries, "queries", 2)
+    queries = as_array(by_name(queries, column_names(A), "queries"), "queries", 2)
+    A, y, weights = checked(A, y, weights)
     if queries.shape[1] != A.shape[1]:
         raise ValueError(f"queries must have shape (m, {A.shape[1]}), not {queries.shape}")
     if not isinstance(k, int | np.integer) or not 1 <= k <= len(A):
@@ -61,8 +64,15 @@ def nearest_neighbours(
 def _nearest(
     A: Array, y: Array, weights: Array | None, queries: Array, k: int, standardise: bool
 ) -> Neighbours:
-    dtype = floating(A, y, queries)
-    A, y, weights, queries = jax.tree.map(lambda a: a.astype(dtype), (A, y, weights, queries))
+    arrays = jax.tree.map(lambda a: a.astype(floating(A, y, queries)), (A, y, weights, queries))
+    search = functools.partial(_search, k, standardise)
+    return maskable(search, lambda found: jnp.isnan(found.prediction).all())(*arrays)
+
+
+def _search(
+    k: int, standardise: bool, A: Array, y: Array, weights: Array | None, queries: Array
+) -> Neighbours:
+    dtype = A.dtype
     data = prepare(A, y.reshape(len(y), -1).sum(1), weights, standardise, standardise)
 
     fixed, targets, scale = lax.stop_gradient((A, queries, data.scale))

@@ -44,8 +44,8 @@ def lp(
 
 
 def _lp(data: Data, p: float) -> NormFit:
-    rows, whitener, kept = whiten(data.with_constant() * data.root[:, None])
-    target = data.y * data.root
+    rows, whitener, kept = whiten(data.with_constant() * data.sqrt_weights[:, None])
+    target = data.y * data.sqrt_weights
     if p in (1, jnp.inf):
         x, _, status = least_norm(rows, target, p)
     else:
@@ -136,8 +136,8 @@ def robust(
 
 
 def _robust(data: Data, given: Array | None, tuning: Array, loss: str) -> RobustFit:
-    rows, whitener, kept = whiten(data.with_constant() * data.root[:, None])
-    target, limits = data.y * data.root, jnp.finfo(tuning.dtype)
+    rows, whitener, kept = whiten(data.with_constant() * data.sqrt_weights[:, None])
+    target, limits = data.y * data.sqrt_weights, jnp.finfo(tuning.dtype)
     design, fixed, corner = lax.stop_gradient((rows, target, tuning))
 
     def rounding(x: Array) -> Array:

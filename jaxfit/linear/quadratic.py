@@ -1,11 +1,13 @@
 """Quadratic penalties: ridge regression, its path, and the trade-off between two objectives."""
 
+import functools
 from typing import Unpack
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxfit.arrays import Values, as_array, pytree_class
+from jaxfit.arrays import Values, as_array, by_name, column_names, pytree_class
+from jaxfit.drivers.failures import rarely
 from jaxfit.linalg import matmul, norm, rank_tolerance
 from jaxfit.linear.data import (
     Data,
@@ -48,24 +50,27 @@ def ridge(A: Values, y: Values, lam: Values, **options: Unpack[Options]) -> Regr
 
 @direct
 def _ridge(data: Data, lam: Array) -> Regression:
-    design, target = data.squares()
+    design = data.squares()[0]
     if not worth_a_gram(design):
         return _ridge_by_qr(data, lam)
     _, inverse, norms, sound = cholesky(*lax.stop_gradient((design, lam)))
+    refined = functools.partial(_ridge_by_cholesky, inverse, norms)
+    return rarely(~sound, lambda _, *rest: _ridge_by_qr(*rest), refined, design, data, lam)
+
+
+def _ridge_by_cholesky(
+    inverse: Array, norms: Array, design: Array, data: Data, lam: Array
+) -> Regression:
+    target = data.squares()[1]
+    unit, coef = lengths(target), jnp.zeros_like(norms)
 
     def slope(coef: Array) -> Array:
-        return matmul((target - matmul(design, coef)) / unit, design) / norms - lam / norms * (
-            coef / unit
-        )
+        residual = (target - matmul(design, coef)) / unit
+        return matmul(residual, design) / norms - lam / norms * (coef / unit)
 
-    def refined() -> Regression:
-        coef = jnp.zeros_like(norms)
-        for _ in range(2):
-            coef += matmul(inverse, matmul(slope(coef), inverse)) / norms * unit
-        return data.finish(Regression, implicit(slope, coef), valid=is_penalty(lam))
-
-    unit = lengths(target)
-    return lax.cond(sound, refined, lambda: _ridge_by_qr(data, lam))
+    for _ in range(2):
+        coef += matmul(inverse, matmul(slope(coef), inverse)) / norms * unit
+    return data.finish(Regression, implicit(slope, coef), valid=is_penalty(lam))
 
 
 def _ridge_by_qr(data: Data, lam: Array) -> Regression:
@@ -153,7 +158,7 @@ def _ridge_path(data: Data, lams: Array) -> RidgePath:
     residuals = free * (target - matmul(u, projection)) + matmul(shrinkage * projection, u.T)
     slack = free * slack + matmul(shrinkage, (u * u).T)
     used = data.weights > 0
-    loo = jnp.where(used, residuals / jnp.where(used, slack * data.root, 1), 0)
+    loo = jnp.where(used, residuals / jnp.where(used, slack * data.sqrt_weights, 1), 0)
     return data.finish(
         RidgePath,
         coef,
@@ -202,7 +207,7 @@ def tradeoff(
     """
     size, mu = as_array(A, "A", 2).shape[1], as_array(mu, "mu")
     mu = as_array(mu, "mu", min(mu.ndim, 1))
-    if F is not None and (F := as_array(F, "F", 2)).shape[1] != size:
+    if F is not None and (F := as_array(by_name(F, column_names(A), "F"), "F", 2)).shape[1] != size:
         raise ValueError(f"F must have {size} columns, as A does, but it has shape {F.shape}")
     rows = size if F is None else len(F)
     if g is not None and (g := as_array(g, "g")).shape != (rows,):

@@ -1,25 +1,32 @@
 """Ordinary least squares, with its errors and likelihood."""
 
+import functools
+
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxfit import basis
-from jaxfit.arrays import Values, as_array, floating, pytree_class
+from jaxfit.arrays import Values, as_array, floating, is_traced, pytree_class
 from jaxfit.backend.compile import blocking_jit
 from jaxfit.criteria import Criteria, fingerprint
+from jaxfit.drivers.failures import maskable
 from jaxfit.linalg import matmul, norm
 from jaxfit.linear.data import (
     Data,
     Outcome,
     Regression,
+    all_blank,
     checked,
     direct,
     regress,
+    succeeded,
     with_shared_length,
 )
 from jaxfit.linear.factor import Squares, compress, least_squares
 from jaxfit.linear.singular import svd
 from jaxfit.losses import lp_norm
+from jaxfit.status import Status
 
 
 @pytree_class
@@ -83,12 +90,17 @@ def _hides_intercept(data: Data, matrix: Array, solved: Squares) -> Array | bool
     means = matmul(data.centre, solved.whitener)
     coordinates = matmul(matmul(matrix, solved.whitener).T, matrix)
     left = jnp.abs(data.centre - matmul(means, coordinates))
-    terms = matmul(jnp.abs(means), jnp.abs(coordinates)) + norm(matrix) / norm(data.root)
+    terms = matmul(jnp.abs(means), jnp.abs(coordinates)) + norm(matrix) / norm(data.sqrt_weights)
     return jnp.any(solved.dependent & (left > jnp.finfo(left.dtype).eps ** 0.5 * terms))
 
 
 def summarise(
-    data: Data, matrix: Array, target: Array, solved: Squares, valid: Array | bool = True
+    data: Data,
+    matrix: Array,
+    target: Array,
+    solved: Squares,
+    valid: Array | bool = True,
+    status: Array | Status = Status.CONVERGED,
 ) -> LeastSquares:
     length = lp_norm(matmul(matrix, solved.coef) - target)
     freedom = data.points - solved.rank - data.intercept
@@ -99,7 +111,8 @@ def summarise(
     return data.finish(
         LeastSquares,
         solved.coef,
-        valid=valid,
+        status,
+        valid,
         basic=solved.spoilt,
         stderr=jnp.where(unknown, jnp.inf, lp_norm(spread, 2, 1)),
         intercept_stderr=jnp.where(hidden, jnp.inf, lp_norm(offset) * data.intercept),
@@ -151,6 +164,14 @@ def _lstsq(data: Data, solution: str) -> LeastSquares:
 
 
 @direct
+def _full_rank(data: Data) -> LeastSquares:
+    compressed = compress(*data.squares())
+    solved = least_squares(*compressed, least_norm=False)
+    status = succeeded(solved.rank == len(data.scale), Status.RANK_DEFICIENT)
+    return summarise(data, *compressed, solved, status=status)
+
+
+@direct
 def _pseudo_inverse(data: Data, rcond: Array) -> LeastSquares:
     design, target = data.squares()
     u, values, vt = svd(design)
@@ -177,11 +198,25 @@ class Polynomial(Outcome):
     def predict(self, x: Values) -> Array:
         """The polynomial at x, of shape (n,)."""
         degree = self.coef.shape[-1 - self.series.several_outputs] - 1
-        return self.series.predict(basis.chebyshev(as_array(x, "x", 1), degree, self.domain))
+        x, domain = as_array(x, "x", 1), self.domain
+        if is_traced(x, domain):
+            return self.series.predict(_maskable_basis(x, domain, degree))
+        return self.series.predict(basis.chebyshev(x, degree, domain))
+
+
+@blocking_jit(2)
+def _maskable_basis(x: Array, domain: Array, degree: int) -> Array:
+    def row(x: Array, domain: Array) -> Array:
+        return basis.chebyshev(x[None], degree, domain)[0]
+
+    maskable_row = maskable(row, lambda values: jnp.isnan(values).any())
+    return jax.vmap(maskable_row, (0, None))(x, lax.stop_gradient(domain))
 
 
 def polyfit(x: Values, y: Values, degree: int, *, weights: Values | None = None) -> Polynomial:
     """The least-squares polynomial through x of shape (n,), accurate however far x is from zero.
+
+    If x has too few distinct values to fix every coefficient, the status is `RANK_DEFICIENT`.
 
     Examples:
         >>> t = 1.7e9 + np.arange(5.0)
@@ -195,10 +230,15 @@ def polyfit(x: Values, y: Values, degree: int, *, weights: Values | None = None)
 
 @blocking_jit(3)
 def _polyfit(x: Array, y: Array, weights: Array | None, degree: int) -> Polynomial:
+    return maskable(functools.partial(_chebyshev_fit, degree), all_blank)(x, y, weights)
+
+
+def _chebyshev_fit(degree: int, x: Array, y: Array, weights: Array | None) -> Polynomial:
     x, used = x.astype(floating(x, y)), None if weights is None else weights != 0
     low, high = x.min(where=used, initial=jnp.inf), x.max(where=used, initial=-jnp.inf)
     domain = lax.stop_gradient(jnp.stack([low, jnp.where(high > low, high, low + 1 + abs(low))]))
-    series = lstsq(basis.chebyshev(x, degree, domain), y, weights=weights)
+    x = x if used is None else jnp.where(used, x, domain[0])
+    series = regress(_full_rank, basis.chebyshev(x, degree, domain), y, weights=weights)
     centre, half = domain.mean(), (domain[1] - domain[0]) / 2
 
     def times_mapped_x(powers: Array) -> Array:

@@ -14,10 +14,12 @@ from jax import Array, lax
 
 from jaxfit.arrays import Values, as_array, pytree_class, select, static
 from jaxfit.backend.compile import blocking_jit
+from jaxfit.drivers.failures import maskable, rarely
 from jaxfit.linalg import matmul, norm, rank_tolerance
 from jaxfit.linear.data import Data, Regression, blank, is_penalty, regress, succeeded
 from jaxfit.linear.factor import Factors, factorise, least_squares, lengths
 from jaxfit.linear.lapack import solve_upper
+from jaxfit.solvers.optax import optax_init, optax_update
 from jaxfit.status import Status
 
 _ESTIMATES_AT_ONCE = 64
@@ -92,6 +94,7 @@ def recursive_update(
 
 
 @blocking_jit()
+@functools.partial(maskable, failed=lambda state: ~state.valid)
 def _update(state: Stream, a: Array, y: Array, forgetting: Array, weight: Array) -> Stream:
     dtype = state.rows.dtype
     a, y, forgetting, weight = (value.astype(dtype) for value in (a, y, forgetting, weight))
@@ -137,6 +140,7 @@ def _rotate(old: Entries, new: Entries, fade: Array) -> tuple[Entries, Entries]:
 
 
 @blocking_jit()
+@functools.partial(maskable, failed=lambda found: jnp.isnan(found[0]).all())
 def _read(state: Stream) -> tuple[Array, Array]:
     *batch, size, width = state.rows.shape
     coef = _estimates(state.rows.reshape(-1, size, width), state.terms[..., 0].reshape(-1, size))
@@ -168,8 +172,10 @@ def _estimates(rows: Array, terms: Array) -> Array:
         factors = select(sure, own, factorise(triangle))
         return jax.vmap(lambda y: least_squares(triangle, y, factors=factors).coef, 1, 1)(targets)
 
-    direct = functools.partial(jax.vmap(solve_upper), triangles, targets)
-    return lax.cond(clear.all(), direct, lambda: lax.map(reveal, (triangles, targets, clear)))
+    def each(triangles: Array, targets: Array) -> Array:
+        return lax.map(reveal, (triangles, targets, clear))
+
+    return rarely(~clear.all(), each, jax.vmap(solve_upper), triangles, targets)
 
 
 @pytree_class
@@ -216,7 +222,10 @@ def _recursive(
 ) -> Sequential:
     """A pipeline: while row 0 takes sample t, row k takes sample t − k, all in one operation."""
     design = data._replace(intercept=constant).with_constant()
-    samples, (count, size) = jnp.column_stack([design, data.y]) * data.root[:, None], design.shape
+    samples, (count, size) = (
+        jnp.column_stack([design, data.y]) * data.sqrt_weights[:, None],
+        design.shape,
+    )
     start, depth = recursive_init(size, lam=lam, dtype=lam.dtype), jnp.arange(size)
     prior, index = start.rows.at[size - constant :].set(0), jnp.arange(count)
     zero_rows = index - lax.cummax(jnp.where(jnp.any(samples[:, :-1] != 0, 1), index, -1))
@@ -260,7 +269,8 @@ def lms(
     Args:
         rate: By default 0.2/max wᵢ‖Aᵢ‖², which is always stable.
         epochs: Passes over the rows.
-        optimiser: An optax optimiser to use in place of `optax.sgd(rate)`.
+        optimiser: An optax optimiser to use in place of `optax.sgd(rate)`. One with a line
+            search is refused.
 
     Examples:
         >>> round(float(jf.linear.lms([[1.0], [2.0]], [3.0, 6.0], epochs=100).coef[0]), 6)
@@ -284,15 +294,23 @@ def _lms(data: Data, rate: Array | None, epochs: int, optimiser: Any, history: b
         rate = 0.2 / jnp.where(longest > 0, longest, 1) ** 2
     optimiser = optax.sgd(rate) if optimiser is None else optimiser
 
+    def no_search(coef: Array) -> Array:
+        raise ValueError(
+            "lms sees one sample at a time, which misleads an optimiser with a line search, "
+            "such as optax.lbfgs: use lstsq, or give the optimiser to minimize"
+        )
+
     def learn(carry: tuple[Array, Any], i: Array) -> tuple[tuple[Array, Any], Array | None]:
         coef, state = carry
-        gradient = (matmul(design[i], coef) - target[i]) * design[i]
-        change, state = optimiser.update(gradient, state, coef)
+        error = matmul(design[i], coef) - target[i]
+        change, state = optax_update(
+            optimiser, state, no_search, coef, error**2 / 2, error * design[i]
+        )
         return (coef + change, state), coef + change if history else None
 
     zero = jnp.zeros_like(design[0])
     order = jnp.tile(jnp.arange(len(design)), epochs)
-    (coef, _), seen = lax.scan(learn, (zero, optimiser.init(zero)), order)
+    (coef, _), seen = lax.scan(learn, (zero, optax_init(optimiser, zero)), order)
     stable = norm(matmul(design, coef) - target) <= 3 * norm(target)
     fields = {} if seen is None else {"history": seen}
     return data.finish(Sequential, coef, succeeded(stable, Status.DIVERGED), rate > 0, **fields)

@@ -7,7 +7,7 @@ import statsmodels.api as sm
 from linear_cases import exact_ridge, problem, thorough
 from numpy.testing import assert_allclose
 
-from jaxfit import basis, linear
+from jaxfit import Status, basis, linear
 from jaxfit.criteria import fingerprint
 
 
@@ -107,3 +107,9 @@ def test_an_intercept_that_the_columns_can_replace_has_an_infinite_error():
         assert linear.lstsq(columns, y, weights=weights, intercept=True).intercept_stderr == np.inf
     for columns in design, design[:, [0, 0, 1, 2, 3]], design * [1, 1, 1, 1, 0]:
         assert linear.lstsq(columns, y, weights=weights, intercept=True).intercept_stderr < np.inf
+
+
+def test_a_polynomial_that_lost_rank_says_so():
+    fit = linear.polyfit([0, 1, 2, 2, 2], [1, 2, 3, 4, 5], 3)
+    assert fit.status == Status.RANK_DEFICIENT and fit.series.rank == 3
+    assert np.isnan(fit.coef).all() and np.isnan(fit.predict([0.5])).all()
