@@ -1,4 +1,4 @@
-"""Standard errors that know about rank and bounds."""
+"""Standard errors from residuals or from a likelihood, which allow for rank and bounds."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -6,18 +6,21 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
+from jaxfit.arrays import is_traced
 from jaxfit.backend.compile import blocking_jit, cached
 from jaxfit.backend.tracing.program import Program
 from jaxfit.backend.tracing.zeros import with_still_zeros
-from jaxfit.drivers.implicit import moving_part
-from jaxfit.linalg import Solved, Triangle, diagonal
+from jaxfit.drivers.failures import maskable, moving_part
+from jaxfit.linalg import Solved, Triangle, diagonal, in_turn, matmul, norm, rank_tolerance
 from jaxfit.solve.arguments import start_and_bounds
 from jaxfit.solve.compiled import Inputs, Solution, flat_bounds, on_flat, split
 from jaxfit.solvers.residuals import Residuals
 from jaxfit.status import Status
+
+_FURTHEST_FROM_MINIMUM = 0.3  # standard errors
 
 
 class Errors(NamedTuple):
@@ -29,12 +32,19 @@ class Errors(NamedTuple):
 
 def errors(norms: Array, solved: Solved, on_bound: Array) -> Errors:
     """The errors from the column norms and the undamped solve at a solution."""
-    spread = jnp.sqrt(diagonal(solved.inverse))
-    unknown = jnp.where(on_bound, jnp.nan, jnp.inf)
-    known = ~solved.dependent & (spread > 0)
-    reciprocal = jnp.where(known, 1 / spread, jnp.nan)
-    stderr = jnp.where(known, spread / norms, unknown)
-    return Errors(stderr, solved.inverse * reciprocal * reciprocal[:, None])
+    known = ~solved.dependent & (diagonal(solved.inverse) > 0)
+    return _from_inverse(norms, solved.inverse, known, on_bound)
+
+
+def _from_inverse(norms: Array, inverse: Array, known: Array, on_bound: Array) -> Errors:
+    # What is unknown is left out of the arithmetic, where it would spoil the others' derivatives.
+    unit_stderr = jnp.sqrt(jnp.where(known, diagonal(inverse), 1))
+    stderr = unit_stderr / jnp.where(known, norms, 1)
+    reciprocal = 1 / unit_stderr
+    correlation = jnp.where(
+        known & known[:, None], inverse * reciprocal * reciprocal[:, None], jnp.nan
+    )
+    return Errors(jnp.where(known, stderr, jnp.where(on_bound, jnp.nan, jnp.inf)), correlation)
 
 
 def covariance(
@@ -42,13 +52,16 @@ def covariance(
     x: Any,
     args: tuple[Any, ...] = (),
     *,
-    bounds: tuple[Any, Any] | None = None,
+    bounds: Any = None,
     absolute: bool = False,
 ) -> Array:
-    """s²(JᵀJ)⁻¹ at a least-squares solution, with s² = ‖r‖²/(n − rank), under `jit` and `vmap`.
+    """The covariance of a least-squares or maximum-likelihood estimate, under `jit` and `vmap` too.
+
+    For residuals it is s²(JᵀJ)⁻¹, with s² = ‖r‖²/(n − rank). A scalar objective must be a negative
+    log-likelihood, and gives the inverse of its Hessian, or NaN if `x` is not at a minimum.
 
     Args:
-        residual: As given to `least_squares`, like `args` and `bounds`.
+        residual: The function given to `least_squares` or `minimize`, like `args` and `bounds`.
         x: Its `Solution`, or a point. A failed solution gives NaN.
         absolute: The residuals are divided by their true standard deviations, so s² = 1.
 
@@ -61,6 +74,9 @@ def covariance(
         >>> residual = lambda mean: mean - jnp.array([1.0, 2.0, 6.0])
         >>> jf.uncertainty.covariance(residual, jf.least_squares(residual, 0.0)).round(6)
         Array([[2.333333]], dtype=float64)
+        >>> nll = lambda rate: jf.losses.poisson_nll(9, rate)
+        >>> jf.uncertainty.covariance(nll, jf.minimize(nll, 1.0)).round(6)
+        Array([[9.]], dtype=float64)
     """
     return _call(residual, x, args, bounds, absolute, matrix=True)
 
@@ -70,7 +86,7 @@ def standard_errors(
     x: Any,
     args: tuple[Any, ...] = (),
     *,
-    bounds: tuple[Any, Any] | None = None,
+    bounds: Any = None,
     absolute: bool = False,
 ) -> Any:
     """The square roots of the diagonal of `covariance`, with the structure of the parameters.
@@ -86,26 +102,96 @@ def standard_errors(
 def _call(
     residual: Callable[..., Any], x: Any, args: Any, bounds: Any, absolute: bool, matrix: bool
 ) -> Any:
-    x, status = (x.x, x.status) if isinstance(x, Solution) else (x, np.int32(Status.CONVERGED))
+    status, squares = np.int32(Status.CONVERGED), None
+    if isinstance(x, Solution):
+        x, status, squares = x.x, x.status, x.squares
     x, bounds = start_and_bounds(x, bounds)
     program, inputs = split(residual, x, args)
-    return _compiled(program, matrix)(inputs, x, bounds, status, absolute)
+    claims_sigma = is_traced(absolute) or bool(absolute)
+    return _compiled(program, matrix, squares, claims_sigma)(inputs, x, bounds, status, absolute)
 
 
 @cached
-def _compiled(program: Program, matrix: bool) -> Callable[..., Any]:
+def _compiled(
+    program: Program, matrix: bool, squares: bool | None, claims_sigma: bool
+) -> Callable[..., Any]:
     @blocking_jit()
     def uncertainty(inputs: Inputs, x: Any, bounds: Any, status: Array, absolute: Array) -> Any:
-        (flat, unravel), limits = ravel_pytree(x), flat_bounds(bounds)
-        lower, upper = limits or (-jnp.inf, jnp.inf)
-        columns = _columns(program, unravel, flat, inputs, limits)
-        on_bound, success = (flat <= lower) | (flat >= upper), status == Status.CONVERGED
-        stderr, correlation = _scaled_errors(columns, on_bound, success, absolute)
-        if not matrix:
-            return unravel(stderr)
-        return jnp.where(jnp.eye(len(flat), dtype=bool), 1, correlation) * stderr * stderr[:, None]
+        flat, unravel = ravel_pytree(x)
+        arrays = [*jax.tree.leaves(x), *inputs.arguments, *inputs.captured]
+        outputs = jax.eval_shape(lambda: program(inputs.scalars, arrays, False))
+        likelihood = _is_likelihood(outputs, squares, claims_sigma)
+
+        def estimate(
+            flat: Array, inputs: Inputs, limits: Any, status: Array, absolute: Array
+        ) -> Array:
+            lower, upper = limits or (-jnp.inf, jnp.inf)
+            on_bound = (flat <= lower) | (flat >= upper)
+            if likelihood:
+                stderr, correlation = _hessian_errors(program, unravel, flat, inputs, on_bound)
+            else:
+                columns = _columns(program, unravel, flat, inputs, limits)
+                stderr, correlation = _scaled_errors(columns, on_bound, absolute)
+            stderr = jnp.where(status == Status.CONVERGED, stderr, jnp.nan)
+            return _covariance(stderr, correlation) if matrix else stderr
+
+        values = flat, inputs, flat_bounds(bounds), status, absolute
+        found = maskable(estimate, lambda found: ~jnp.isfinite(found).any())(*values)
+        return found if matrix else unravel(found)
 
     return uncertainty
+
+
+def _is_likelihood(outputs: list[Any], squares: bool | None, claims_sigma: bool) -> bool:
+    """Whether a function with these outputs is an objective, and does not return residuals."""
+    if squares or len(outputs) != 1 or outputs[0].size != 1 or outputs[0].dtype.kind == "c":
+        return False
+    if squares is None and claims_sigma:
+        if outputs[0].shape == ():
+            raise ValueError(
+                "a scalar could be one residual or a negative log-likelihood: return an array of "
+                "shape (1,) for the first, or leave out absolute=True for the second"
+            )
+        return False
+    return True  # one residual alone could not give the noise level
+
+
+def _covariance(stderr: Array, correlation: Array) -> Array:
+    """Only finite entries are multiplied, so that the others can be masked out of a gradient."""
+    known, on_diagonal = jnp.isfinite(stderr), jnp.eye(len(stderr), dtype=bool)
+    both, finite = known & known[:, None], jnp.where(known, stderr, 0)
+    products = jnp.where(both & ~on_diagonal, correlation, 1) * finite * finite[:, None]
+    return jnp.where(both, products, jnp.where(on_diagonal, stderr, jnp.nan))
+
+
+def _hessian_errors(
+    program: Program, unravel: Callable[[Array], Any], x: Array, inputs: Inputs, on_bound: Array
+) -> Errors:
+    """The errors from the Hessian of a negative log-likelihood, scaled to a unit diagonal."""
+
+    def plain(x: Array, inputs: Inputs) -> Array:
+        return on_flat(program, inputs, unravel, squares=False, forward=False)(x)
+
+    def slope(z: Array) -> tuple[Array, tuple[Array, Array]]:
+        value, gradient = jax.value_and_grad(objective)(z, inputs)
+        return gradient, (value, gradient)
+
+    objective, eps = with_still_zeros(plain, x, inputs), jnp.finfo(x.dtype).eps
+    hessian, (value, gradient) = jax.jacfwd(slope, has_aux=True)(x)
+    hessian = jnp.where(on_bound | on_bound[:, None], 0, hessian) + jnp.diag(on_bound)
+    norms = jnp.sqrt(jnp.abs(lax.stop_gradient(diagonal(hessian))))
+    norms = jnp.where(norms > 0, norms, 1)
+    hessian, gradient = hessian / norms / norms[:, None], jnp.where(on_bound, 0, gradient) / norms
+
+    # Adding the projection on the null space changes no error that the data determine.
+    curvatures, directions = in_turn(jnp.linalg.eigh, lax.stop_gradient(hessian))
+    null = directions * (curvatures < 8 * rank_tolerance(x.dtype))
+    inverse = jnp.linalg.inv(hessian + matmul(null, null.T))
+    known = ~on_bound & (norm(null, 1) < eps**0.4)
+    at_minimum = jnp.isfinite(value) & (curvatures[0] > -(eps**0.4))
+    at_minimum &= matmul(gradient, matmul(inverse, gradient)) < _FURTHEST_FROM_MINIMUM**2
+    stderr, correlation = _from_inverse(norms, inverse, known, on_bound)
+    return Errors(jnp.where(at_minimum, stderr, jnp.nan), correlation)
 
 
 def _columns(program: Program, unravel: Callable[[Array], Any], *values: Any) -> Array:
@@ -115,7 +201,7 @@ def _columns(program: Program, unravel: Callable[[Array], Any], *values: Any) ->
         function = on_flat(program, inputs, unravel, squares=True, forward=True)
         return Residuals(function, jax.eval_shape(function, flat).size, bounds=limits).columns(flat)
 
-    # What mends 0·∞ in a Jacobian has no reverse mode, so derivatives go round it.
+    # The finite differences that replace 0·∞ have no reverse mode, so derivatives avoid them.
     def rule(values: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
         rebuild, moving, dots = moving_part(values, tangents)
 
@@ -127,20 +213,19 @@ def _columns(program: Program, unravel: Callable[[Array], Any], *values: Any) ->
             return jnp.vstack([jax.jacfwd(function)(x, moving).T, function(x, moving)])
 
         function = with_still_zeros(plain, values[0], moving)
-        return mended(*values), jax.jvp(columns, (moving,), (dots,))[1]
+        return wrapped(*values), jax.jvp(columns, (moving,), (dots,))[1]
 
-    mended = jax.custom_jvp(columns_at)
-    mended.defjvp(rule, symbolic_zeros=True)
-    return mended(*values)
+    wrapped = jax.custom_jvp(columns_at)
+    wrapped.defjvp(rule, symbolic_zeros=True)
+    return wrapped(*values)
 
 
-def _scaled_errors(columns: Array, on_bound: Array, success: Array, absolute: Array) -> Errors:
+def _scaled_errors(columns: Array, on_bound: Array, absolute: Array) -> Errors:
+    """The errors from [J r], with the noise level from r unless it is `absolute`."""
     model = Triangle.scale(Triangle.compress(columns))
     solved = model.reveal(~on_bound & (model.norms[:-1] > 0))
     stderr, correlation = errors(model.norms[:-1], solved, on_bound)
-    spare = columns.shape[1] - solved.rank
+    spare, known = columns.shape[1] - solved.rank, jnp.isfinite(stderr)
     noise = jnp.where(absolute, 1, jnp.where(spare > 0, model.norms[-1] / jnp.sqrt(spare), jnp.nan))
-    stderr = jnp.where(jnp.isinf(stderr), stderr, noise * stderr)
-    return Errors(
-        jnp.where(success & jnp.isfinite(model.norms).all(), stderr, jnp.nan), correlation
-    )
+    stderr = jnp.where(known, noise * jnp.where(known, stderr, 0), stderr)
+    return Errors(jnp.where(jnp.isfinite(model.norms).all(), stderr, jnp.nan), correlation)

@@ -64,3 +64,49 @@ def test_errors_in_a_loop_compile_once(compilations):
         )
         counts.append(len(compilations))
     assert counts[0] == counts[-1]
+
+
+def normal(p, y):
+    return jf.losses.gaussian_nll(y, p["mean"], p["sigma"])
+
+
+def test_a_likelihood_has_the_textbook_errors_and_they_cover():
+    @jax.jit
+    @jax.vmap
+    def estimate(y):
+        bounds = {"mean": None, "sigma": 0}, None
+        solution = jf.minimize(normal, {"mean": 0.0, "sigma": 1e-6}, (y,), bounds=bounds)
+        return solution.x, standard_errors(normal, solution, (y,), bounds=bounds)
+
+    rows = np.random.default_rng(0).normal(3e-6, 2e-6, (2000, 100))
+    found, errors = estimate(rows)
+    for name, truth, information in ("mean", 3e-6, 100), ("sigma", 2e-6, 200):
+        np.testing.assert_allclose(errors[name], rows.std(1) / information**0.5, 1e-7)
+        assert np.mean(abs(found[name] - truth) < 1.96 * errors[name]) > 0.92
+
+
+def test_a_hessian_with_held_redundant_and_unused_parameters():
+    def nll(p):
+        return jnp.sum((p[0] + p[1] * p[2] * T + p[3] * T**2 - Y[0]) ** 2) / 2
+
+    bounds = None, [None, None, None, 0, None]
+    solution = jf.minimize(nll, np.array([1, 1, -2, -1, 0.5]), bounds=bounds)
+    variance = np.linalg.inv(np.vander(T, 2).T @ np.vander(T, 2))[1, 1]
+    matrix = covariance(nll, solution, bounds=bounds)
+    np.testing.assert_allclose(np.diag(matrix), [variance, np.inf, np.inf, np.nan, np.inf], 1e-6)
+    assert np.isnan(matrix[0, 1:]).all()
+
+
+def test_a_bare_point_of_a_scalar_must_be_a_minimum():
+    errors = jax.vmap(lambda x: standard_errors(lambda x: 50 * jnp.cos(x), x))
+    np.testing.assert_allclose(errors(np.array([np.pi, 2.5, 0])), [50**-0.5, np.nan, np.nan])
+    with pytest.raises(ValueError, match="one residual or a negative log-likelihood"):
+        standard_errors(jnp.cos, np.pi, absolute=True)
+
+
+def test_a_scalar_residual_stays_a_residual():
+    def residual(x):
+        return x**2 - 4
+
+    error = standard_errors(residual, jf.least_squares(residual, 1.0), absolute=True)
+    assert np.isclose(error, 1 / 4)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from jaxfit.arrays import as_pytree, is_traced
+from jaxfit.arrays import as_pytree, is_traced, static
 from jaxfit.backend.compile import blocking_jit, cached
 from jaxfit.backend.tracing.program import Program
 from jaxfit.drivers.implicit import differentiable
@@ -35,6 +35,7 @@ class Solution:
         status: A `Status`, as an integer.
         steps: Trials, accepted or not. A polish is part of the last one.
         history: `history.x` and `history.value` with `max_steps + 1` rows, if asked for.
+        squares: True from `least_squares`, and false from `minimize`.
     """
 
     x: Any
@@ -42,6 +43,7 @@ class Solution:
     status: Array
     steps: Array
     history: History | None = None
+    squares: bool | None = static(None)
 
     @property
     def success(self) -> Array:
@@ -160,7 +162,7 @@ def _compiled(plan: _Plan) -> Callable[..., Solution]:
         theta, settings = (inputs, flat_bounds(bounds)), (solver, start, key, batch_inputs)
         end = differentiable(tiled_under_vmap(search), pose, plan.squares)(theta, settings)
         history = end.history and History(jax.vmap(unravel)(end.history.x), end.history.value)
-        return Solution(unravel(end.x), end.value, end.status, end.steps, history)
+        return Solution(unravel(end.x), end.value, end.status, end.steps, history, plan.squares)
 
     return solve
 
