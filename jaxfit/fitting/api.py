@@ -103,7 +103,7 @@ def fit(
                 f"y has {count} usable points, fewer than the {free} free parameters: "
                 "add data, or fix some parameters"
             )
-        found = solve(executor, SolveOptions(problem.data.noise, max_steps=max_steps))
+        found = solve(executor, SolveOptions(problem.data.noise, max_steps=max_steps, check=True))
     result = FitResult(traced, problem.parameters, found, Record(problem.data))
     if problem.curve.needs_check:
         _require_faithful(result, problem, points.inputs)
@@ -176,7 +176,7 @@ def fit_batch(
             "parameters: add data, or fix some parameters"
         )
     record = Record(data)
-    options = SolveOptions(data.noise, max_steps=max_steps, tolerance=_BATCH_TOLERANCE)
+    options = SolveOptions(data.noise, max_steps=max_steps, tolerance=_BATCH_TOLERANCE, check=True)
 
     def solve_rows(rows: Problem) -> Estimates:
         if dtype == np.float64:

@@ -7,13 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxfit.fitting.checks import Scores
 from jaxfit.status import Status
 
-# Compiled code writes the scalars and the vectors. The host adds the rest after them.
+# Compiled code writes the scalars, the vectors, the correlation and the scores, in that order.
 _SCALARS = "status", "steps", "norm", "rounding", "rank", "noise"
 _VECTORS = "x", "unit_stderr", "column_norms"
-_FROM_HOST = "origin", "points", "constant"
-FIELDS = (*_SCALARS, *_VECTORS, "correlation", *_FROM_HOST)
+_FROM_HOST = "origin", "beaten", "points", "constant"
+_LAST = (*Scores._fields, *_FROM_HOST)
+FIELDS = (*_SCALARS, *_VECTORS, "correlation", *_LAST)
 
 
 class Origin(IntEnum):
@@ -23,6 +25,7 @@ class Origin(IntEnum):
     SEARCH = 1
     RESCUE = 2  # a search, after the given start failed
     MOVED = 3  # a point near a given start that failed or lost rank
+    BETTER = 4  # a search, which found a better minimum than the given start did
 
 
 class _Field:
@@ -32,8 +35,8 @@ class _Field:
         self.name, self.column = name, None
         if name in _SCALARS:
             self.column = _SCALARS.index(name)
-        elif name in _FROM_HOST:
-            self.column = _FROM_HOST.index(name) - len(_FROM_HOST)
+        elif name in _LAST:
+            self.column = _LAST.index(name) - len(_LAST)
 
     def __get__(self, estimates: "Estimates", owner: type | None = None) -> Any:
         if self.column is not None:
@@ -66,7 +69,12 @@ class Estimates:
     unit_stderr = _Field()  # (fits, size), for unit noise: infinite if undetermined, NaN if held
     column_norms = _Field()  # (fits, size): of J
     correlation = _Field()  # (fits, size, size)
+    structure = _Field()  # this and the next three are `Scores`, if the solve was to check them
+    uneven = _Field()
+    scatter = _Field()
+    explained = _Field()
     origin = _Field()  # an `Origin`
+    beaten = _Field()  # whether a search found a far lower minimum, which was not taken
     points = _Field()  # how many were fitted
     constant = _Field()  # the part of the log-likelihood that no parameter changes
 
@@ -76,7 +84,7 @@ class Estimates:
     @classmethod
     def zeros(cls, count: int, size: int) -> Self:
         """Stored by column, which is how results are read."""
-        return cls(np.zeros((count, packed_width(size) + len(_FROM_HOST)), order="F"), size)
+        return cls(np.zeros((count, packed_width(size) + len(_LAST)), order="F"), size)
 
     @classmethod
     def failed(cls, count: int, size: int, status: Status) -> Self:
@@ -89,6 +97,11 @@ class Estimates:
     def packed(self) -> np.ndarray:
         """The columns that compiled code writes."""
         return self.buffer[:, : -len(_FROM_HOST)]
+
+    @property
+    def scores(self) -> np.ndarray:
+        """(fits, 4): the fields of `Scores`."""
+        return self.buffer[:, -len(_LAST) : -len(_FROM_HOST)]
 
     @property
     def converged(self) -> np.ndarray:

@@ -20,9 +20,8 @@ class SolveOptions(NamedTuple):
     max_steps: int = LevenbergMarquardt.max_steps  # zero only evaluates the start
     tolerance: float = LevenbergMarquardt.tolerance  # in standard errors
     damping: float = LevenbergMarquardt.damping  # of the first step
-    tuning: np.ndarray | None = (
-        None  # for each fit of the problem, the numbers that the noise takes
-    )
+    tuning: np.ndarray | None = None  # for each fit of the problem, what the noise model takes
+    check: bool = False  # score the residuals at the end
 
 
 class Executor(Protocol):

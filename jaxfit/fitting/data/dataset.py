@@ -21,6 +21,23 @@ class Points(NamedTuple):
     y: Any  # on the scale of the model
     sqrt_weights: Any  # broadcasts to y, and is zero at the points left out; None if all are one
 
+    def in_order(self) -> "Points":
+        """The same points with their one variable sorted along the last axis, as checks need."""
+        x, length = self.inputs[0] if self.inputs else self.y, self.y.shape[-1:]
+        if len(self.inputs) != 1 or not x.ndim or x.shape[-1:] != length or not is_out_of_order(x):
+            return self
+        xp = namespace(x, self.y, self.sqrt_weights)
+        order = xp.argsort(x)
+
+        def arranged(array: Any) -> Any:
+            if np.shape(array)[-1:] != length:
+                return array
+            if order.size == length[0]:
+                return xp.take(array, order.ravel(), -1)
+            return xp.take_along_axis(xp.broadcast_to(array, self.y.shape), order, -1)
+
+        return Points([arranged(x)], arranged(self.y), arranged(self.sqrt_weights))
+
 
 class Dataset(NamedTuple):
     """Measurements in the shapes that were given, or after `rows` with one axis of fits."""
@@ -130,6 +147,12 @@ class Dataset(NamedTuple):
         if not self.batch and (bad := ~np.isfinite(source.filled())).any():
             on_fault(source, bad, "NaN, infinite or masked entries", "remove them before fitting")
         return []
+
+
+def is_out_of_order(x: Any) -> bool:
+    """Whether x both rises and falls along its last axis."""
+    later, earlier = x[..., 1:], x[..., :-1]
+    return bool(namespace(x).count_nonzero(later < earlier) and (later > earlier).any())
 
 
 def ignore_fault(source: Column, bad: np.ndarray, what: str, remedy: str) -> None:

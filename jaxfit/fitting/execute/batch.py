@@ -39,7 +39,7 @@ class BatchExecutor(RowExecutor):
 
     def read(self, rows: np.ndarray, capacity: int = 0) -> tuple[Points, np.ndarray]:
         """A fault in shared data raises, and any other marks its own row as bad."""
-        data, parameters, count = self.problem.data, self.problem.parameters, len(rows)
+        (curve, data, parameters), count = self.problem, len(rows)
         if self.on_device:  # checked on the device, where each new shape would be compiled
             rows = np.pad(rows, (0, max(0, capacity - count)), "edge")
         good = np.ones(len(rows), bool)
@@ -53,7 +53,8 @@ class BatchExecutor(RowExecutor):
 
         index: Any = slice(rows[0], rows[-1] + 1) if (np.diff(rows) == 1).all() else rows
         chunk = data.map(lambda c: _on_device(c, rows)) if self.on_device else data.take(index)
-        inputs, y, sqrt_weights = chunk.points(on_fault)
+        points = chunk.points(on_fault)
+        inputs, y, sqrt_weights = points.in_order() if curve.any_length else points
         if np.isnan(self.point_counts[index]).any():
             self.point_counts[index], self.constants[index] = chunk.likelihood_terms(
                 y, sqrt_weights
@@ -78,6 +79,8 @@ class BatchExecutor(RowExecutor):
     @functools.cached_property
     def _shares_weights(self) -> bool:
         data = self.problem.data
+        if len(data.x) == 1 and not data.x[0].shared and data.weighting:
+            return False  # each row may have them in another order
         own = [source for source in data.columns if not source.shared]
         return not any(data.omit_nan or c.mask is not None or c is data.weighting for c in own)
 

@@ -30,8 +30,7 @@ class Float32Executor(BatchExecutor):
 
     def __init__(self, problem: Problem, curve: Curve) -> None:
         super().__init__(problem)
-        self.curve, self.rough = curve, copy.copy(self)
-        self.rough.dtype = np.float32
+        self.curve = curve
 
     def run(self, options: SolveOptions, rows: np.ndarray, starts: np.ndarray) -> Estimates:
         # Outliers would hide a robust fit's noise from the tests of float32.
@@ -44,7 +43,9 @@ class Float32Executor(BatchExecutor):
             return lambda count, arguments: program(count, arguments, *constants)
 
         loose = options._replace(tolerance=max(options.tolerance, _TOLERANCE))
-        found = self.rough.solve_with(build, loose, rows, starts)
+        rough = copy.copy(self)
+        rough.dtype = np.float32
+        found = rough.solve_with(build, loose, rows, starts)
         again = np.flatnonzero(self._doubtful(found, rows) & (found.status != Status.BAD_DATA))
         found.replace(again, super().run(options, rows[again], starts[again]))
         return found
@@ -75,7 +76,7 @@ def _solver(kernel: Kernel, tiling: Tiling, program: Program, variables: int) ->
         short = Arguments(kernel.with_scalars(exact.settings, scalars), exact.controls, points)
         short = jax.tree.map(lambda a: a.astype(np.float32), short)
         short = short._replace(points=short.points._replace(inputs=short.points.inputs + captured))
-        found = Estimates(solve_chunk(rough, tiling.lanes, count, short), len(kernel.free))
+        found = Estimates(solve_chunk(rough, tiling, count, short), len(kernel.free))
 
         def error(row: Array) -> Array:
             row = jnp.minimum(row, count - 1)

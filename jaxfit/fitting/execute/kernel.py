@@ -9,8 +9,9 @@ from jax import Array, lax
 from jaxfit.backend.devices import on_cpu
 from jaxfit.backend.tracing.affine import affine_inputs
 from jaxfit.backend.tracing.program import Program
+from jaxfit.fitting.checks import Terms, scores_of
 from jaxfit.fitting.data.dataset import Points
-from jaxfit.fitting.estimates import pack
+from jaxfit.fitting.estimates import Estimates, pack
 from jaxfit.fitting.noise.base import Noise, weighted
 from jaxfit.fitting.options import SolveOptions
 from jaxfit.fitting.problem import Problem
@@ -22,12 +23,12 @@ from jaxfit.status import Status
 from jaxfit.uncertainty import errors
 
 FLOAT32_DOUBT = 0.02  # standard errors
-_SOLVER_SETTINGS = 3
+_SOLVER_SETTINGS = 4
 
 
 def pack_settings(options: SolveOptions, scalars: np.ndarray) -> list[float]:
     """The numbers that all fits share. They are one vector, as each array costs a transfer."""
-    return [options.max_steps, options.tolerance, options.damping, *scalars.tolist()]
+    return [options.max_steps, options.tolerance, options.damping, options.check, *scalars.tolist()]
 
 
 def pack_controls(
@@ -79,8 +80,11 @@ class Kernel(NamedTuple):
         return jnp.append(settings[:_SOLVER_SETTINGS], scalars)
 
     def solver(self, settings: Array) -> Solver:
-        max_steps, tolerance, damping = settings[:_SOLVER_SETTINGS]
+        max_steps, tolerance, damping, _ = settings[:_SOLVER_SETTINGS]
         return self.noise.solver(self.careful, max_steps, tolerance, damping)
+
+    def must_check(self, settings: Any) -> Any:
+        return settings[_SOLVER_SETTINGS - 1] > 0
 
     def start(self, controls: Array) -> Array:
         return self._free(controls[: self.size])
@@ -132,6 +136,26 @@ class Kernel(NamedTuple):
         )
         sums = self.noise.residual_sums(r, y, ones > 0, self.tuning(controls))
         return jnp.abs(r), jnp.array([jnp.abs(model).max(), jnp.sum(ones > 0), *sums])
+
+    def terms(
+        self, settings: Array, controls: Array, points: Points, x: Array, unit: Array, zero: Any
+    ) -> Terms:
+        """What the checks read at x, in this `unit`. `zero` is near y, which keeps digits."""
+        inputs, y, sqrt_weights = points
+        mean = self._model(settings, controls, inputs, x).astype(y.dtype)
+        mean = lax.optimization_barrier(jnp.broadcast_to(mean, y.shape))
+        factors = 1 if sqrt_weights is None else sqrt_weights
+        r, v = self.noise.standardised(y, mean, factors, self.tuning(controls))
+        terms = r / unit, jnp.full_like(y, v), (mean - zero) / unit, (mean - y) / unit
+        return Terms(*(jnp.where(factors > 0, term, 0).ravel() for term in terms))
+
+    def scores(self, settings: Array, controls: Array, points: Points, packed: Array) -> Array:
+        """The `Scores` of the fit that `summarise` has `packed`."""
+        found, (_, y, sqrt_weights) = Estimates(packed[None], len(self.free)), points
+        used = sqrt_weights is None or sqrt_weights.ravel()[0] > 0
+        unit, zero = jnp.maximum(found.norm, found.rounding)[0], jnp.where(used, y.ravel()[0], 0)
+        terms = self.terms(settings, controls, points, found.x[0], unit, zero)
+        return scores_of(terms, found.rank[0], unit, found.rounding[0])
 
     def _model(self, settings: Array, controls: Array, inputs: Any, x: Any) -> Array:
         moving = dict(zip(self.free, x, strict=True))

@@ -6,12 +6,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxfit.backend.compile import Work, cached, compiled
 from jaxfit.backend.devices import core_count, fetched, free_memory, on_cpu, worker_count
-from jaxfit.drivers.tiles import run_tiled
+from jaxfit.drivers.tiles import map_tiled, run_tiled
+from jaxfit.fitting.checks import Scores
 from jaxfit.fitting.chunks import PerFit, at_row, for_each_row, map_chunks, power_of_two
 from jaxfit.fitting.data.dataset import Points
 from jaxfit.fitting.estimates import Estimates, packed_width
@@ -129,16 +131,24 @@ def _chunk_size(count: int, tiling: Tiling, careful: bool) -> int:
     return min(size, 16 * tiling.lanes) if careful else size  # or Ctrl-C could wait for minutes
 
 
-def solve_chunk(kernel: Kernel, lanes: int, count: Array, arguments: Arguments) -> Array:
-    """The packed estimates of the first `count` rows."""
+def solve_chunk(kernel: Kernel, tiling: Tiling, count: Array, arguments: Arguments) -> Array:
+    """The packed estimates of the first `count` rows, and their scores."""
 
     def problem_at(row: Array) -> Residuals:
         return kernel.residuals(*at_row(arguments, row))
 
-    solver = kernel.solver(arguments.settings)
+    def scores_at(row: Array) -> Array:
+        row = jnp.minimum(row, count - 1)
+        return kernel.scores(*at_row(arguments, row), packed[row])
+
+    solver, lanes = kernel.solver(arguments.settings), tiling.lanes
     starts = jax.vmap(kernel.start)(arguments.controls.values)
     width, tile_of = packed_width(len(kernel.free)), None if kernel.careful else Tile.of
-    return run_tiled(solver, problem_at, starts, count, lanes, summarise, width, tile_of)
+    packed = run_tiled(solver, problem_at, starts, count, lanes, summarise, width, tile_of)
+    if tiling.work == "brief":  # the search of one fit, which checks nothing
+        return jnp.pad(packed, ((0, 0), (0, len(Scores._fields))))
+    wanted = count * kernel.must_check(arguments.settings)
+    return jnp.hstack([packed, map_tiled(scores_at, tiling.capacity, wanted, lanes)])
 
 
 def compiled_by_column(solve: Callable[..., Array], kernel: Kernel, tiling: Tiling) -> Any:
@@ -152,7 +162,7 @@ def compiled_by_column(solve: Callable[..., Array], kernel: Kernel, tiling: Tili
 @cached
 def _solver(kernel: Kernel, tiling: Tiling) -> Callable[..., Array]:
     def solve(count: Array, arguments: Arguments) -> Array:
-        return solve_chunk(kernel, tiling.lanes, count, arguments)
+        return solve_chunk(kernel, tiling, count, arguments)
 
     return compiled_by_column(solve, kernel, tiling)
 

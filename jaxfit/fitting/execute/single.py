@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -33,7 +34,11 @@ class SingleExecutor:
     A pointwise model's arrays are padded to one of a few lengths, and travel as one table.
     """
 
+    sorts = True
+
     def __init__(self, problem: Problem, points: Points) -> None:
+        if problem.curve.any_length and points.y.ndim == 1 and self.sorts:
+            points = points.in_order()
         self.problem, self.points = problem, points
         _, y, sqrt_weights = points
         if sqrt_weights is not None and y.ndim != 1:
@@ -116,8 +121,10 @@ def _table(columns: Sequence[np.ndarray], count: int) -> np.ndarray:
 def _solver(kernel: Kernel, length: int | None) -> Callable[..., Array]:
     def solve(vector: Array, data: Any) -> Array:
         settings, controls = kernel.split(vector)
-        problem = kernel.residuals(settings, controls, as_points(data) if length else data)
-        return summarise(problem, run(kernel.solver(settings), problem, kernel.start(controls)))
+        points = as_points(data) if length else data
+        problem = kernel.residuals(settings, controls, points)
+        packed = summarise(problem, run(kernel.solver(settings), problem, kernel.start(controls)))
+        return jnp.concatenate([packed, kernel.scores(settings, controls, points, packed)])
 
     if length is None:
         return compiled(solve)

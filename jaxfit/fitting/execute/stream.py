@@ -10,7 +10,9 @@ from jax import Array, lax
 
 from jaxfit.backend.compile import cached, compiled
 from jaxfit.backend.devices import free_memory, on_all_hosts, on_cpu, process_count, share_count
-from jaxfit.fitting.data.dataset import Points
+from jaxfit.fitting.checks import BIN, Scores, Sums, binned, scores
+from jaxfit.fitting.chunks import power_of_two
+from jaxfit.fitting.data.dataset import Points, is_out_of_order
 from jaxfit.fitting.estimates import Estimates
 from jaxfit.fitting.execute.kernel import Kernel, summarise
 from jaxfit.fitting.execute.single import BLOCK, SingleExecutor, as_points
@@ -21,6 +23,7 @@ from jaxfit.solvers.residuals import Linearised
 from jaxfit.status import Status
 
 _LARGEST_WHOLE, _SAMPLE = 1 << 16, 1 << 13  # points
+_MOST_BINS = 1 << 13
 _CPU_CHUNK, _GPU_CHUNK = 1 << 18, 1 << 22  # the most points in one call
 
 
@@ -40,6 +43,8 @@ def stratified(count: int, size: int) -> np.ndarray:
 
 class StreamExecutor(SingleExecutor):
     """The `Executor` of one large fit, whose points are cut into chunks of equal length."""
+
+    sorts = False  # that would cost more than the fit
 
     def samples(self) -> list[Executor]:
         problem = self.problem._replace(curve=self.problem.curve._replace(captured=[]))
@@ -61,7 +66,7 @@ class StreamExecutor(SingleExecutor):
             # The last chunk reaches back to full length, and skips what was already counted.
             begin = min(first, count - size)
             views = [a[begin : begin + size] if a.ndim else a for a in self.columns]
-            self.chunks.append((first - begin, views))
+            self.chunks.append(_Chunk(begin, first - begin, views))
         # An accelerator keeps its chunks, if they fit, rather than fetch them for every step.
         held = sum(a.nbytes for a in self.columns) / share_count()
         self.resident = not on_cpu() and held < free_memory() / 2
@@ -76,21 +81,62 @@ class StreamExecutor(SingleExecutor):
             spare = (1 << max(6, (len(squares) - 1).bit_length())) - len(squares)
             squares = np.pad(squares, ((0, spare), (0, 0), (0, 0)))
             state, packed = programs.advance(vector, state, squares, totals.sum(0))
-            if Estimates(np.asarray(packed)[None], len(kernel.free)).status != Status.RUNNING:
-                return packed
+            found = Estimates(np.asarray(packed)[None], len(kernel.free))
+            if found.status != Status.RUNNING:
+                wanted = kernel.must_check(vector) and found.converged
+                blank = [np.nan] * len(Scores._fields)
+                return np.append(packed, self._scores(kernel, vector, found) if wanted else blank)
+
+    @np.errstate(all="ignore")
+    def _scores(self, kernel: Kernel, vector: np.ndarray, found: Estimates) -> Scores:
+        """If the points are out of order, they are sorted into bins by their x."""
+        count, variables = self.points.y.size, len(self.points.inputs)
+        sample = as_points(a[:: count // _SAMPLE] if a.ndim else a for a in self.columns)
+        used = np.broadcast_to(sample.sqrt_weights > 0, sample.y.shape)
+        unit, zero = max(found.norm[0], found.rounding[0]), np.append(sample.y[used], 0)[0]
+        width, span = max(BIN, power_of_two(count / _MOST_BINS)), None
+        if variables == 1 and np.ndim(x := sample.inputs[0]) and is_out_of_order(x[used]):
+            span = np.array([x[used].min(), x[used].max()], float)
+        parts = self._map(_checker(kernel, width), vector, found.x[0], unit, float(zero), span)
+        sums, bins = zip(*parts, strict=True)
+        bins = np.hstack(bins) if span is None else np.sum(bins, 0)
+        return scores(Sums(*np.sum(sums, 0)), bins, found.rank[0], unit, found.rounding[0])
 
     def _measure(self, kernel: Kernel, vector: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         sizes, totals = zip(*self._map(_programs(kernel).measure, vector), strict=True)
         largest, *sums = np.transpose(totals)
         return np.concatenate(sizes), np.append(largest.max(), np.sum(sums, 1))
 
-    def _map(self, program: Callable[..., Any], *common: np.ndarray) -> list[Any]:
+    def _map(self, program: Callable[..., Any], *common: Any) -> list[Any]:
         def run(number: int) -> Any:
             if self.resident:
                 self.chunks[number] = jax.device_put(self.chunks[number])
-            return jax.device_get(program(*common, *self.chunks[number]))
+            return jax.device_get(program(*common, self.chunks[number]))
 
         return list(on_all_hosts(run, range(len(self.chunks))))
+
+
+class _Chunk(NamedTuple):
+    begin: Any  # its place among all the points
+    skip: Any  # how many of its first points the last chunk has counted
+    columns: list[Any]
+
+    def arguments(self, kernel: Kernel, vector: Array) -> tuple[Array, Array, Points]:
+        """What the kernel's methods take."""
+        inputs, y, sqrt_weights = as_points(a.astype(vector.dtype) for a in self.columns)
+        sqrt_weights = jnp.where(jnp.arange(y.size) >= self.skip, sqrt_weights, 0)
+        return *kernel.split(vector), Points(inputs, y, sqrt_weights)
+
+    def map_blocks(self, function: Callable[["_Chunk"], Any]) -> Any:
+        """The answers for blocks that stay in cache, on a first axis."""
+        size = as_points(self.columns).y.size
+        length = BLOCK if on_cpu() else size
+
+        def block(first: Array) -> Any:
+            cut = [lax.dynamic_slice(a, (first,), (length,)) if a.ndim else a for a in self.columns]
+            return function(_Chunk(self.begin + first, self.skip - first, cut))
+
+        return lax.map(block, jnp.arange(0, size, length))
 
 
 class _Programs(NamedTuple):
@@ -104,27 +150,18 @@ class _Programs(NamedTuple):
 def _programs(kernel: Kernel) -> _Programs:
     form, reweights = Triangle if kernel.careful else Gram, kernel.noise.reweights
 
-    def arguments(vector: Array, skip: Array, columns: list[Array]) -> tuple[Any, ...]:
-        inputs, y, sqrt_weights = as_points(a.astype(vector.dtype) for a in columns)
-        sqrt_weights = jnp.where(jnp.arange(y.size) >= skip, sqrt_weights, 0)
-        return *kernel.split(vector), Points(inputs, y, sqrt_weights)
-
     def begin(vector: Array) -> Any:
         settings, controls = kernel.split(vector)
         return kernel.solver(settings).init(Linearised(count=0), kernel.start(controls))
 
-    def reduce(vector: Array, x: Array, skip: Array, columns: list[Array]) -> tuple[Array, Array]:
-        size = as_points(columns).y.size
-        length = BLOCK if on_cpu() else size
-
-        def block(first: Array) -> tuple[Array, Array]:
-            cut = [lax.dynamic_slice(a, (first,), (length,)) if a.ndim else a for a in columns]
-            problem = kernel.residuals(*arguments(vector, skip - first, cut))
+    def reduce(vector: Array, x: Array, chunk: _Chunk) -> tuple[Array, Array]:
+        def block(part: _Chunk) -> tuple[Array, Array]:
+            problem = kernel.residuals(*part.arguments(kernel, vector))
             weighted, cost = problem.weighted(x)
             totals = problem.count, problem.magnitude * problem.count**0.5, cost if reweights else 0
             return form.compress(weighted), jnp.array(totals)
 
-        squares, totals = lax.map(block, jnp.arange(0, size, length))
+        squares, totals = chunk.map_blocks(block)
         return form.merge(squares), totals.sum(0)
 
     def advance(vector: Array, state: Any, squares: Array, totals: Array) -> Any:
@@ -140,9 +177,32 @@ def _programs(kernel: Kernel) -> _Programs:
         state = kernel.solver(settings).step(problem, state)
         return state, summarise(problem, state)
 
-    def measure(vector: Array, skip: Array, columns: list[Array]) -> tuple[Array, Array]:
-        return kernel.measure(*arguments(vector, skip, columns))
+    def measure(vector: Array, chunk: _Chunk) -> tuple[Array, Array]:
+        return kernel.measure(*chunk.arguments(kernel, vector))
 
     return _Programs(
         compiled(begin), compiled(reduce, "bulk"), compiled(advance), compiled(measure, "bulk")
     )
+
+
+@cached
+def _checker(kernel: Kernel, width: int) -> Callable[..., tuple[Array, Array]]:
+    """Gives a chunk's `Sums` and its bins: of `width` neighbours, or across any `span` of x."""
+
+    def check(vector: Array, x: Array, unit: Array, zero: Array, span: Any, chunk: _Chunk) -> Any:
+        def block(part: _Chunk) -> tuple[Array, Any]:
+            arguments = *_, points = part.arguments(kernel, vector)
+            r, v, *_ = terms = kernel.terms(*arguments, x, unit, zero)
+            if span is None:
+                place = part.begin + jnp.arange(r.size, dtype=r.dtype)
+                return jnp.stack(Sums.of(terms, place)), binned(r, v, min(width, r.size))
+            place = jnp.nan_to_num((points.inputs[0] - span[0]) / (span[1] - span[0])).clip(0, 1)
+            return jnp.stack(Sums.of(terms, place)), (place, jnp.stack([r, r * r, v], 1))
+
+        sums, bins = chunk.map_blocks(block)
+        if span is None:
+            return sums.sum(0), bins.swapaxes(0, 1).reshape(3, -1)
+        index = (bins[0].ravel() * (_MOST_BINS - 1)).astype(np.int32)
+        return sums.sum(0), jax.ops.segment_sum(bins[1].reshape(-1, 3), index, _MOST_BINS).T
+
+    return compiled(check, "bulk")

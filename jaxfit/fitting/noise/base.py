@@ -152,6 +152,12 @@ class Noise:
         """The size of a residual, if outliers make their norm overstate it."""
         return None
 
+    def standardised(
+        self, y: Array, mean: Array, sqrt_weights: Any, tuning: Array
+    ) -> tuple[Array, Any]:
+        """The residuals r and their variances v, as `checks` takes them."""
+        return sqrt_weights * (mean - y) / jnp.sqrt(self.variance(mean)), 1
+
     def solver(self, careful: bool, max_steps: Any, tolerance: Any, damping: Any) -> Solver:
         return LevenbergMarquardt(
             careful=careful, max_steps=max_steps, tolerance=tolerance, damping=damping

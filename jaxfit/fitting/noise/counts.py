@@ -48,6 +48,13 @@ class Counts(Noise):
             curvature = jnp.where(seen, counts * reciprocal**2, jnp.minimum(reciprocal, 1) / 10)
         return curvature, jnp.where(seen, (rate - counts) * reciprocal, 1), loss
 
+    def standardised(
+        self, y: Array, mean: Array, sqrt_weights: Any, tuning: Array
+    ) -> tuple[Array, Any]:
+        """Adding one to the variance keeps a stray count in an empty tail from swamping the rest."""
+        variance = jnp.maximum(sqrt_weights**2 * self.variance(mean), 1e-30)
+        return sqrt_weights**2 * (mean - y) / jnp.sqrt(variance + 1), variance / (variance + 1)
+
     def solve(self, local: LocalSolver, rows: np.ndarray, starts: np.ndarray) -> Estimates:
         found = local.solve(self, rows, starts)
         # Fisher's steps crawl over empty bins, and negative rates wall off a distant start.

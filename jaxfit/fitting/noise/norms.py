@@ -31,6 +31,7 @@ class LeastNorm(Gaussian):
         starts = np.where(rough.converged[:, None], restart(starts, rough.x), starts)
         found = local.solve(self, rows, starts)
         found.norm = local.evaluate(LEAST_SQUARES, rows, restart(starts, found.x)).norm
+        found.scores[:] = np.where(rough.converged[:, None], rough.scores, np.nan)
         return found
 
     def describe_errors(self, dof: int) -> str:

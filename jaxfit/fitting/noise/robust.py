@@ -76,6 +76,13 @@ class Robust(Gaussian):
     def typical_residual(self, tuning: Array) -> Array:
         return _Tuning(*tuning).cutoff
 
+    def standardised(
+        self, y: Array, mean: Array, sqrt_weights: Any, tuning: Array
+    ) -> tuple[Array, Any]:
+        """Clipped at three scales, so that only a run of outliers shows."""
+        most = 3 * _Tuning(*tuning).cutoff / ROBUST[self.name].cutoff
+        return jnp.clip(sqrt_weights * (mean - y), -most, most), 1
+
     def residual_sums(self, r: Array, y: Array, used: Array, tuning: Array) -> list[Array]:
         _, slope, curvature = self._derivatives(r, _Tuning(*tuning).cutoff)
         curvature = jnp.where(used, curvature, 0)
@@ -185,6 +192,7 @@ class _ScaleIteration:
         limit = 1e3 * statistics.largest_value + 1e6 * np.maximum(scale, statistics.median)
         tuning = _Tuning(ROBUST[noise.name].cutoff * scale, limit, np.full(len(fits), uniform))
         self.tuning[rows] = np.transpose(tuning)
+        changes |= {} if uniform else {"check": False}
         found = self.local.solve(noise, rows, self.starts[fits], tuning=self.tuning, **changes)
         self.steps[fits] += np.nan_to_num(found.steps)
         self.starts[fits] = starts = self.local.parameters.with_free(self.starts[fits], found.x)
@@ -213,6 +221,10 @@ class _ScaleIteration:
             found.unit_stderr *= np.maximum(lost / 3, 1)
         found.noise = np.where(mean > 0, np.maximum(noise, 1e-300), np.inf)
         found.norm = np.sqrt(statistics.squares)
+        # The median is 37% efficient, and as many outliers as are usual raise it by up to 30%.
+        excess = np.log(np.maximum(statistics.median, 1e-300) / NORMAL_MEDIAN)
+        spare = np.maximum(points - 2 * found.rank, 0)
+        found.scatter = (excess - excess.clip(-0.3, 0.3)) * np.sqrt(0.74 * spare)
         if self.noise.known_scale:  # outliers can only add to the errors that sigma implies
             found.noise = np.fmax(np.where(points > found.rank, found.noise, 0), _EFFICIENCY**-0.5)
         # On an empty baseline the median says nothing of the noise under the signal.

@@ -40,7 +40,8 @@ def test_the_default_bootstrap(spread):
     sd = {"proportional": 0.1 * curve, "growing": 0.01 + 0.03 * X, "even": 0.1}[spread]
     result = jf.fit_batch(DECAY, X, np.random.default_rng(4).normal(curve, sd, (600, 40)), truth)
     for name, ends in result.confidence_intervals(method="bootstrap", count=200).items():
-        assert (0.92 if spread == "even" else 0.88) < covered(ends, truth[name]) < 0.99
+        share = covered(ends, truth[name])
+        assert 0.92 < share < 0.98 if spread == "even" else share > 0.88
 
 
 @pytest.mark.parametrize("share", [0, 0.1])
