@@ -165,7 +165,7 @@ def _usable(model: Model, xdata: Any, ydata: Any, sigma: Any, omit: bool) -> tup
         for c in inputs
     ]
     if spread.ndim:
-        spread = spread[kept] if spread.shape == shape else spread[np.ix_(kept, kept)]
+        spread = spread[kept] if spread.shape == shape else spread[kept][:, kept]
     return arranged(layout, x, dict), y.values[kept], spread
 
 

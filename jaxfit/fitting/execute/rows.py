@@ -139,7 +139,8 @@ def solve_chunk(kernel: Kernel, tiling: Tiling, count: Array, arguments: Argumen
 
     def scores_at(row: Array) -> Array:
         row = jnp.minimum(row, count - 1)
-        return kernel.scores(*at_row(arguments, row), packed[row])
+        settings, controls, points = at_row(arguments, row)
+        return kernel.scores(settings, controls, points, packed[row])
 
     solver, lanes = kernel.solver(arguments.settings), tiling.lanes
     starts = jax.vmap(kernel.start)(arguments.controls.values)

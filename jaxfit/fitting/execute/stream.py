@@ -93,14 +93,14 @@ class StreamExecutor(SingleExecutor):
         count, variables = self.points.y.size, len(self.points.inputs)
         sample = as_points(a[:: count // _SAMPLE] if a.ndim else a for a in self.columns)
         used = np.broadcast_to(sample.sqrt_weights > 0, sample.y.shape)
-        unit, zero = max(found.norm[0], found.rounding[0]), np.append(sample.y[used], 0)[0]
+        unit, zero = max(found.norm[0], found.rounding[0]), sample.y[used][:1].sum()
         width, span = max(BIN, power_of_two(count / _MOST_BINS)), None
         if variables == 1 and np.ndim(x := sample.inputs[0]) and is_out_of_order(x[used]):
             span = np.array([x[used].min(), x[used].max()], float)
         parts = self._map(_checker(kernel, width), vector, found.x[0], unit, float(zero), span)
         sums, bins = zip(*parts, strict=True)
-        bins = np.hstack(bins) if span is None else np.sum(bins, 0)
-        return scores(Sums(*np.sum(sums, 0)), bins, found.rank[0], unit, found.rounding[0])
+        joined = np.hstack(bins) if span is None else np.sum(bins, 0)
+        return scores(Sums(*np.sum(sums, 0)), joined, found.rank[0], unit, found.rounding[0])
 
     def _measure(self, kernel: Kernel, vector: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         sizes, totals = zip(*self._map(_programs(kernel).measure, vector), strict=True)

@@ -51,7 +51,7 @@ class Counts(Noise):
     def standardised(
         self, y: Array, mean: Array, sqrt_weights: Any, tuning: Array
     ) -> tuple[Array, Any]:
-        """Adding one to the variance keeps a stray count in an empty tail from swamping the rest."""
+        """Adding one to the variance keeps a stray count in a tail from swamping the rest."""
         variance = jnp.maximum(sqrt_weights**2 * self.variance(mean), 1e-30)
         return sqrt_weights**2 * (mean - y) / jnp.sqrt(variance + 1), variance / (variance + 1)
 

@@ -127,7 +127,7 @@ class Search:
             )
         # Neighbouring jobs redraw the same parameters, so the finalists stay diverse.
         group = min(4, jobs) if len(self.drawn) < 3 or jobs <= 16 else 2
-        best = np.concatenate(found).reshape(len(rows), jobs, -1)[:, : jobs - jobs % group]
+        best: Any = np.concatenate(found).reshape(len(rows), jobs, -1)[:, : jobs - jobs % group]
         best = best.reshape(len(rows), -1, group, size + 1)
         return np.take_along_axis(best, best[..., :1].argmin(2, keepdims=True), 2)[:, :, 0, 1:]
 

@@ -5,7 +5,6 @@ import pickle
 import re
 import sys
 
-import h5py
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -186,7 +185,7 @@ def test_files_are_read_a_slice_at_a_time(tmp_path, request):
     expected = jf.fit_batch(DECAY, X, y, sigma=abs(y) / 50, **options)
     request.getfixturevalue("small_slices")
     np.save(tmp_path / "y.npy", y)
-    with h5py.File(tmp_path / "y.h5", "w") as file:
+    with pytest.importorskip("h5py").File(tmp_path / "y.h5", "w") as file:
         file["y"], file["sigma"] = y, abs(y) / 50
         for source in np.load(tmp_path / "y.npy", "r"), file["y"], (watched := Watched(y)):
             found = jf.fit_batch(DECAY, X, source, sigma=file["sigma"], **options)
@@ -219,7 +218,7 @@ def test_nanosecond_stamps_in_a_file_are_refused_as_in_memory():
 
 
 def test_a_result_outlives_its_file(tmp_path):
-    with h5py.File(tmp_path / "y.h5", "w") as file:
+    with pytest.importorskip("h5py").File(tmp_path / "y.h5", "w") as file:
         file["y"] = y = decays((9000,))
         found = jf.fit_batch(DECAY, X, file["y"], START)
         np.testing.assert_array_equal(found.data.y, y)
