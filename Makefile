@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadfile
 
-.PHONY: demo experiments test test-all lint docs bench
+.PHONY: demo experiments test test-short test-all lint docs bench
 
 demo: $(VENV)/with-cli
 	$(BIN)/python -m jaxfit demo
@@ -11,10 +12,16 @@ experiments: $(VENV)/with-base
 	$(BIN)/python -m experiments $(ONLY)
 
 test: $(VENV)/with-test
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m "not thorough"
+	$(PYTEST) -m "not thorough"
+
+# What a new version of JAX is likeliest to break.
+test-short: $(VENV)/with-test
+	$(PYTEST) -m "not thorough" tests/backend tests/fitting/test_fit.py tests/test_package.py
 
 test-all: $(VENV)/with-test
-	XLA_FLAGS= $(BIN)/python -m pytest -q -n 2 --dist loadfile
+	$(PYTEST)
+	$(PYTEST) -m "not thorough" --mode compile
+	$(PYTEST) -m "not thorough" --mode interpret tests/fitting
 
 lint: $(VENV)/with-lint
 	$(BIN)/ruff check .

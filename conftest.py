@@ -1,4 +1,4 @@
-import os
+"""Tests run with users' settings. `--mode` forces the interpreter or the compiler on all."""
 
 import jax
 import jax.numpy as jnp
@@ -6,13 +6,12 @@ import numpy as np
 import pytest
 
 import jaxfit as jf
+from jaxfit.backend import tiering
+from jaxfit.backend.compile import forget
 
-_EXACTING = {f"test_{name}" for name in "batch demo large nist rules search sparse squares".split()}
 
-# Tests are mostly compilation, which these make cheaper. `make test-all` runs without them.
-_QUICK = "--xla_cpu_parallel_codegen_split_count=1"
-_QUICK += " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
-os.environ.setdefault("XLA_FLAGS", _QUICK)
+def pytest_addoption(parser):
+    parser.addoption("--mode", choices=["auto", "interpret", "compile"], default="auto")
 
 
 @pytest.fixture(autouse=True)
@@ -21,8 +20,7 @@ def names_for_docstring_examples(doctest_namespace):
 
 
 @pytest.fixture(scope="session")
-def compilations():
-    """A list that grows by one whenever XLA compiles."""
+def every_compilation():
     seen = []
 
     def listen(event, duration, **details):
@@ -33,17 +31,35 @@ def compilations():
     return seen
 
 
-@pytest.fixture(autouse=True, scope="module")
-def quick_compilation(request):
-    """Only the tuned paths and the last digits are worth optimising for."""
-    exacting = request.path.stem in _EXACTING
-    jax.config.update("jax_disable_most_optimizations", not exacting)
+@pytest.fixture
+def compilations(every_compilation):
+    """A list that grows by one whenever XLA compiles. The test interprets nothing."""
+    with tiering.mode("compile"):
+        yield every_compilation
 
 
 @pytest.fixture(autouse=True, scope="module")
-def release_compiled_code(compilations):
-    """Modules share programs, but thousands would exhaust the process's memory mappings."""
-    yield
-    if len(compilations) > 300:
-        compilations.clear()
-        jax.clear_caches()
+def mode_of_module(request, every_compilation):
+    """Each module counts its work from zero, so its answers do not depend on the others."""
+    with tiering.mode(request.config.getoption("--mode")):
+        yield
+    if len(every_compilation) > 300:  # thousands would exhaust the process's memory mappings
+        every_compilation.clear()
+        forget()
+
+
+@pytest.fixture(autouse=True)
+def mode_of_test(request):
+    """`@pytest.mark.mode("compile")` is for a test that is about one mode."""
+    if (marker := request.node.get_closest_marker("mode")) is None:
+        yield
+        return
+    with tiering.mode(*marker.args):
+        yield
+
+
+@pytest.fixture(params=["interpret", "compile"])
+def each_mode(request):
+    """Runs the test twice: interpreted, and compiled."""
+    with tiering.mode(request.param):
+        yield request.param

@@ -149,6 +149,11 @@ def _judged(part: Any) -> tuple[Array, Any]:
     return success, part
 
 
+# JAX would compile each separate operation that is not inside such a program.
+_first = blocking_jit()(lambda each: each(np.int32(0)))
+_failures = jit()(lambda success: jnp.sum(~success, 0))
+
+
 @dataclass(frozen=True)
 class Ensemble:
     """`count` data sets y = truth(x) + noise·N(0, 1), which the key alone fixes.
@@ -186,7 +191,8 @@ class Ensemble:
 
     def observe(self, x: Values) -> Array:
         """Noisy measurements at `x`, independent of every data set: a test set."""
-        return self._measure(jax.random.fold_in(self.key, self.count), as_array(x, "x"))
+        x = as_array(x, "x")
+        return _first(members(lambda _: self._measure(jax.random.fold_in(self.key, self.count), x)))
 
     def fit(self, estimator: Callable[..., Any], grid: Any = None) -> Fits:
         """`estimator(x, y)`, or `estimator(x, y, value)` over a grid, for every data set.
@@ -197,7 +203,7 @@ class Ensemble:
         with using(self.devices):
             each = members(functools.partial(self._fitted, estimator), grid)
             success, values = stacked(each, self.count, self.tile)
-        return Fits(self.count - success.sum(0), success, values)
+        return Fits(_failures(success), success, values)
 
     def bias_variance(
         self,
@@ -211,7 +217,7 @@ class Ensemble:
         The estimator is that of `fit`. `predict(fit, x_test)` is by default `fit.predict(x_test)`.
         """
         x_test = as_array(x_test, "x_test")
-        truth, noise = self._clean(x_test)
+        truth, noise = _first(members(lambda _: self._clean(x_test)))
 
         def member(index: Array, *value: Any) -> tuple[Array, Array]:
             ok, fit = self._fitted(estimator, index, *value)

@@ -31,6 +31,7 @@ MORE = {
 }
 
 
+@pytest.mark.usefixtures("each_mode")
 @pytest.mark.parametrize("name", [*CALLS, *map(thorough, MORE)])
 def test_an_answer_survives_the_refilling_of_its_input(name):
     call, values = (CALLS | MORE)[name], np.random.default_rng(0).normal(size=X.size)

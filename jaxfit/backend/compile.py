@@ -1,6 +1,7 @@
-"""`jit` for the outermost call, with XLA's CPU back end set up for many small kernels.
+"""The one way to run a JAX function: interpreted at first, and compiled once it is hot.
 
-These settings change speed only. `docs/architecture.md` says what each one buys.
+XLA's CPU back end is set up for many small kernels. These settings change speed only, and
+`docs/architecture.md` says what each one buys.
 """
 
 import functools
@@ -11,13 +12,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.experimental.xla_metadata import set_xla_metadata
 from jax.flatten_util import ravel_pytree
 
 from jaxfit.backend.devices import on_cpu
+from jaxfit.backend.interpreter.translate import SUBROUTINE
+from jaxfit.backend.tiering import Tiered, cool
 
-# An option that XLA has dropped is an error, so a later JAX gets only the harmless ones.
+# A later JAX may have dropped an option or changed an operation, so it gets a plain `jit`.
 _FIRST_UNTESTED = (0, 13)
+_MOST_PROGRAMS = 512  # thousands would exhaust the process's memory mappings
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -25,20 +28,37 @@ Work = Literal["tiny", "plain", "brief", "bulk"]
 
 
 def compiled(function: Callable[..., Any], work: Work = "plain") -> Callable[..., Any]:
-    """Compile `function`, which must not be called from inside another `jit`.
+    """Run `function`, which must not be called from inside another `jit`.
+
+    Its results are NumPy's arrays while it is interpreted, and JAX's once it is compiled.
 
     Tiny work takes microseconds, so it becomes one quickly compiled kernel, free of XLA's
     thread hand-offs. It returns one array, and uses no LAPACK, sort, scatter or callback.
     Bulk work repays a slower compilation, and the drivers spread it over the cores. Brief work
     has the same form, but is too short to repay that.
     """
-    if not on_cpu():
+    return _tiered(_tuned(function, work), function, on_host=True)
+
+
+def is_hot(program: Callable[..., Any]) -> bool:
+    """Whether a function from `compiled` or `jit` is past being interpreted."""
+    return not isinstance(program, Tiered) or program.is_hot()
+
+
+def _is_tested() -> bool:
+    return jax.__version_info__ < _FIRST_UNTESTED
+
+
+def _tiered(jitted: Any, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    return Tiered(jitted, function, **options) if _is_tested() else jitted
+
+
+def _tuned(function: Callable[..., Any], work: Work) -> Any:
+    if not on_cpu() or not _is_tested():
         return jax.jit(function)
     skipped = ["tree_reduction_rewriter"]  # splits each sum in three and stores every product
     options: dict[str, Any] = {}
     old = jax.__version_info__ < (0, 11)
-    if jax.__version_info__ >= _FIRST_UNTESTED:
-        work = "plain"
     if work != "plain":  # neither kind can use the threads and library calls of these two
         skipped.append("cpu-parallel-task-assigner")
         options["xla_cpu_experimental_ynn_fusion_type"] = ""
@@ -57,9 +77,19 @@ def compiled(function: Callable[..., Any], work: Work = "plain") -> Callable[...
     return jax.jit(function, compiler_options=options)
 
 
+def subroutine(function: Callable[P, T]) -> Callable[P, T]:
+    """A part of many programs, which is traced and translated once for each set of shapes."""
+
+    def shared(*args: P.args, **named: P.kwargs) -> T:
+        return function(*args, **named)
+
+    shared.__name__ = SUBROUTINE
+    return jax.jit(shared)
+
+
 def fused(function: Callable[..., Any], *args: Any) -> Any:
     """`function(*args)` as one kernel, for a loop whose steps cost less than launching them."""
-    if not on_cpu() or jax.__version_info__ >= _FIRST_UNTESTED:
+    if not on_cpu() or not _is_tested():
         return function(*args)
     # One array goes in, since XLA aborts if an operand of such a kernel is a constant. Two come
     # out, since XLA would divide a lone large result among threads, and emit an invalid call.
@@ -79,20 +109,49 @@ def fused(function: Callable[..., Any], *args: Any) -> Any:
 
 def _one_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     def tagged(*args: Any) -> Any:
+        from jax.experimental.xla_metadata import set_xla_metadata  # a later JAX may lack it
+
         answer = jax.jit(function)(*args)
         return set_xla_metadata(answer, xla_cpu_small_call="true", inlineable="false")
 
     return tagged
 
 
+@functools.lru_cache(maxsize=_MOST_PROGRAMS)
+def _built(build: Callable[..., Any], *args: Any, **named: Any) -> Any:
+    return build(*args, **named)
+
+
 def cached(build: Callable[..., T]) -> Callable[..., T]:
-    """Keep what `build` compiles for each of its hashable arguments."""
-    return functools.lru_cache(maxsize=256)(build)
+    """Keep what `build` makes for each of its hashable arguments, in the one bounded cache."""
+    return functools.wraps(build)(functools.partial(_built, build))
 
 
-def jit(*static: int, donate: int | None = None) -> Callable[[Callable[..., T]], Callable[..., T]]:
-    """`jax.jit`, for a function whose arguments are the library's own arrays."""
-    return functools.partial(jax.jit, static_argnums=static or None, donate_argnums=donate)
+def forget() -> None:
+    """Drop all traces and compiled code, as if the process were new."""
+    _built.cache_clear()
+    jax.clear_caches()
+    cool()
+
+
+def jit(
+    *static: int, donate: int | None = None, names: tuple[str, ...] = ()
+) -> Callable[[Callable[..., T]], Callable[..., T]]:
+    """`jax.jit`, for a function whose arguments are the library's own arrays.
+
+    `static` and `names` are the positions and the names of its static arguments.
+    """
+
+    def decorate(function: Callable[..., T]) -> Callable[..., T]:
+        jitted = jax.jit(
+            function,
+            static_argnums=static or None,
+            static_argnames=names or None,
+            donate_argnums=donate,
+        )
+        return _tiered(jitted, function, static=static, names=names)
+
+    return decorate
 
 
 def blocking_jit(
@@ -103,12 +162,12 @@ def blocking_jit(
     """
 
     def decorate(function: Any) -> Any:
-        jitted = jax.jit(function, static_argnums=static or None, static_argnames=names or None)
+        jitted = jit(*static, names=names)(function)
 
         @functools.wraps(function)
         def call(*args: Any, **named: Any) -> Any:
             answer = jitted(*args, **named)
-            if _is_plain(first := jax.tree.leaves(answer)[0]):
+            if hasattr(type(first := jax.tree.leaves(answer)[0]), "block_until_ready"):
                 first.block_until_ready()
             return answer
 

@@ -13,11 +13,14 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from jaxfit.backend import forks, turns
+
 T = TypeVar("T")
 U = TypeVar("U")
 
 _ASSUMED_CORES = 16
 _chosen: ContextVar[tuple[Any, ...]] = ContextVar("devices", default=())
+_host_will_do: ContextVar[bool] = ContextVar("host_will_do", default=True)
 
 
 def using(devices: Any) -> contextlib.AbstractContextManager[Any]:
@@ -48,11 +51,18 @@ def using(devices: Any) -> contextlib.AbstractContextManager[Any]:
 @contextlib.contextmanager
 def _using(chosen: tuple[Any, ...]) -> Iterator[None]:
     token = _chosen.set(chosen)
+    host = _host_will_do.set(len(chosen) == 1 and chosen[0].platform == "cpu")
     try:
         with jax.default_device(_local()[0]):
             yield
     finally:
         _chosen.reset(token)
+        _host_will_do.reset(host)
+
+
+def host_will_do() -> bool:
+    """Whether work may be interpreted, which it may not if the caller chose other devices."""
+    return _host_will_do.get()
 
 
 def _local() -> tuple[Any, ...]:
@@ -74,9 +84,14 @@ def free_memory() -> float:
     return min(s.get("bytes_limit", 1 << 32) - s.get("bytes_in_use", 0) for s in stats)
 
 
-def fetched(array: jax.Array) -> np.ndarray:
+def put(tree: T, device: Any = None) -> T:
+    """`jax.device_put`. That could hang in a forked process, so there the arrays stay NumPy's."""
+    return jax.tree.map(np.asarray, tree) if forks.lost_threads() else jax.device_put(tree, device)
+
+
+def fetched(array: jax.Array | np.ndarray) -> np.ndarray:
     """`array` on the host. From a GPU, pinned memory is reached eight times as fast."""
-    if next(iter(array.devices())).platform == "gpu":
+    if isinstance(array, jax.Array) and next(iter(array.devices())).platform == "gpu":
         array = jax.device_put(array, array.sharding.with_memory_kind("pinned_host"))
     return np.asarray(array)
 
@@ -108,6 +123,9 @@ def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(core_count(), thread_name_prefix="jaxfit")
 
 
+forks.in_child(_pool.cache_clear)
+
+
 def on_all_cores(work: Callable[[T], U], items: Iterable[T]) -> list[U]:
     """`map` with one host thread per core, and the items dealt to the devices in turn.
 
@@ -117,7 +135,15 @@ def on_all_cores(work: Callable[[T], U], items: Iterable[T]) -> list[U]:
     items, devices = list(items), _local()
     if len(items) == 1:
         return [work(items[0])]
-    return list(_pool().map(_placed(work), items, itertools.cycle(devices)))
+    queue, placed = turns.Queue(len(items)), _placed(work)
+
+    def in_turn(number: int, device: Any) -> Any:
+        return queue.run(number, lambda: placed(items[number], device))
+
+    try:
+        return list(_pool().map(in_turn, range(len(items)), itertools.cycle(devices)))
+    finally:
+        queue.abandon()
 
 
 def meanwhile(work: Callable[[], U]) -> Future[U]:
@@ -127,9 +153,10 @@ def meanwhile(work: Callable[[], U]) -> Future[U]:
 
 def _placed(work: Callable[[T], U]) -> Callable[[T, Any], U]:
     """`work` for another thread, which does not inherit this one's settings."""
-    x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
+    x64, host = jax.config.jax_enable_x64, host_will_do()  # type: ignore[attr-defined]
 
     def placed(item: T, device: Any) -> U:
+        _host_will_do.set(host)
         with jax.default_device(device), jax.enable_x64(x64):
             return work(item)
 

@@ -14,7 +14,8 @@ from jax import Array, lax
 from threadpoolctl import ThreadpoolController
 
 from jaxfit.arrays import is_traced, pytree_class, static
-from jaxfit.backend.compile import cached, jit
+from jaxfit.backend import turns
+from jaxfit.backend.compile import cached, is_hot, jit
 from jaxfit.backend.devices import on_all_hosts, on_cpu, process_count, share_count
 from jaxfit.backend.tracing.program import from_jaxpr
 from jaxfit.backend.tracing.sizes import sizes
@@ -107,12 +108,16 @@ def shares(each: Members, count: int, tile: int | None, total: Any = None) -> li
     share, blank, advance = _compiled(jax.tree.structure(each), shapes, size, tile, total, on_cpu())
 
     def work(first: int) -> Any:
-        part, end, done, stride = blank(each), min(first + size, count), 0, 1
+        with turns.any_order():
+            part, end, done, stride = blank(each), min(first + size, count), 0, 1
         while done < share.tiles and not stop.is_set():
             began, last = time.perf_counter(), min(done + stride, share.tiles)
-            part = jax.block_until_ready(advance(part, each, first, end, done, last))
+            with turns.expecting(share.tiles - done):
+                part = jax.block_until_ready(advance(part, each, first, end, done, last))
             report(len(range(first, end)[done * share.lanes : last * share.lanes]))
-            done, stride = last, 1 + int(stride * min(64, _SECONDS / (time.perf_counter() - began)))
+            # The clock must not decide which members are interpreted.
+            growth = min(64, _SECONDS / (time.perf_counter() - began)) * is_hot(advance)
+            done, stride = last, 1 + int(stride * growth)
         return part
 
     with _one_blas_thread(), progress(count // process_count()) as report:

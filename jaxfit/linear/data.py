@@ -25,6 +25,7 @@ from jaxfit.arrays import (
     static,
 )
 from jaxfit.backend.compile import blocking_jit, cached
+from jaxfit.backend.devices import put
 from jaxfit.backend.tracing.reuse import shared_length
 from jaxfit.drivers.failures import maskable, motion, moving_part, spoilt
 from jaxfit.linalg import matmul
@@ -81,7 +82,7 @@ class Regression(Outcome):
         with np.errstate(all="ignore"):  # NumPy compiles nothing for a new number of rows
             coef, intercept = map(np.asarray, arrays[1:])
             found = _predicted(np.matmul, A, coef, intercept, self.several_outputs)
-        return jax.device_put(found.astype(floating(*arrays), copy=False))
+        return put(found.astype(floating(*arrays), copy=False))
 
     def _design(self, A: Values) -> Any:
         A = as_array(by_name(A, self.columns, "A"), "A")
@@ -251,7 +252,7 @@ def regress(
     rows: Any = (..., slice(count), *[slice(None)] * result.several_outputs)
     per_row = {name: value for name, value in vars(result).items() if name in _PER_ROW}
     trim = (lambda a: a[rows]) if is_traced(per_row) else (lambda a: np.asarray(a)[rows])
-    return dataclasses.replace(result, **jax.device_put(jax.tree.map(trim, per_row)))
+    return dataclasses.replace(result, **put(jax.tree.map(trim, per_row)))
 
 
 def with_shared_length(key: Any, A: Any, y: Any, weights: Any) -> tuple[Any, Any, Any]:

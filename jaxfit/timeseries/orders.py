@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxfit.arrays import Values, as_array, dates_of, is_traced, namespace, pytree_class, whole
+from jaxfit.backend.devices import put
 from jaxfit.linear.data import Outcome
 from jaxfit.timeseries.estimate import Form, estimate
 from jaxfit.timeseries.result import Arima
@@ -33,7 +34,7 @@ def arima(y: Values, order: tuple[int, int, int], *, constant: bool | None = Non
         (10, (2,), (5,))
     """
     y, form = _checked(y, [order], constant)[:2]
-    return jax.device_put(estimate(y, np.array([form.p, form.q]), form))
+    return put(estimate(y, np.array([form.p, form.q]), form))
 
 
 @pytree_class
@@ -85,7 +86,7 @@ def select_order(
     best = jax.tree.map(lambda a: a[(*np.indices(index.shape), index)], fits)
     order = xp.where(best.success[..., None], xp.asarray(orders)[index], -1)
     fields = {"order": order, "best": best, "orders": orders, "fits": fits, "scores": scores}
-    return jax.device_put(OrderChoice(status=best.status, **fields))
+    return put(OrderChoice(status=best.status, **fields))
 
 
 def _checked(y: Values, orders: Any, constant: bool | None) -> tuple[Any, Form, np.ndarray]:

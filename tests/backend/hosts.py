@@ -15,7 +15,6 @@ from jaxfit.fitting.execute import batch
 processes, rank, port = map(int, sys.argv[1:])
 devices.core_count = lambda: 2 + rank  # hosts may differ
 jax.config.update("jax_platforms", "cpu")
-jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_num_cpu_devices", 4 if processes == 1 else 1)
 if processes > 1:
     # JAX has no setting for the address on which its CPU collectives listen.

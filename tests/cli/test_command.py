@@ -225,6 +225,7 @@ def test_the_cache_must_be_private(tmp_path, monkeypatch):
 
 def process(tmp_path, arguments, given=""):
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "JAX_LOG_COMPILES": "1"}
+    environment["JAXFIT_MODE"] = "compile"
     line, root = [sys.executable, *shlex.split(arguments)], Path(jf.__file__).parents[1]
     return subprocess.run(
         line, input=given, env=environment, cwd=root, capture_output=True, text=True

@@ -197,6 +197,7 @@ def test_seeds_repeat_and_nothing_compiles_again(puromycin, compilations):
         result.band(X), result.derived(lambda km: jnp.log(2) / km), ends(result, method="profile")
         return ends(result, method="bootstrap", seed=seed)
 
+    jf.fit(ENZYME, X, RATE, NEAR, bounds=POSITIVE)  # the fixture's fit may have been interpreted
     first, before = everything(puromycin, 1), len(compilations)
     assert np.array_equal(first, everything(puromycin, 1))
     assert not np.array_equal(first, everything(puromycin, 2))
