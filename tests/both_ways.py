@@ -7,11 +7,12 @@ import numpy as np
 
 from jaxfit.backend.interpreter.control import Meter
 from jaxfit.backend.interpreter.translate import Block, to_host
+from jaxfit.backend.tiering import plain_jaxpr
 
 
 def interpreted(function, *arguments):
     """The flat results. This raises where the interpreter lacks something: it never compiles."""
-    jaxpr = jax.make_jaxpr(function)(*arguments)
+    jaxpr = plain_jaxpr(jax.jit(lambda *a: function(*a)).trace(*arguments))
     operands = [*map(to_host, jax.tree.leaves(arguments), jaxpr.invars)]
     for operand in operands:
         if isinstance(operand, np.ndarray):

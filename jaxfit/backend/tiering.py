@@ -88,6 +88,11 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
+def plain_jaxpr(traced: Any) -> Any:
+    """The jaxpr of `jit(...).trace(...)`, with JAX's high-level operations written out."""
+    return traced.lojax.jaxpr if traced.jaxpr.is_high else traced.jaxpr
+
+
 class _Account:
     """A traced program, and what interpreting it has cost."""
 
@@ -163,7 +168,7 @@ class Tiered:
     def _interpreted(self, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
         with collector_paused():
             traced, leaves = self._traced(args, named)
-        jaxpr = traced.lojax.jaxpr if traced.jaxpr.is_high else traced.jaxpr
+        jaxpr = plain_jaxpr(traced)
         require(not jaxpr.effects, "side effects")  # which a repeated call would repeat
         require(len(leaves) == len(jaxpr.invars), "captured tracers")
         devices = {d for leaf in leaves if getattr(leaf, "committed", 0) for d in leaf.devices()}

@@ -65,13 +65,10 @@ def _log_gamma(x: Any) -> Any:
     return np.where(np.isinf(x), abs(x), _special("gammaln", x))
 
 
-def _digamma(x: Any) -> Any:
-    return _special("digamma", np.where(x == 0, np.nan, x))
-
-
 _UFUNCS = "exp exp2 expm1 log log1p log2 sin cos tan sinh cosh tanh".split()
 _INVERSES = "asin acos atan asinh acosh atanh".split()
 _SPECIAL = {
+    "digamma": "digamma",
     "erf": "erf",
     "erfc": "erfc",
     "erf_inv": "erfinv",
@@ -126,7 +123,6 @@ _FORMS: dict[str, list[Form]] = {
     "conj": [Form("np.conj({0})", "c")],
     "complex": [Form(_complex)],
     "lgamma": [Form(_log_gamma, weight=30)],
-    "digamma": [Form(_digamma, weight=30)],
     **{name: [Form(f"np.{name}({{0}})", weight=6)] for name in _UFUNCS},
     **{name: [Form(f"np.{name}({{0}})", "f", 10)] for name in _INVERSES},
     **{n: [Form(functools.partial(_special, f), weight=30)] for n, f in _SPECIAL.items()},
