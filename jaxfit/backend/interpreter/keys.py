@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxfit.backend.interpreter.rules import CALL, KEY, Step, dtype_of, rule, shape_out
+from jaxfit.backend.interpreter.rules import CALL, KEY, Step, dtype_of, require, rule, shape_out
 
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 _PARITY = 0x1BD11BDA
@@ -78,9 +78,13 @@ def _split(equation: Any, shape: tuple[int, ...], **_: Any) -> Step:
 
 
 @rule("random_bits")
-def _bits(equation: Any, bit_width: int, shape: tuple[int, ...], **_: Any) -> Step:
+def _bits(
+    equation: Any, bit_width: int, shape: tuple[int, ...], num_streams: int = 1, **_: Any
+) -> Step:
     def bits(keys: Any) -> Any:
         high, low = _counted(keys, shape)
         return _joined(high, low) if bit_width == 64 else (high ^ low).astype(f"u{bit_width // 8}")
 
-    return Step(bits, _cost(equation))
+    require(num_streams == 1, equation)
+    listed = equation.primitive.multiple_results
+    return Step((lambda keys: [bits(keys)]) if listed else bits, _cost(equation))
