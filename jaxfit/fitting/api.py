@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxfit.backend.devices import using
+from jaxfit.backend.tracing.opaque import Point
 from jaxfit.fitting.columns import first_index
 from jaxfit.fitting.data.dataset import Points
 from jaxfit.fitting.data.record import Record
@@ -16,7 +17,7 @@ from jaxfit.fitting.execute.batch import BatchExecutor
 from jaxfit.fitting.execute.float32 import Float32Executor
 from jaxfit.fitting.execute.slices import solve_slices
 from jaxfit.fitting.execute.stream import executor_for_one
-from jaxfit.fitting.model import Model, broadcasts
+from jaxfit.fitting.model import Model, as_written, broadcasts
 from jaxfit.fitting.noise import Noise
 from jaxfit.fitting.options import SolveOptions
 from jaxfit.fitting.problem import Problem, pose
@@ -31,6 +32,7 @@ from jaxfit.status import Status
 _BATCH_TOLERANCE = 1e-8  # standard errors
 
 
+@as_written
 def fit(
     model: str | Callable[..., Any] | Model,
     x: Any,
@@ -112,6 +114,7 @@ def fit(
     return result
 
 
+@as_written
 def fit_batch(
     model: str | Callable[..., Any] | Model,
     x: Any,
@@ -179,7 +182,7 @@ def fit_batch(
     options = SolveOptions(data.noise, max_steps=max_steps, tolerance=_BATCH_TOLERANCE, check=True)
 
     def solve_rows(rows: Problem) -> Estimates:
-        if dtype == np.float64:
+        if dtype == np.float64 or traced.untraced:
             return solve(BatchExecutor(rows), options)
         curve = parameters.substituted(traced.trace(dtype), len(traced.names), traced.shapes, dtype)
         return solve(Float32Executor(rows, curve), options)
@@ -199,7 +202,7 @@ def fit_batch(
     if failures := np.count_nonzero(found.status):
         count = f"{failures} of {len(found)} fits failed, and their results are NaN"
         warnings.warn(
-            "\n  ".join([count, *failure_counts(result.status)]), FitWarning, stacklevel=2
+            "\n  ".join([count, *failure_counts(result.status)]), FitWarning, stacklevel=3
         )
     return result
 
@@ -216,10 +219,10 @@ def _require_settings(max_steps: int) -> None:
 
 def _require_faithful(result: FitResult, problem: Problem, x: list[np.ndarray]) -> None:
     """Refuse a fit whose trace differs from a plain call at the answer."""
-    model, names, layout, _, curve, _ = result._traced
-    values = dict(zip(names, result._all_values[result._strongest].tolist(), strict=False))
+    model, names, layout, _, curve, *_ = result._traced
+    values = result._all_values[result._strongest, : len(names)]
     assert curve is not None
-    model.require_faithful(curve, layout, [np.asarray(array, float) for array in x], values)
+    model.require_faithful(curve, names, layout, Point(values, [np.asarray(a, float) for a in x]))
 
 
 def _raise_failure(result: FitResult, problem: Problem, points: Points) -> NoReturn:

@@ -9,8 +9,9 @@ from jaxfit.fitting.columns import as_rows, check_digits, column
 from jaxfit.fitting.data.dataset import Dataset, weighting_column
 from jaxfit.fitting.data.dimensions import Dimensions
 from jaxfit.fitting.data.variables import variables
-from jaxfit.fitting.model import Curve, Layout, Model, Shape, as_model, broadcasts
+from jaxfit.fitting.model import Curve, Layout, Model, Shape, Untraceable, as_model, broadcasts
 from jaxfit.fitting.noise import choose_noise
+from jaxfit.fitting.opaque import opaque_curve
 from jaxfit.fitting.parameters import ParameterMap, declared_names, parameter_map
 
 
@@ -50,6 +51,7 @@ class TracedModel(NamedTuple):
     shapes: tuple[Shape, ...]  # of the variables
     curve: Curve | None  # None in a result that was unpickled
     dimensions: Dimensions | None = None  # those of y, if they have names
+    untraced: str = ""  # why the curve calls the model in place of a trace, if it does
 
     def trace(self, dtype: Any = float) -> Curve:
         """The model as it is now."""
@@ -99,13 +101,18 @@ def pose(
         shapes = tuple(as_rows(source, batch, slice(0)).values.shape[1:] for source in inputs)
     else:
         shapes = tuple([source.values.shape for source in inputs])
-    curve = model.curve(names, layout, shapes)
+    try:
+        curve, untraced = model.curve(names, layout, shapes), ""
+    except Untraceable as refusal:
+        untraced = str(refusal)
+    if untraced:  # outside the handler, so that an error of the model's own stands alone
+        curve = opaque_curve(model, names, layout, inputs, batch, parameters)
     if curve.shape != shape[len(batch) :]:
         _require_constant(curve, inputs, shapes, shape[len(batch) :], batched)
     weighting = weighting_column(noise, sigma, weights, shape, lazy)
     data = Dataset(inputs, measured, weighting, noise, nan_policy == "omit", layout, batch)
     problem = Problem(parameters.substituted(curve, len(names), shapes), data, parameters)
-    return problem, TracedModel(model, names, layout, shapes, curve, dimensions)
+    return problem, TracedModel(model, names, layout, shapes, curve, dimensions, untraced)
 
 
 def _require_constant(curve: Curve, inputs: Any, shapes: Any, wanted: Shape, batched: bool) -> None:

@@ -286,7 +286,11 @@ def rounding(problem: LeastSquaresProblem, state: DescentState, ulps: float = 2)
     terms = total(jnp.abs(state.x) * state.model.norms[:-1]) + problem.magnitude
     # Parameters that run off to huge, cancelling values must not excuse a bad fit.
     most = jnp.where(problem.magnitude > 0, 1e-4 * problem.magnitude, jnp.inf)
-    return jnp.minimum(ulps * jnp.finfo(terms.dtype).eps * terms, most)
+    error = jnp.minimum(ulps * jnp.finfo(terms.dtype).eps * terms, most)
+    if problem.precision is None or ulps < 1:
+        return error
+    # The function's own noise is measured, so it needs a smaller margin than rounding does.
+    return jnp.maximum(error, (2 * ulps) ** 0.5 * problem.precision * problem.magnitude)
 
 
 def _on_bound(problem: LeastSquaresProblem, x: Array) -> Array:

@@ -68,6 +68,10 @@ class LeastSquaresProblem(Protocol):
     def noise(self) -> Array | None:
         """The size of a typical residual, where outliers make ‖r‖ overstate it, or None."""
 
+    @property
+    def precision(self) -> Array | None:
+        """The error of r as a part of `magnitude`, where that exceeds rounding, or None."""
+
     def evaluated_at(self, x: Array) -> "LeastSquaresProblem":
         """The same problem, which may keep J at x so that `curvature` need not compute it again."""
 

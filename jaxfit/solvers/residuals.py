@@ -31,6 +31,7 @@ class ProblemDefaults:
     magnitude: Array | float = 0.0
     linear: Array | None = None
     noise: Array | None = None
+    precision: Array | None = None
 
     def evaluated_at(self, x: Array) -> Self:
         return self
@@ -168,7 +169,7 @@ class Tile(ProblemDefaults):
     @classmethod
     def of(cls, at: Callable[[Array], Residuals], rows: Array) -> Self:
         def fields(row: Array) -> dict[str, Any]:
-            problem, names = at(row), ("count", "bounds", "magnitude", "linear", "noise")
+            problem, names = at(row), ("count", *ProblemDefaults.__dataclass_fields__)
             return {name: getattr(problem, name) for name in names}
 
         return cls(at=at, rows=rows, **jax.vmap(fields, out_axes=-1)(rows))

@@ -37,7 +37,7 @@ _SPECIAL = """betainc boxcox boxcox1p dawsn entr erf erfc erfcx erfinv exp1 expi
 
 
 class Untraceable(TypeError):
-    """The message says what to write instead."""
+    """JAX cannot trace a function. The message says where, or what to write instead."""
 
 
 def with_proxies(function: Callable[..., Any]) -> Callable[..., Any]:

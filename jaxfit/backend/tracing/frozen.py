@@ -20,6 +20,7 @@ from types import (
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 JITTED = type(jax.jit(abs))
@@ -112,7 +113,9 @@ class _Copier:
             vars(partial).update(vars(value))
             return partial
         if kind is JITTED:  # it would read its globals anew for each new shape
-            return value if self._is_library(value.__module__) else copy(value.__wrapped__)
+            return (
+                value if self._is_library(value.__module__) else _unjitted(copy(value.__wrapped__))
+            )
         if kind in (staticmethod, classmethod):
             return kind(copy(value.__func__))
         if kind is property:
@@ -137,10 +140,17 @@ class _Copier:
         if type(copied) is not type(value):
             return value
         self.copies[id(value)] = copied
-        if not isinstance(value, set):
-            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-                if type(item) not in _IMMUTABLE:
-                    copied[key] = self.copy(item, depth)
+        copy = functools.partial(self.copy, depth=depth)
+        if isinstance(value, list):
+            copied[:] = map(copy, value)
+            return copied
+        # A key may be hashed by its identity, and will be looked up by its copy.
+        copied.clear()
+        if isinstance(value, set):
+            copied.update(map(copy, value))
+        else:
+            for key, item in value.items():
+                copied[copy(key)] = copy(item)
         return copied
 
     def _function(self, function: FunctionType, depth: int) -> FunctionType:
@@ -222,6 +232,19 @@ class _Copier:
                 with contextlib.suppress(AttributeError):  # the slot is unset
                     slot.__set__(copied, self.copy(slot.__get__(value), depth))
         return copied
+
+
+def _unjitted(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, whose NumPy arguments become JAX's arrays, as they do under `jit`."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **named: Any) -> Any:
+        args, named = jax.tree.map(
+            lambda leaf: jnp.asarray(leaf) if type(leaf) is np.ndarray else leaf, (args, named)
+        )
+        return function(*args, **named)
+
+    return call
 
 
 @functools.lru_cache(maxsize=256)

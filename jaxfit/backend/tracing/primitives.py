@@ -28,3 +28,4 @@ ELEMENTWISE = (COMPARISONS | TRANSCENDENTAL).union(POWERS) | _names(
     imag integer_pow is_finite mul neg not or pow real round select_n sign stop_gradient sub xor"""
 )
 FACTORISATIONS = _names("cholesky eig eigh geqp3 geqrf lu qr svd triangular_solve")
+CONTROL_FLOW = _names("cond scan while")

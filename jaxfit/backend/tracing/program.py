@@ -17,6 +17,7 @@ from jax import Array, lax
 from jaxfit.backend.tracing.frozen import JITTED, is_library_source
 from jaxfit.backend.tracing.jaxprs import equations, hidden_rule, is_literal, jaxpr_key, params_key
 from jaxfit.backend.tracing.modes import Modes, is_inexact
+from jaxfit.backend.tracing.primitives import CONTROL_FLOW
 from jaxfit.backend.tracing.refusals import jaxpr_of
 from jaxfit.backend.tracing.reuse import Recent
 from jaxfit.backend.tracing.rules import FORWARD_RULES, correlation, is_plain_correlation
@@ -76,6 +77,11 @@ class Program:
 
         steps = [(i.primitive, params(i), i.operands, i.results) for i in self.instructions]
         return tuple(steps), self.outputs
+
+    @property
+    def has_loops(self) -> bool:
+        """Whether it has control flow, which JAX compiles even in a call on plain arrays."""
+        return any(e.primitive.name in CONTROL_FLOW for e in equations(self.instructions))
 
     def __hash__(self) -> int:
         return self._hash

@@ -51,7 +51,7 @@ def jaxpr_of(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
     except _REFUSALS as error:
         if (remedy := _remedy(error)) is None:
             raise
-        raise TypeError(f"cannot trace {users_line(error)}\n{remedy}") from error
+        raise Untraceable(f"cannot trace {users_line(error)}\n{remedy}") from error
 
 
 def _by_proxies(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
@@ -88,8 +88,9 @@ def _remedy(error: BaseException) -> str | None:
 
 def users_line(error: BaseException) -> str:
     """The innermost line of the user's in an error's traceback, with its place."""
+    error = error.__cause__ if isinstance(error, Untraceable) and error.__cause__ else error
     for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
         if str(frame.f_globals.get("__name__")).partition(".")[0] not in FRAMEWORKS:
             (place,) = traceback.StackSummary.extract(iter([(frame, line)]))
             return f"{place.name}, at line {line} of {place.filename}:\n    {place.line}"
-    return "the function."
+    return "the function"

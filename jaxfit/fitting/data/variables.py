@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from jaxfit.fitting.columns import Column, check_digits, column, is_elsewhere
-from jaxfit.fitting.model import Layout, Model
+from jaxfit.fitting.model import Layout, Model, Untraceable
+from jaxfit.fitting.model.forms import Columns
 
 
 def variables(
@@ -38,7 +39,24 @@ def _columns_read(model: Model, frame: Any, parameters: Collection[str]) -> tupl
         names = model.names(labels, None)
     except ValueError:  # f(x, *p) cannot be tried without its p0
         return tuple(label for label in labels if frame[label].dtype.kind != "O")
-    program = model.curve(names, labels, (frame.shape[:1],) * len(labels)).program
+    try:
+        program = model.curve(names, labels, (frame.shape[:1],) * len(labels)).program
+    except Untraceable:
+        return _columns_fetched(model, names, {label: frame[label] for label in labels})
     slots = [*program.outputs, *(slot for step in program.instructions for slot in step.operands)]
     used = {slot.at - len(names) for slot in slots if slot.kind == "input"}
     return tuple(label for i, label in enumerate(labels) if i in used) or labels
+
+
+def _columns_fetched(
+    model: Model, names: tuple[str, ...], frame: dict[str, Any]
+) -> tuple[str, ...]:
+    """Those that one plain call reads, or if it fails, all that hold numbers."""
+    numeric = {k: np.array(v, float) for k, v in frame.items() if v.dtype.kind in "biuf"}
+    x, values = Columns(numeric), {name: model.defaults.get(name, 1.0) for name in names}
+    try:
+        with np.errstate(all="ignore"):
+            model(x, **values)
+    except Exception:  # the start is not known yet, and the model may refuse these values
+        return tuple(numeric)
+    return tuple(label for label in numeric if label in x.fetched) or tuple(numeric)

@@ -12,6 +12,7 @@ from jaxfit.backend.tracing.program import Program
 from jaxfit.fitting.checks import Terms, scores_of
 from jaxfit.fitting.data.dataset import Points
 from jaxfit.fitting.estimates import Estimates, pack
+from jaxfit.fitting.model import Curve
 from jaxfit.fitting.noise.base import Noise, weighted
 from jaxfit.fitting.options import SolveOptions
 from jaxfit.fitting.problem import Problem
@@ -23,12 +24,13 @@ from jaxfit.status import Status
 from jaxfit.uncertainty import errors
 
 FLOAT32_DOUBT = 0.02  # standard errors
-_SOLVER_SETTINGS = 4
+_CHECK, _PRECISION, _SOLVER_SETTINGS = 3, 4, 5  # two places in the settings, and their count
 
 
-def pack_settings(options: SolveOptions, scalars: np.ndarray) -> list[float]:
+def pack_settings(options: SolveOptions, curve: Curve) -> list[float]:
     """The numbers that all fits share. They are one vector, as each array costs a transfer."""
-    return [options.max_steps, options.tolerance, options.damping, options.check, *scalars.tolist()]
+    solver = options.max_steps, options.tolerance, options.damping
+    return [*solver, options.check, curve.precision, *curve.scalars.tolist()]
 
 
 def pack_controls(
@@ -55,6 +57,7 @@ class Kernel(NamedTuple):
     noise: Noise
     careful: bool
     finite_difference_fallback: bool
+    opaque: bool  # whether the model has noise of its own
     cpu: bool  # which changes how it is compiled
 
     @classmethod
@@ -67,6 +70,7 @@ class Kernel(NamedTuple):
             noise=options.noise.for_kernel(),
             careful=options.careful,
             finite_difference_fallback=options.finite_difference_fallback,
+            opaque=problem.curve.opaque is not None,
             cpu=on_cpu(),
         )
 
@@ -80,11 +84,11 @@ class Kernel(NamedTuple):
         return jnp.append(settings[:_SOLVER_SETTINGS], scalars)
 
     def solver(self, settings: Array) -> Solver:
-        max_steps, tolerance, damping, _ = settings[:_SOLVER_SETTINGS]
+        max_steps, tolerance, damping = settings[:_CHECK]
         return self.noise.solver(self.careful, max_steps, tolerance, damping)
 
     def must_check(self, settings: Any) -> Any:
-        return settings[_SOLVER_SETTINGS - 1] > 0
+        return settings[_CHECK] > 0
 
     def start(self, controls: Array) -> Array:
         return self._free(controls[: self.size])
@@ -124,6 +128,7 @@ class Kernel(NamedTuple):
             linear=self.linear(),
             loss=misfit.reweight,
             noise=self.noise.typical_residual(self.tuning(controls)),
+            precision=settings[_PRECISION] if self.opaque else None,
         )
 
     def measure(self, settings: Array, controls: Array, points: Points) -> tuple[Array, Array]:

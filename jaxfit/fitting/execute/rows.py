@@ -96,7 +96,7 @@ class RowExecutor(ABC):
         if not len(rows):
             return good
         kernel, tiling = Kernel.of(problem, options), self._tiling(len(rows), options.careful)
-        settings = np.array(pack_settings(options, problem.curve.scalars), float)
+        settings = np.array(pack_settings(options, problem.curve), float)
         captured = jax.device_put(problem.curve.captured)
 
         def arguments(part: slice) -> Arguments:

@@ -67,7 +67,7 @@ class SingleExecutor:
         return self.terms
 
     def _vectors(self, options: SolveOptions, rows: np.ndarray, starts: np.ndarray) -> list[Any]:
-        settings = pack_settings(options, self.problem.curve.scalars)
+        settings = pack_settings(options, self.problem.curve)
         controls = pack_controls(self.problem, options, rows, starts)
         return [np.array(settings + each) for each in controls.tolist()]
 

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxfit.backend.compile import cached, jit
+from jaxfit.backend.tracing.opaque import Opaque
 from jaxfit.backend.tracing.pointwise import pointwise
 from jaxfit.backend.tracing.program import Program, Traced, trace
 from jaxfit.backend.tracing.reuse import padded_length, recall
@@ -31,6 +32,7 @@ class Curve(NamedTuple):
     shape: Shape  # of the output
     functions: tuple[Any, ...] = ()  # the user's functions in it, frozen when it was traced
     needs_check: bool = False  # whether the trace could differ from a plain call
+    opaque: Opaque | None = None  # the function that the program calls, if it is not a trace
 
     @classmethod
     def of(cls, traced: Traced, shapes: Sequence[Shape]) -> Self:
@@ -45,6 +47,11 @@ class Curve(NamedTuple):
     def any_length(self) -> bool:
         """Whether the program serves x of other lengths too."""
         return self.pointwise and all(array.size == 1 for array in self.captured)
+
+    @property
+    def precision(self) -> float:
+        """The relative error of its values, if that may be more than rounding."""
+        return self.opaque.noise.overall if self.opaque else 0.0
 
     def equals(self, other: "Curve") -> bool:
         """Whether the two are known to be the same function."""

@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxfit.arrays import is_traced
 from jaxfit.backend.tracing.frozen import frozen
 from jaxfit.backend.tracing.snapshot import SIZED, UNKNOWN, snapshot
 from jaxfit.fitting.model.expression import Expression
@@ -23,8 +24,16 @@ from jaxfit.fitting.model.expression import Expression
 Layout = None | int | tuple[str, ...]
 
 
-class _Columns(dict[str, Any]):
+class Columns(dict[str, Any]):
     """Named variables, which can also be read as `frame.t`."""
+
+    def __init__(self, items: Any) -> None:
+        super().__init__(items)
+        self.fetched: set[str] = set()
+
+    def __getitem__(self, name: str) -> Any:
+        self.fetched.add(name)
+        return super().__getitem__(name)
 
     def __getattr__(self, name: str) -> Any:
         if name not in self:
@@ -32,10 +41,10 @@ class _Columns(dict[str, Any]):
         return self[name]
 
 
-jax.tree_util.register_pytree_node(_Columns, lambda x: ([dict(x)], None), lambda _, x: _Columns(*x))
+jax.tree_util.register_pytree_node(Columns, lambda x: ([dict(x)], None), lambda _, x: Columns(*x))
 
 
-def arranged(layout: Layout, arrays: Sequence[Any], mapping: type = _Columns) -> Any:
+def arranged(layout: Layout, arrays: Sequence[Any], mapping: type = Columns) -> Any:
     """The variables in the form in which x was given."""
     if isinstance(layout, tuple):
         return mapping(zip(layout, arrays, strict=True))
@@ -180,7 +189,8 @@ class Function:
         named = dict(zip(own[split:], given[split : len(own)], strict=True))
         output = self.function(x, *given[:split], *given[len(own) :], **named)
         if isinstance(output, list | tuple) and len(set(map(np.shape, output))) == 1:
-            return jnp.asarray(output)
+            traced = any(hasattr(item, "__jax_array__") for item in output) or is_traced(output)
+            return (jnp if traced else np).asarray(output)
         if output is None or isinstance(output, list | tuple | dict):
             what = "None" if output is None else "several arrays"
             raise TypeError(f"the model returned {what}: it must return one array")

@@ -1,18 +1,21 @@
 """A model as users hold it, and how it becomes a traced program."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, TypeVar, cast
 
 import jax
 import numpy as np
 
+from jaxfit.backend.tracing.dispatch import Untraceable
+from jaxfit.backend.tracing.opaque import Opaque, Point
 from jaxfit.backend.tracing.program import trace, without_jit
+from jaxfit.backend.tracing.refusals import users_line
 from jaxfit.backend.tracing.reuse import recall
 from jaxfit.backend.tracing.snapshot import NEEDS_CHECK, SIZED, UNKNOWN
-from jaxfit.fitting.model.check import agrees_with_plain_call
 from jaxfit.fitting.model.curve import Curve, Shape
 from jaxfit.fitting.model.expression import Expression
 from jaxfit.fitting.model.forms import (
@@ -25,6 +28,9 @@ from jaxfit.fitting.model.forms import (
     leaves,
     with_functions,
 )
+from jaxfit.fitting.model.plain import PlainCall, require_real
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 _ONE_NUMBER = "Each parameter is one number: for a vector of them, write f(x, *p)"
 
@@ -48,6 +54,8 @@ class Model:
         >>> (decay + jf.Model(decay, prefix="slow_") + "c").parameters
         ('a', 'k', 'slow_a', 'slow_k', 'c')
     """
+
+    _is_unfaithful = False
 
     def __init__(
         self,
@@ -146,25 +154,57 @@ class Model:
     def curve(
         self, names: tuple[str, ...], layout: Layout, shapes: tuple[Shape, ...], dtype: Any = float
     ) -> Curve:
-        """Trace the model, or recall a trace that is known to be current."""
+        """Trace the model, or recall a trace that is known to be current.
+
+        Raises:
+            Untraceable: If it needs `opaque_curve`. The message says why.
+        """
+        if self._is_unfaithful:
+            raise Untraceable("the model gives other values when it is traced")
         state, key = self._form.state(), (names, layout, shapes, dtype)
-        return recall(state, key, lambda: self._resized(state, *key) or self._trace(state, *key))
+        found = recall(state, key, lambda: self._resized(state, *key) or self._trace(state, *key))
+        if isinstance(found, str):
+            raise Untraceable(found)
+        return found
 
     def as_traced(self, curve: Curve) -> "Model":
         """The model as it was when it gave `curve`, as far as its functions could be copied."""
         return Model(with_functions(self._form, iter(curve.functions))) if curve.functions else self
 
+    def opaque_curve(
+        self, names: tuple[str, ...], layout: Layout, points: Iterable[Point], bounds: np.ndarray
+    ) -> Curve:
+        """The model as a function to be called. Its shape is from the first point with a value.
+
+        If it raises at all of `points`, the first error is raised.
+        """
+        functions, errors = self._frozen_functions(), []
+        for point in points:
+            try:
+                opaque = Opaque(PlainCall(self._form, names, layout), point, bounds)
+            except Exception as error:
+                errors.append(error)
+            else:
+                program, scalars, _, _ = opaque.traced()
+                return Curve(program, False, scalars, [], opaque.shape, functions, opaque=opaque)
+        if isinstance(errors[0], IndexError) and "scalar variable" in str(errors[0]):
+            raise TypeError(f"the model indexes a parameter. {_ONE_NUMBER}") from errors[0]
+        raise errors[0]
+
     def require_faithful(
-        self, curve: Curve, layout: Layout, x: Sequence[np.ndarray], values: dict[str, float]
+        self, curve: Curve, names: tuple[str, ...], layout: Layout, point: Point
     ) -> None:
-        """Refuse a `curve` that differs from a plain call. One that is unchanged passes once."""
-        check = functools.partial(agrees_with_plain_call, self._form, curve, layout, x, values)
-        if not recall(self._form.state(), (curve.program, curve.shape, "checked"), check):
-            raise TypeError(
-                "the model gives other values for plain arrays than when it is traced: take out "
-                "any try/except, isinstance, random numbers or change to an array in place, and "
-                "pass a jitted helper its constants as arguments"
-            )
+        """Raise `Unfaithful` if `curve` differs from a plain call. One unchanged passes once."""
+        check = functools.partial(PlainCall(self._form, names, layout).agrees_with, curve, point)
+        state = self._form.state()
+        if curve.program.has_loops:  # a plain call compiles them, so the same code passes once
+            functions = [leaf.function for leaf in curve.functions]
+            state = tuple([getattr(f, "__code__", None) or type(f).__name__ for f in functions])
+        if not recall(state, (curve.program, curve.shape, "checked"), check):
+            raise Unfaithful(f"{self} gives other values for plain arrays than when it is traced")
+
+    def _frozen_functions(self) -> tuple[Function, ...]:
+        return tuple(leaf.frozen() for leaf in leaves(self._form) if isinstance(leaf, Function))
 
     def _resized(self, state: Any, names: Any, layout: Layout, shapes: Any, dtype: Any) -> Any:
         """A pointwise model that reads no size has one trace for all lengths."""
@@ -177,7 +217,7 @@ class Model:
             (names, layout, pattern, dtype, "any size"),
             lambda: (self._trace(state, names, layout, shapes, dtype), sizes),
         )
-        if traced_sizes == sizes:
+        if traced_sizes == sizes or isinstance(curve, str):
             return curve
         new = dict(zip(traced_sizes, sizes, strict=True))
         if curve.any_length and new.keys() >= set(curve.shape):
@@ -186,26 +226,51 @@ class Model:
 
     def _trace(
         self, state: Any, names: tuple[str, ...], layout: Layout, shapes: Any, dtype: Any
-    ) -> Curve:
+    ) -> Curve | str:
+        """The trace, or why there is none."""
+
         def flat(*inputs: Any) -> Any:
             values, arrays = inputs[: len(names)], inputs[len(names) :]
             x = arranged(layout, arrays)
             exact = jax.default_matmul_precision("highest") if dtype == np.float32 else None
             with exact or contextlib.nullcontext():  # or a product inside a loop would be TF32
-                return self._form.evaluate(x, dict(zip(names, values, strict=True)))
+                return form.evaluate(x, dict(zip(names, values, strict=True)))
 
+        # What a function keeps of its arguments must not reach the user's own state.
+        form = self._form
+        if NEEDS_CHECK in state:
+            form = with_functions(form, iter(self._frozen_functions()))
         try:
             traced = trace(
-                flat, *[_placeholder(shape, dtype) for shape in ((),) * len(names) + shapes]
+                flat,
+                *[_placeholder(shape, dtype) for shape in ((),) * len(names) + shapes],
+                parameters=len(names),
             )
-        except IndexError as error:
-            raise TypeError(f"the model failed on an index ({error}). {_ONE_NUMBER}") from error
-        (output,) = traced.outputs
-        if output.dtype.kind == "c":
-            raise TypeError("the model is complex: fit its real and imaginary parts, stacked")
-        functions = [leaf.frozen() for leaf in leaves(self._form) if isinstance(leaf, Function)]
+        except Exception as error:  # if the model is at fault, a plain call will raise it again
+            if not self.has_functions:
+                raise
+            return f"JAX cannot trace {users_line(error)}"
+        require_real(traced.outputs[0])
         curve = Curve.of(traced, shapes)
-        return curve._replace(functions=tuple(functions), needs_check=NEEDS_CHECK in state)
+        return curve._replace(functions=self._frozen_functions(), needs_check=NEEDS_CHECK in state)
+
+
+class Unfaithful(TypeError):
+    """A trace is not the function that the user wrote."""
+
+
+def as_written(fit: F) -> F:
+    """`fit(model, ...)`, which starts again without a trace if that was not the model."""
+
+    @functools.wraps(fit)
+    def call(model: Any, *args: Any, **options: Any) -> Any:
+        with contextlib.suppress(Unfaithful):
+            return fit(model, *args, **options)
+        model = copy.copy(as_model(model))
+        model._is_unfaithful = True
+        return fit(model, *args, **options)
+
+    return cast(F, call)
 
 
 def as_model(model: Any) -> Model:

@@ -1,5 +1,6 @@
 """The numbers of a fit, and its curve."""
 
+import contextlib
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxfit.criteria import Criteria, fingerprint
-from jaxfit.fitting.chunks import PerFit
+from jaxfit.fitting.chunks import PerFit, take
 from jaxfit.fitting.columns import Column, as_rows
 from jaxfit.fitting.data.dataset import Dataset, ignore_fault
 from jaxfit.fitting.data.record import FitData, Record
@@ -15,6 +16,7 @@ from jaxfit.fitting.data.variables import variables
 from jaxfit.fitting.estimates import Estimates
 from jaxfit.fitting.model import Curve, Layout, Model, as_model
 from jaxfit.fitting.noise import Noise
+from jaxfit.fitting.opaque import opaque_curve
 from jaxfit.fitting.parameters import ParameterMap
 from jaxfit.fitting.problem import TracedModel
 from jaxfit.status import Status
@@ -278,7 +280,7 @@ class Fitted(Criteria):
 
     def _curve_at(self, x: Any, part: Model | None = None) -> tuple[Curve, list[Any]]:
         """The fitted model or a `part` of it, and the variables as its `evaluate` takes them."""
-        model, names, *_, dimensions = self._traced
+        (model, names, *_), dimensions = self._traced, self._traced.dimensions
         layout, columns = variables(
             model, dimensions.new_points(x) if dimensions else x, self.names
         )
@@ -293,29 +295,54 @@ class Fitted(Criteria):
             columns = [as_rows(source, self._batch) for source in columns]
         inputs, traced = [_as_input(c, bool(self._batch)) for c in columns], self._traced
         shapes = tuple([source.values.shape[bool(self._batch) :] for source in columns])
-        curve = traced.curve
-        if curve is None or part or (layout, shapes) != (traced.layout, traced.shapes):
-            if traced.model.has_functions:
-                self._require_unchanged()
-            curve = self.model.curve(traced.names, layout, shapes)
+        curve, fitted_form = traced.curve, (layout, shapes) == (traced.layout, traced.shapes)
+        if curve is None or part or traced.untraced or not fitted_form:
+            curve = self._curve_of(self._unchanged_model(), layout, columns)
         shape = curve.shape or np.broadcast_shapes(*shapes)
         if part is not None:  # even a constant part has a value at each point
-            curve = part.curve(traced.names, layout, shapes)
+            curve = self._curve_of(part, layout, columns)
         curve = self._parameters.substituted(curve, len(traced.names), shapes)
         return curve._replace(shape=shape), inputs
 
-    def _require_unchanged(self) -> None:
-        """Refuse to trace a function again if it is no longer the one that was fitted."""
+    def _curve_of(self, model: Model, layout: Layout, columns: Any) -> Curve:
+        """`model` as it is now: traced, or called as in the fit. A batch's `columns` are rows."""
+        traced, row = self._traced, [self._strongest]
+        if self._batch:
+            columns = [Column(c.name, take(c.filled(), row)[0]) for c in columns]
+        if not traced.untraced:
+            return model.curve(traced.names, layout, tuple([c.values.shape for c in columns]))
+        answer = self._parameters._replace(
+            start=np.nan_to_num(self._values[row], nan=1), missing=()
+        )
+        return opaque_curve(model, traced.names, layout, columns, (), answer)
+
+    def _unchanged_model(self) -> Model:
+        """The model, unless it has a function that is no longer the one that was fitted."""
+        traced = self._traced
+        if traced.untraced:  # a frozen copy may differ from the user's own, or fail
+            with contextlib.suppress(Exception):
+                if self._is_reproduced_by(self.model):
+                    return self.model
+        model = traced.model if traced.untraced else self.model
+        if model.has_functions and not self._is_reproduced_by(model):
+            raise ValueError(
+                "the model, or something that it reads, has changed since the fit: fit again, or "
+                "set result.model to the function as it was"
+            )
+        return model
+
+    def _is_reproduced_by(self, model: Model) -> bool:
+        """Whether `model` has the trace that was fitted, or else leaves the same misfit."""
         traced, found, row = self._traced, self._estimates, self._strongest
-        now = traced._replace(model=self.model).trace() if traced.shapes else None
-        if (traced.curve and now and traced.curve.equals(now)) or not found.converged[row]:
-            return
+        kept = None if traced.untraced else traced.curve
+        if (kept and kept.equals(traced._replace(model=model).trace())) or not found.converged[row]:
+            return True
         if not (self._witness or self._record.kept.y):
-            return  # a released pickle without its data has nothing to be compared with
+            return True  # a released pickle without its data has nothing to be compared with
         data = self._witness or self._record.dataset()
         data = data.rows(slice(row, row + 1)) if self._batch and not self._witness else data
         shapes = tuple(source.values.shape[bool(self._batch) :] for source in data.x)
-        now = self.model.curve(traced.names, data.layout, shapes)
+        now = self._curve_of(model, data.layout, data.x)
         curve = self._parameters.substituted(now, len(traced.names), shapes)
         _, y, sqrt_weights = data.points(ignore_fault)
         inputs = [_as_input(source, bool(self._batch)) for source in data.x]
@@ -326,13 +353,10 @@ class Fitted(Criteria):
             norm = np.hypot.reduce(np.where(factors > 0, terms, 0), None)
         # A deviance loses half of its digits where it is near zero.
         slack = 1e-4 * found.norm[row] + 100 * found.rounding[row] + 1e-3 * self._noise.known_scale
-        if not abs(norm - found.norm[row]) <= slack:
-            raise ValueError(
-                "the model, or something that it reads, has changed since the fit: fit again, or "
-                "set result.model to the function as it was"
-            )
-        if traced.curve is None:
+        same = abs(norm - found.norm[row]) <= slack
+        if same and traced.curve is None:
             self._traced = traced._replace(layout=data.layout, shapes=shapes, curve=now)
+        return same
 
     @cached_property
     def _strongest(self) -> int:

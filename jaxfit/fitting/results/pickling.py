@@ -13,7 +13,7 @@ def reduced(result: Fitted) -> tuple[Any, ...]:
     """What `restored` needs, without what it can work out again, and whatever the model."""
     traced = result._traced
     fields = {
-        "traced": {"names": traced.names, "dimensions": traced.dimensions},
+        "traced": {name: getattr(traced, name) for name in ("names", "dimensions", "untraced")},
         "parameters": result._parameters._asdict(),
         "estimates": {name: getattr(result._estimates, name) for name in FIELDS},
         "record": result._record,

@@ -65,6 +65,8 @@ def _parts(result: Fitted) -> Iterator[str | _Grid]:
     yield f"Model: {result._traced.model}{loss}"
     if isinstance(layout := result._record.kept.layout, tuple) and layout != ("x",):
         yield f"Variables: {', '.join(map(str, layout))}"
+    if reason := result._traced.untraced:
+        yield f"Derivatives are numerical, because {reason}"
     yield from _batch_parts(result) if result._batch else _single_parts(result)
 
 

@@ -31,7 +31,12 @@ def fit_from(
                 )
                 if np.all(abs(first - second) < 0.1 * first):
                     return found
-    return Local(executor, parameters, options).fit(rows, starts)
+    found = (local := Local(executor, parameters, options)).fit(rows, starts)
+    opaque = executor.problem.curve.opaque
+    if opaque and opaque.remeasure(any(found.unfinished)):  # its noise differs near the answer
+        again = np.flatnonzero(np.isfinite(found.x).all(1))
+        found.replace(again, local.fit(rows[again], parameters.with_free(starts, found.x)[again]))
+    return found
 
 
 def _within_errors(rough: Estimates, found: Estimates) -> bool:

@@ -1,0 +1,219 @@
+"""A function that JAX cannot trace, as a program that calls it and differentiates numerically.
+
+The program names the function by a number, which is its one scalar. So all such functions of
+the same shapes share one program, and a new one is neither stale nor compiled anew.
+"""
+
+import functools
+import itertools
+import math
+import threading
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+
+from jaxfit.backend.tracing.differences import PLAUSIBLE_NOISE, Roughness, roughness, slope
+from jaxfit.backend.tracing.program import Instruction, Program, Slot, Traced
+from jaxfit.backend.tracing.reuse import Recent
+
+Shape = tuple[int, ...]
+
+_FLOAT = np.dtype(float)
+_REMEMBERED_VALUES, _MOST_REMEMBERED = 1 << 21, 1 << 13
+_living: weakref.WeakValueDictionary[int, "Opaque"] = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+
+
+class Point(NamedTuple):
+    """The arguments of one call."""
+
+    parameters: np.ndarray
+    arrays: Sequence[np.ndarray]
+
+    def key(self) -> tuple[Any, ...]:
+        return self.parameters.tobytes(), *[hash(array.tobytes()) for array in self.arrays]
+
+
+class Opaque:
+    """A `function(point)` that gives an array of floats.
+
+    It is called by one thread at a time, and never on a parameter that is not finite. An error at
+    the `first` point is raised. Anywhere else it means that the function has no value there, which
+    a solver takes as a step to reject.
+
+    Attributes:
+        shape: Of its output.
+        bounds: The lower and the upper bounds, of shape (2, parameters). No difference crosses
+            one, and a parameter whose bounds are equal has a slope of zero.
+        calls, seconds: How often it has been called, and how long that took.
+        deadline: Once `seconds` has passed this, the function is not called and has no value.
+    """
+
+    def __init__(
+        self, function: Callable[[Point], np.ndarray], first: Point, bounds: np.ndarray
+    ) -> None:
+        with np.errstate(all="ignore"):
+            output = function(first)
+        self.function, self.shape, self.bounds = function, output.shape, bounds
+        self.calls, self.seconds, self.deadline = 1, 0.0, math.inf
+        self._number, self._lock, self._latest = next(_numbers), threading.RLock(), first
+        capacity = min(max(_REMEMBERED_VALUES // (output.size + 1), 2), _MOST_REMEMBERED)
+        self._known: Recent[np.ndarray] = Recent(capacity)
+        self._known.get(first.key(), output.ravel)
+        _living[self._number] = self
+
+    def traced(self) -> Traced:
+        """A program of each parameter and then each array, which serves while this object lives."""
+        parameters, arrays = map(len, self._latest)
+        program = _program(parameters, arrays, self.shape)
+        output = jax.ShapeDtypeStruct(self.shape, float)
+        return Traced(program, np.array([self._number], float), [], [output])
+
+    @functools.cached_property
+    def noise(self) -> Roughness:
+        """The function's own error, near the latest point at which its slope was wanted."""
+        (parameters, arrays), (lower, upper) = self._latest, self.bounds
+        sizes = abs(parameters) if parameters[lower < upper].any() else 1
+        # Unlike shares keep parameters that cancel from hiding each other.
+        shares = sizes / (1 + np.arange(len(parameters)) % 3 / 3)
+        below, above = 100 * (parameters - lower), 100 * (upper - parameters)
+        direction = np.where(above >= below, np.fmin(shares, above), -np.fmin(shares, below))
+        direction[lower == upper] = 0
+        with np.errstate(all="ignore"):
+            return roughness(
+                lambda offset: self._call(Point(parameters + offset * direction, arrays)),
+                self.values(self._latest),
+            )
+
+    def remeasure(self, failed: bool) -> bool:
+        """Measure the noise again, if a solve has left it in doubt. Say whether it has changed."""
+        before = self.noise
+        if not failed and before.overall < PLAUSIBLE_NOISE:
+            return False
+        del self.noise
+        return not all(0.1 < new / old < 10 for new, old in zip(self.noise, before, strict=True))
+
+    def values(self, point: Point) -> np.ndarray:
+        """The flattened output."""
+        if self.seconds > self.deadline:
+            return np.full(math.prod(self.shape), np.nan)
+        return self._known.get(point.key(), lambda: self._call(point))
+
+    def slope(self, point: Point, index: int) -> np.ndarray:
+        """Its derivative by one parameter."""
+        origin, (lower, upper) = point.parameters[index], self.bounds[:, index]
+        if lower == upper or self.seconds > self.deadline:
+            return np.zeros(math.prod(self.shape))
+
+        def line(offset: float) -> np.ndarray:
+            moved = point.parameters.copy()
+            moved[index] += offset
+            return self._call(Point(moved, point.arrays))
+
+        def find() -> np.ndarray:
+            if np.isfinite(centre := self.values(point)).any():
+                self._latest = point
+            return slope(line, centre, origin, (origin - lower, upper - origin), noise)
+
+        noise = self.noise.local
+        return self._known.get((point.key(), index, noise), find)
+
+    def slope_along(self, point: Point, index: int) -> np.ndarray:
+        """Its derivative as one array moves along a tangent, which follows the point's arrays."""
+        parameters, (*arrays, tangent) = point
+        if not (speed := abs(tangent).max(initial=0)):
+            return np.zeros(math.prod(self.shape))
+
+        def line(offset: float) -> np.ndarray:
+            moved = [a + offset * tangent if i == index else a for i, a in enumerate(arrays)]
+            return self._call(Point(parameters, moved))
+
+        size, centre = abs(arrays[index]).max() / speed, self.values(Point(parameters, arrays))
+        return slope(line, centre, size, (math.inf, math.inf), self.noise.local)
+
+    def _call(self, point: Point) -> np.ndarray:
+        output = np.full(self.shape, np.nan)
+        if np.isfinite(point.parameters).all():
+            with self._lock:
+                began = time.perf_counter()
+                try:
+                    output[...] = self.function(point)
+                except Exception:  # the function has no value here, whatever it raises
+                    output[...] = np.nan
+                self.calls += 1
+                self.seconds += time.perf_counter() - began
+        return output.ravel()
+
+
+@functools.lru_cache(maxsize=256)
+def _program(parameters: int, arrays: int, shape: Shape) -> Program:
+    inputs = [Slot("input", i, _FLOAT) for i in range(parameters + arrays)]
+    call = Instruction(_Call(parameters, shape), {}, (Slot("scalar", 0, _FLOAT), *inputs), (0,))
+    return Program([call], [Slot("result", 0, _FLOAT)])
+
+
+class _Call(NamedTuple):
+    """Stands for a primitive, whose operands are a function's number and then its inputs."""
+
+    parameters: int
+    shape: Shape
+    name: str = "pure_callback"
+    multiple_results: bool = False
+
+    def get_bind_params(self, _: Any) -> dict[str, Any]:
+        return {}
+
+    def bind(self, *operands: Array) -> Array:
+        function = jax.custom_jvp(functools.partial(self._ask, Opaque.values, ()))
+
+        def rule(operands: Any, tangents: Any) -> tuple[Array, Array]:
+            # Second derivatives would be noise. Solvers take zero as having none.
+            still, total = lax.stop_gradient(operands), jnp.zeros(self.shape)
+            for i, tangent in enumerate(tangents[1:]):
+                if isinstance(tangent, SymbolicZero):
+                    continue
+                if i < self.parameters:
+                    total += self._ask(Opaque.slope, (i,), *still) * tangent
+                else:
+                    index, tangent = i - self.parameters, lax.stop_gradient(tangent)
+                    total += self._ask(Opaque.slope_along, (index,), *still, tangent)
+            return function(*operands), total
+
+        function.defjvp(rule, symbolic_zeros=True)
+        return function(*operands)
+
+    def _ask(self, method: Any, options: tuple[int, ...], *operands: Array) -> Array:
+        head, arrays = jnp.stack(operands[: 1 + self.parameters]), operands[1 + self.parameters :]
+        callback = _Callback(method, options, self.shape)
+        output = jax.ShapeDtypeStruct(self.shape, float)
+        return jax.pure_callback(callback, output, head, *arrays, vmap_method="expand_dims")
+
+
+@dataclass(frozen=True)
+class _Callback:
+    """A method of `Opaque`, called for each row of the leading axes that `vmap` has added."""
+
+    method: Any
+    options: tuple[int, ...]
+    shape: Shape
+
+    def __call__(self, head: Any, *arrays: Any) -> np.ndarray:
+        inputs, rank = [np.array(a, float) for a in (head, *arrays)], head.ndim - 1
+        rows = np.broadcast_shapes(*[a.shape[:rank] for a in inputs]) if rank else ()
+        if rank:
+            inputs = [np.broadcast_to(a, rows + a.shape[rank:]) for a in inputs]
+        output = np.empty((*rows, math.prod(self.shape)))
+        with np.errstate(all="ignore"):
+            for row in itertools.product(*map(range, rows)):
+                first, *others = [a[row] for a in inputs]
+                opaque = _living[int(first[0])]
+                output[row] = self.method(opaque, Point(first[1:], others), *self.options)
+        return output.reshape(rows + self.shape)
