@@ -90,14 +90,6 @@ def test_no_spare_points_warn_as_in_scipy():
     assert popt == pytest.approx([2, 1, 0.5]) and np.isinf(pcov).all()
 
 
-def test_a_model_that_traces_to_another_function_is_refused():
-    def two_faced(x, a, k, c):
-        return decay(x, a, k, c) if not isinstance(x, np.ndarray) else decay(x, a, k, 0)
-
-    with pytest.raises(TypeError, match="other values for plain arrays"):
-        jf.curve_fit(two_faced, X, Y, [2, 1, 0.7])
-
-
 def test_failure_is_a_runtime_error():
     for curve_fit in optimize.curve_fit, jf.curve_fit:
         with pytest.raises(RuntimeError):

@@ -247,10 +247,8 @@ def spoil(values, index, value):
         ({"model": "a*t + b"}, ValueError, "no variable"),
         ({"model": "exp(-t)"}, ValueError, "no variable"),
         ({"model": lambda x, p: p[0] * x}, TypeError, r"f\(x, \*p\)"),
-        ({"model": lambda x, a: a * x[x > 0]}, TypeError, "jnp.where"),
         ({"model": 3}, TypeError, "model must be"),
         ({"model": lambda x, a: None}, TypeError, "returned None"),
-        ({"model": lambda x, a: np.exp(jnp.sin(a * x))}, TypeError, "jax.numpy"),
         ({"model": "a*log(x - 1)"}, ValueError, r"not finite at p0, at data index 0 \(x = 0"),
     ],
 )

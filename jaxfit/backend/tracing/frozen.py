@@ -91,6 +91,8 @@ class _Copier:
             return value
         self.originals.append(value)
         try:
+            if type(value).__name__ == "lazy_import":  # Python 3.15 would read it only when used
+                return self.copy(value.resolve(), depth, names)
             if isinstance(value, ModuleType):
                 return self._module(value, depth + 1, names)
             if isinstance(value, type):
@@ -124,7 +126,8 @@ class _Copier:
             return tuple.__new__(kind, map(copy, value)) if self._affords(8 * len(value)) else value
         if isinstance(value, list | dict | set):
             return self._container(value, depth)
-        if isinstance(value, np.ndarray) or kind.__module__.startswith(("pandas.", "xarray.")):
+        package = kind.__module__.partition(".")[0]
+        if isinstance(value, np.ndarray) or package in ("pandas", "xarray"):
             return value.copy() if self._affords(8 * value.size) else value
         return self._instance(value, depth)
 

@@ -28,4 +28,9 @@ ELEMENTWISE = (COMPARISONS | TRANSCENDENTAL).union(POWERS) | _names(
     imag integer_pow is_finite mul neg not or pow real round select_n sign stop_gradient sub xor"""
 )
 FACTORISATIONS = _names("cholesky eig eigh geqp3 geqrf lu qr svd triangular_solve")
+# JAX cannot differentiate these in one mode or in both, by some operand or by all.
+PARTLY_DIFFERENTIABLE = _names(
+    """eig ffi_call geqp3 geqrf hessenberg householder_product io_callback nextafter polygamma
+    pure_callback reduce_window regularized_incomplete_beta schur tridiagonal while zeta"""
+)
 CONTROL_FLOW = _names("cond scan while")

@@ -17,7 +17,7 @@ from jax import Array, lax
 from jaxfit.backend.tracing.frozen import JITTED, is_library_source
 from jaxfit.backend.tracing.jaxprs import equations, hidden_rule, is_literal, jaxpr_key, params_key
 from jaxfit.backend.tracing.modes import Modes, is_inexact
-from jaxfit.backend.tracing.primitives import CONTROL_FLOW
+from jaxfit.backend.tracing.primitives import CONTROL_FLOW, PARTLY_DIFFERENTIABLE
 from jaxfit.backend.tracing.refusals import jaxpr_of
 from jaxfit.backend.tracing.reuse import Recent
 from jaxfit.backend.tracing.rules import FORWARD_RULES, correlation, is_plain_correlation
@@ -55,7 +55,7 @@ class Program:
     """Straight-line code. Two programs are equal only if they compute the same function.
 
     Attributes:
-        modes: For a program with a loop or a derivative rule, the derivatives that JAX can take.
+        modes: The derivatives that JAX can take, if the program may lack some.
     """
 
     modes: Modes | None = None
@@ -136,7 +136,7 @@ def trace(function: Callable[..., Any], *arguments: Any, parameters: int | None 
     arrays = [array if isinstance(array, Array) else np.array(array) for array in arrays]
     inner = list(equations(program.instructions))
     rules = set(filter(None, map(hidden_rule, inner)))
-    if rules or any(equation.primitive is lax.while_p for equation in inner):
+    if rules or any(equation.primitive.name in PARTLY_DIFFERENTIABLE for equation in inner):
         shapes: list[Any] = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in closed.in_avals]
         shapes += [*arrays, scalars]
         # What a transformation outside is tracing may be differentiated too.

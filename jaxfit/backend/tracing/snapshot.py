@@ -50,16 +50,18 @@ _ARRAY_ATTRIBUTES = frozenset(
     """T add astype at clip copy cumsum dot dtype flatten imag max mean min ndim outer ravel real
     reshape set shape size std sum""".split()
 )
-# The prefixes of the operations that reach beyond a function's own variables.
-_IMPURE_OPERATIONS = tuple(
-    """DELETE_ATTR DELETE_DEREF DELETE_GLOBAL DELETE_SUBSCR IMPORT LOAD_BUILD_CLASS LOAD_SUPER
-    STORE_ATTR STORE_DEREF STORE_GLOBAL STORE_SLICE STORE_SUBSCR""".split()
-)
-# The prefixes of those that a formula needs. They treat tracers and plain numbers alike.
+# The prefixes of the operations that a formula needs. They treat tracers and plain numbers alike.
 _FORMULA_OPERATIONS = tuple(
-    """BINARY_OP BUILD_LIST BUILD_TUPLE CALL COMPARE_OP COPY EXTENDED_ARG KW_NAMES LIST_ LOAD_
-    MAKE_ NOP PRECALL PUSH_NULL RESUME RETURN_ SET_FUNCTION STORE_FAST SWAP UNARY_
-    UNPACK_""".split()
+    """BINARY_OP BUILD_LIST BUILD_TUPLE CALL COMPARE_OP COPY EXTENDED_ARG LIST_ LOAD_ATTR
+    LOAD_COMMON_CONSTANT LOAD_CONST LOAD_DEREF LOAD_FAST LOAD_GLOBAL LOAD_SMALL_INT MAKE_ NOP
+    PUSH_NULL RESUME RETURN_ SET_FUNCTION STORE_FAST SWAP UNARY_ UNPACK_""".split()
+)
+# Those of the others that stay among a function's own values. What is in neither list is in doubt,
+# so that the new operations of a later Python cost speed and never safety.
+_LOCAL_OPERATIONS = tuple(
+    """BINARY_SLICE BUILD_ CHECK_EXC CONTAINS_OP CONVERT_VALUE DELETE_FAST DICT_ END_FOR FORMAT_
+    FOR_ITER GET_ITER IS_OP JUMP_ LOAD_SPECIAL MAP_ADD NOT_TAKEN POP_ PUSH_EXC_INFO RAISE_VARARGS
+    RERAISE SET_ADD SET_UPDATE TO_BOOL WITH_EXCEPT_START YIELD_VALUE""".split()
 )
 
 
@@ -103,7 +105,7 @@ def _function_snapshot(function: FunctionType, depth: int) -> tuple[Hashable, ..
             try:
                 value = cells[name].cell_contents
             except (KeyError, ValueError):  # a local that an inner function shares, or unset
-                key.append(name)
+                key += [name] if _ARRAY_ATTRIBUTES.issuperset(attributes) else _DOUBT
                 continue
         owner = ""
         while attributes and isinstance(value, ModuleType):
@@ -131,17 +133,16 @@ def _reads(code: CodeType) -> _Reads:
     chained = False
     for instruction in dis.get_instructions(code):
         operation, name = instruction.opname, instruction.argval
-        is_attribute = operation in ("LOAD_ATTR", "LOAD_METHOD")
+        if operation == "STORE_DEREF" and name in code.co_cellvars:
+            operation = "STORE_FAST"  # the variable is its own, though an inner function reads it
+        is_attribute = operation == "LOAD_ATTR"
         if is_attribute and chained and not instruction.is_jump_target:
             paths[-1].append(name)
             continue
         if chained := operation in ("LOAD_GLOBAL", "LOAD_DEREF"):
             paths.append([operation == "LOAD_GLOBAL", name])
-        if (
-            name not in _ARRAY_ATTRIBUTES
-            if is_attribute
-            else operation.startswith(_IMPURE_OPERATIONS)
-        ):
+        is_known = operation.startswith(_FORMULA_OPERATIONS + _LOCAL_OPERATIONS)
+        if not is_known or (is_attribute and name not in _ARRAY_ATTRIBUTES):
             marks.update(_DOUBT)
         # A slice leaves no trace at a length where it is empty or whole.
         if "SLICE" in operation or isinstance(name, slice):
@@ -150,7 +151,7 @@ def _reads(code: CodeType) -> _Reads:
         if in_place_or_index or not operation.startswith(_FORMULA_OPERATIONS):
             marks.add(NEEDS_CHECK)
     for constant in code.co_consts:
-        if isinstance(constant, CodeType):
+        if isinstance(constant, CodeType) and constant.co_name != "__annotate__":  # never run
             inner = _reads(constant)
             paths += map(list, inner.paths)
             marks |= inner.marks

@@ -251,6 +251,9 @@ class Model:
                 raise
             return f"JAX cannot trace {users_line(error)}"
         require_real(traced.outputs[0])
+        modes = traced.program.modes
+        if self.has_functions and modes and modes.forward is None and modes.reverse is None:
+            return "JAX can trace the model but cannot differentiate it"
         curve = Curve.of(traced, shapes)
         return curve._replace(functions=self._frozen_functions(), needs_check=NEEDS_CHECK in state)
 

@@ -1,6 +1,7 @@
 """Compiled code is reused whenever that is safe, and only then."""
 
 import math
+import sys
 import types
 
 import jax
@@ -115,7 +116,8 @@ def test_fresh_lambdas_new_constants_and_new_lengths_compile_nothing(compilation
 
 def test_a_model_is_traced_once():
     calls = []
-    model = jf.Model(lambda x, a: calls.append(type(x)) or a * x)
+    note = calls.append  # which a frozen copy shares
+    model = jf.Model(lambda x, a: note(type(x)) or a * x)
     assert slope(model) == pytest.approx(6)
     assert sum(kind is not np.ndarray for kind in calls) == 1  # plain calls check the trace
     calls.clear()
@@ -131,6 +133,59 @@ def test_what_the_snapshot_can_vouch_for():
     assert UNKNOWN not in snapshot(lambda x, a: jnp.exp(-a * helper(x)).sum() * math.sqrt(np.pi))
     for function in imports, lambda x: np.random.rand(), lambda x: jnp.load("f"), lambda x: open(x):  # noqa: SIM115
         assert UNKNOWN in snapshot(function)
+
+
+def test_ordinary_python_is_recognised_as_unchanged():
+    def model(x, a, *rest):
+        def term(k: int, scale: np.ndarray = 1) -> np.ndarray:
+            return scale * np.exp(-k * rate * x[::-1])
+
+        rate, total = abs(a), None
+        for k in range(3):
+            total = term(k) if total is None else total + term(k, scale=-1)
+        if not rest and len(x) > 300:
+            total = total * {"gain": 2}["gain"]
+        return total + sum(c * x**i for i, c in enumerate(rest)) + np.sum([-c for c in (a, 1)])
+
+    assert UNKNOWN not in snapshot(model) and snapshot(model) == snapshot(model)
+
+
+def test_what_reaches_beyond_a_function_is_in_doubt():
+    count = 0
+
+    def counts(x):
+        nonlocal count
+        count += 1
+
+    def stores(x, seen=[0]):  # noqa: B006
+        seen[0] = x
+
+    def matches(x):
+        match x:
+            case float(real=gain):
+                return gain
+
+    def defines(x):
+        class Inner:
+            gain = GAIN
+
+    def shares(x, settings=helper):
+        return (lambda: settings.gain)()
+
+    assert all(UNKNOWN in snapshot(f) for f in (counts, stores, matches, defines, shares))
+
+
+@pytest.mark.skipif(sys.version_info < (3, 15), reason="lazy imports are new in Python 3.15")
+def test_lazy_imports(monkeypatch):
+    monkeypatch.setitem(sys.modules, "settings", settings := types.ModuleType("settings"))
+    settings.gain, scope = 2.0, {}
+    exec("lazy import numpy as np\nlazy import settings", scope)
+    model = eval("lambda x, a: a * settings.gain * np.asarray(x)", scope)
+    first = jf.fit(model, X, 6 * X, [1])
+    assert "numerical" not in str(first) and UNKNOWN not in snapshot(model)
+    settings.gain = 3.0
+    assert [first.params["a"], slope(model)] == pytest.approx([3, 2])
+    np.testing.assert_allclose(first.predict(X[:5]), 6 * X[:5])
 
 
 def test_a_recalled_trace_does_not_follow_an_array_that_was_changed_since():
