@@ -211,7 +211,10 @@ class _Callback:
         if rank:
             inputs = [np.broadcast_to(a, rows + a.shape[rank:]) for a in inputs]
         output = np.empty((*rows, math.prod(self.shape)))
-        with np.errstate(all="ignore"):
+        # A callback pins JAX to the CPU. Under that setting a jitted helper would be traced anew,
+        # and could differ from the one that the user calls.
+        device = None if jax.default_backend() == "cpu" else jax.config.jax_default_device  # type: ignore[attr-defined]
+        with np.errstate(all="ignore"), jax.default_device(device):
             for row in itertools.product(*map(range, rows)):
                 first, *others = [a[row] for a in inputs]
                 opaque = _living[int(first[0])]
