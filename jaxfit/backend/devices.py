@@ -6,7 +6,7 @@ import itertools
 import os
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -144,11 +144,6 @@ def on_all_cores(work: Callable[[T], U], items: Iterable[T]) -> list[U]:
         return list(_pool().map(in_turn, range(len(items)), itertools.cycle(devices)))
     finally:
         queue.abandon()
-
-
-def meanwhile(work: Callable[[], U]) -> Future[U]:
-    """Begin `work` on another core. It must not spread over the cores itself."""
-    return _pool().submit(_placed(lambda _: work()), None, _local()[0])
 
 
 def _placed(work: Callable[[T], U]) -> Callable[[T, Any], U]:

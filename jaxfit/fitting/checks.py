@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxfit.arrays import namespace
-from jaxfit.backend.compile import jit
+from jaxfit.backend.compile import subroutine
 
 # The score beyond which each check fails. With them, each fails on under 0.5% of sound fits.
 LIMITS = {"structure": 3.0, "uneven": 3.4, "scatter": 3.2}
@@ -84,7 +84,7 @@ def binned(r: Array, v: Array, width: int = BIN) -> Array:
     return jnp.stack([term.reshape(-1, width).sum(1) for term in terms])
 
 
-@jit()  # so that it is traced once for all models
+@subroutine
 def scores_of(terms: Terms, rank: Array, unit: Array, rounding: Array) -> Array:
     """The `Scores` of all the points of one fit."""
     r, v, *_ = terms

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxfit.arrays import only_when
+from jaxfit.arrays import only_when, pytree_class
 from jaxfit.linalg import Gram, Linearisation, Triangle, matmul
 
 # Beyond this, tracing one derivative for each parameter costs more than it saves.
@@ -40,7 +40,7 @@ class ProblemDefaults:
         return jnp.zeros_like(x)
 
 
-@dataclass(frozen=True, kw_only=True)
+@pytree_class
 class Linearised(ProblemDefaults):
     """A problem whose one evaluation in this step has been made already.
 

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxfit.backend.compile import cached
+from jaxfit.backend.devices import put
 from jaxfit.backend.tracing.program import Program
 from jaxfit.drivers.tiles import map_tiled
 from jaxfit.fitting.chunks import at_row
@@ -36,7 +37,7 @@ class Float32Executor(BatchExecutor):
         # Outliers would hide a robust fit's noise from the tests of float32.
         if options.careful or not options.max_steps or options.noise.resists_outliers:
             return super().run(options, rows, starts)
-        constants = jax.device_put((self.curve.scalars, self.curve.captured))
+        constants = put((self.curve.scalars, self.curve.captured))
 
         def build(kernel: Kernel, tiling: Tiling) -> Callable[..., Array]:
             program = _solver(kernel, tiling, self.curve.program, len(self.problem.data.x))

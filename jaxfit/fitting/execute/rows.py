@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxfit.backend.compile import Work, cached, compiled
-from jaxfit.backend.devices import core_count, fetched, free_memory, on_cpu, worker_count
+from jaxfit.backend.devices import core_count, fetched, free_memory, on_cpu, put, worker_count
 from jaxfit.drivers.tiles import map_tiled, run_tiled
 from jaxfit.fitting.checks import Scores
 from jaxfit.fitting.chunks import PerFit, at_row, for_each_row, map_chunks, power_of_two
@@ -21,9 +21,9 @@ from jaxfit.fitting.execute.kernel import (
     Kernel,
     pack_controls,
     pack_settings,
-    summarise,
     with_median,
 )
+from jaxfit.fitting.execute.split import packed_estimates, solver_of
 from jaxfit.fitting.options import Executor, SolveOptions
 from jaxfit.fitting.problem import Problem
 from jaxfit.solvers.residuals import Residuals, Tile
@@ -97,7 +97,7 @@ class RowExecutor(ABC):
             return good
         kernel, tiling = Kernel.of(problem, options), self._tiling(len(rows), options.careful)
         settings = np.array(pack_settings(options, problem.curve), float)
-        captured = jax.device_put(problem.curve.captured)
+        captured = put(problem.curve.captured)
 
         def arguments(part: slice) -> Arguments:
             points, good[part] = self.read(rows[part], tiling.capacity)
@@ -142,10 +142,10 @@ def solve_chunk(kernel: Kernel, tiling: Tiling, count: Array, arguments: Argumen
         settings, controls, points = at_row(arguments, row)
         return kernel.scores(settings, controls, points, packed[row])
 
-    solver, lanes = kernel.solver(arguments.settings), tiling.lanes
+    solver, lanes = solver_of(kernel, arguments.settings), tiling.lanes
     starts = jax.vmap(kernel.start)(arguments.controls.values)
     width, tile_of = packed_width(len(kernel.free)), None if kernel.careful else Tile.of
-    packed = run_tiled(solver, problem_at, starts, count, lanes, summarise, width, tile_of)
+    packed = run_tiled(solver, problem_at, starts, count, lanes, packed_estimates, width, tile_of)
     if tiling.work == "brief":  # the search of one fit, which checks nothing
         return jnp.pad(packed, ((0, 0), (0, len(Scores._fields))))
     wanted = count * kernel.must_check(arguments.settings)

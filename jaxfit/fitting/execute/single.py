@@ -17,9 +17,9 @@ from jaxfit.fitting.execute.kernel import (
     Kernel,
     pack_controls,
     pack_settings,
-    summarise,
     with_median,
 )
+from jaxfit.fitting.execute.split import packed_estimates, solver_of
 from jaxfit.fitting.options import Executor, SolveOptions
 from jaxfit.fitting.problem import Problem
 from jaxfit.linalg import MOST_PAIRED_COLUMNS
@@ -123,7 +123,8 @@ def _solver(kernel: Kernel, length: int | None) -> Callable[..., Array]:
         settings, controls = kernel.split(vector)
         points = as_points(data) if length else data
         problem = kernel.residuals(settings, controls, points)
-        packed = summarise(problem, run(kernel.solver(settings), problem, kernel.start(controls)))
+        state = run(solver_of(kernel, settings), problem, kernel.start(controls))
+        packed = packed_estimates(problem, state)
         return jnp.concatenate([packed, kernel.scores(settings, controls, points, packed)])
 
     if length is None:

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from jaxfit.backend.devices import meanwhile
 from jaxfit.backend.tracing.affine import affine_inputs
 from jaxfit.backend.tracing.roles import roles
 from jaxfit.fitting.chunks import PerFit, take
@@ -74,20 +73,12 @@ class Search:
         idle = np.zeros(len(self.rows), int)
         simple = len(self.drawn) <= 1 and not self.periodic
         patience = 0 if not self.drawn else 1 if simple else 2 + len(self.parts)
-        signal, first = None, rows[:1]
-        # If the solver has yet to be compiled, that overlaps the compilation of the screening.
-        ready = meanwhile(
-            lambda: self.table.run(_DESCENT._replace(max_steps=0), first, self.start[first])
-        )
+        signal = None
         for number in range(_MOST_ROUNDS):
             if not rows.size:
                 break
             before = self.score[rows]
-            finalists = self._screen(rows, number, signal)
-            if not ready.done():
-                self.table.residuals(first, self.start[first])
-            ready.result()
-            self._descend(rows, finalists)
+            self._descend(rows, self._screen(rows, number, signal))
             idle[rows] = np.where(self.score[rows] < before * (1 - 1e-4), 0, idle[rows] + 1)
             rows = rows[idle[rows] < patience]
             if rows.size:
