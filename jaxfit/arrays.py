@@ -114,6 +114,13 @@ def only_when(needed: Array, compute: Callable[..., T], otherwise: T, *inputs: A
     return lax.while_loop(lambda carry: carry[0], once, (needed, otherwise))[1]
 
 
+def repeat(count: int, body: Callable[[Array, T], T], state: T) -> T:
+    """`lax.fori_loop` from zero, which stays a loop where `jit` is switched off."""
+    disabled = jax.config.jax_disable_jit  # type: ignore[attr-defined]
+    with jax.disable_jit(False):
+        return lax.fori_loop(np.int32(0), np.int32(count), jax.disable_jit(disabled)(body), state)
+
+
 def static(default: T) -> T:
     """A setting that changes the compiled program. All other fields are pytree leaves."""
     return field(default=default, metadata={"static": True})

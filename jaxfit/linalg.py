@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, custom_batching, lax
 
-from jaxfit.arrays import only_when
+from jaxfit.arrays import only_when, repeat
 
 MOST_PAIRED_COLUMNS = 9
 _MOST_WITHOUT_LAPACK = 16  # parameters
@@ -140,7 +140,7 @@ class Gram(NamedTuple):
                 swept = sweep(k, lax.optimization_barrier(swept))
             swept = lax.optimization_barrier(swept)
         else:
-            swept = lax.fori_loop(np.int32(0), np.int32(size), sweep, normal)
+            swept = repeat(size, sweep, normal)
         inverse = jnp.where(both, -swept, 0)
         step = -total(inverse * self.gradient[:, None])
         offset = jnp.sqrt(jnp.abs(total(step * self.gradient)))
@@ -231,8 +231,8 @@ class Triangle(NamedTuple):
                 removed + overlap[-1] ** 2,
             )
 
-        start = (work, free, jnp.zeros((size, size), dtype), jnp.zeros((), dtype))
-        work, dropped, whitener, removed = lax.fori_loop(0, size, eliminate, start)
+        start: Any = (work, free, jnp.zeros((size, size), dtype), jnp.zeros((), dtype))
+        work, dropped, whitener, removed = repeat(size, eliminate, start)
         inverse = matmul(whitener.T, whitener)
         # An entry of a null vector counts if it exceeds what rounding could put there.
         involved = jnp.abs(work[:-1, -size:]) > tolerance * jnp.sqrt(diagonal(inverse))

@@ -13,7 +13,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.scipy.special import gammaln
 from jax.typing import ArrayLike
 
 from jaxfit.arrays import is_traced
@@ -218,7 +217,7 @@ def poisson_nll(counts: ArrayLike, rate: ArrayLike, axis: Axis = None) -> Array:
     _check_shapes(counts=counts, rate=rate)
     counts, rate = _real(counts), _real(rate)
     log_rate = jnp.log(jnp.where((counts == 0) & (rate == 0), 1, rate))
-    terms = rate - counts * log_rate + gammaln(counts + 1)
+    terms = rate - counts * log_rate + jax.scipy.special.gammaln(counts + 1)
     return jnp.sum(_only_if((counts >= 0) & (rate >= 0), terms), axis)
 
 

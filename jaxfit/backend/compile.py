@@ -58,15 +58,9 @@ def _tuned(function: Callable[..., Any], work: Work) -> Any:
         return jax.jit(function)
     skipped = ["tree_reduction_rewriter"]  # splits each sum in three and stores every product
     options: dict[str, Any] = {}
-    old = jax.__version_info__ < (0, 11)
     if work != "plain":  # neither kind can use the threads and library calls of these two
         skipped.append("cpu-parallel-task-assigner")
         options["xla_cpu_experimental_ynn_fusion_type"] = ""
-    if old and work in ("brief", "bulk"):
-        # Keep the barriers against recomputation, which a hoisted loop cannot hold.
-        skipped += ["cse_barrier_expander", "small-while-loop-hoisting"]
-    if old and work != "bulk":
-        options["xla_cpu_use_fusion_emitters"] = False  # halves the time to compile
     if work == "tiny":
         skipped += ["simplify-while-loops", "while-loop-constant-sinking"]
         skipped.append("while-loop-invariant-code-motion")
@@ -78,10 +72,15 @@ def _tuned(function: Callable[..., Any], work: Work) -> Any:
 
 
 def subroutine(function: Callable[P, T]) -> Callable[P, T]:
-    """A part of many programs, which is traced and translated once for each set of shapes."""
+    """A part of many programs, which is traced and translated once for each set of shapes.
+
+    Each function of `jax.numpy` is a `jit` of its own, which takes a millisecond to set up for new
+    shapes. Here those are switched off. That also unrolls any loop but one of `arrays.repeat`.
+    """
 
     def shared(*args: P.args, **named: P.kwargs) -> T:
-        return function(*args, **named)
+        with jax.disable_jit():
+            return function(*args, **named)
 
     shared.__name__ = SUBROUTINE
     return jax.jit(shared)

@@ -19,14 +19,20 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 _ASSUMED_CORES = 16
+_MOST_ON_HOST = 1 << 16  # points
 _chosen: ContextVar[tuple[Any, ...]] = ContextVar("devices", default=())
 _host_will_do: ContextVar[bool] = ContextVar("host_will_do", default=True)
 
 
-def using(devices: Any) -> contextlib.AbstractContextManager[Any]:
-    """Work on a device, a sequence of them, or all of a platform. None changes nothing."""
+def using(devices: Any, data: Any = None) -> contextlib.AbstractContextManager[Any]:
+    """Work on a device, a sequence of them, or all of a platform.
+
+    With None, work stays where JAX would put it, unless its `data` are a small array on the host.
+    A CPU fits those sooner than an accelerator starts, and JAX need not even look for one.
+    """
     if devices is None:
-        return contextlib.nullcontext()
+        small = isinstance(data, np.ndarray) and data.size <= _MOST_ON_HOST
+        return jax.default_device("cpu") if small and _may_choose() else contextlib.nullcontext()
     if isinstance(devices, str):
         try:
             devices = jax.devices(devices)
@@ -46,6 +52,12 @@ def using(devices: Any) -> contextlib.AbstractContextManager[Any]:
     ):
         raise ValueError("devices must belong to this process alone, or include some of every one")
     return _using(chosen)
+
+
+def _may_choose() -> bool:
+    """Whether the user has named no device, and has left JAX its CPU."""
+    config: Any = jax.config
+    return config.jax_default_device is None and "cpu" in (config.jax_platforms or "cpu")
 
 
 @contextlib.contextmanager

@@ -11,7 +11,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy.linalg import cho_solve, solve_triangular
 
 from jaxfit.backend.tracing.zeros import with_still_zeros
 from jaxfit.drivers.failures import cut_off, motion, moving_part, spoilt, zero_tangent, zeroed
@@ -113,7 +112,8 @@ def _inverse(matrix: Array, held: Array) -> tuple[Callable[[Array], Array], Arra
     pivots = diagonal(jnp.linalg.cholesky(lax.stop_gradient(matrix)))
     regular = jnp.min(pivots) ** 2 > rank_tolerance(matrix.dtype)
     factor = jnp.linalg.cholesky(jnp.where(regular, matrix, jnp.eye(len(held), dtype=size.dtype)))
-    return lambda b: cho_solve((factor, True), jnp.where(held, 0, b) * scale) * scale, regular
+    solve = functools.partial(jax.scipy.linalg.cho_solve, (factor, True))
+    return lambda b: solve(jnp.where(held, 0, b) * scale) * scale, regular
 
 
 def _whitener(residual: Callable[[Array], Array], x: Array, held: Array) -> Array:
@@ -125,4 +125,5 @@ def _whitener(residual: Callable[[Array], Array], x: Array, held: Array) -> Arra
     # Where J is singular the residuals' own curvature may still fix x, so leave that to H.
     regular = jnp.min(jnp.abs(diagonal(triangle))) > rank_tolerance(x.dtype)
     identity = jnp.eye(x.size, dtype=x.dtype)
-    return jnp.where(regular, solve_triangular(triangle, identity), identity) / norms[:, None]
+    inverse = jax.scipy.linalg.solve_triangular(triangle, identity)
+    return jnp.where(regular, inverse, identity) / norms[:, None]

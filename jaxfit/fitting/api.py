@@ -98,7 +98,7 @@ def fit(
         nan_policy=nan_policy,
     )
     points, free = problem.data.points(), len(problem.parameters.free)
-    with using(devices):
+    with using(devices, points.y):
         executor = executor_for_one(problem, points)
         if (count := executor.likelihood_terms()[0]) < free:
             raise ValueError(
@@ -187,7 +187,7 @@ def fit_batch(
         curve = parameters.substituted(traced.trace(dtype), len(traced.names), traced.shapes, dtype)
         return solve(Float32Executor(rows, curve), options)
 
-    with using(devices):
+    with using(devices, data.y.values):
         if shared:
             found, rank = GlobalFit(problem.rows(slice(None)), shared, options).solve()
         else:
