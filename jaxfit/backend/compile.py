@@ -86,6 +86,11 @@ def subroutine(function: Callable[P, T]) -> Callable[P, T]:
     return jax.jit(shared)
 
 
+def traced_once(function: Callable[P, T]) -> Callable[P, T]:
+    """A part that one program uses several times, on the same shapes."""
+    return jax.jit(function, inline=True)
+
+
 def fused(function: Callable[..., Any], *args: Any) -> Any:
     """`function(*args)` as one kernel, for a loop whose steps cost less than launching them."""
     if not on_cpu() or not _is_tested():

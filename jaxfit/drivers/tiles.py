@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxfit.arrays import select
+from jaxfit.backend.compile import traced_once
 from jaxfit.backend.devices import on_cpu
 from jaxfit.drivers.loop import is_running
 from jaxfit.solvers.protocol import Solver
@@ -41,6 +42,7 @@ def run_tiled(
             return function(tile_of(problem_at, rows), lanewise)
         return jax.vmap(lambda row, lane: function(problem_at(row), lane), -1, -1)(rows, lanewise)
 
+    @traced_once
     def begin(rows: Array) -> Any:
         return over_lanes(solver.init, rows, starts.at[rows].get(mode="clip").T)
 
@@ -65,12 +67,14 @@ def map_tiled(function: Callable[[Array], T], capacity: int, count: Array, lanes
     """`function(i)` for each i < `count`, a tile at a time, in arrays of `capacity` rows."""
 
     def fill(tile: Array, results: T) -> T:
-        values = jax.vmap(function)(tile * lanes + jnp.arange(lanes))
+        values = over_lanes(tile * lanes + rows)
         write = functools.partial(lax.dynamic_update_slice_in_dim, start_index=tile * lanes, axis=0)
         return jax.tree.map(write, results, values)
 
-    blank = jax.eval_shape(jax.vmap(function), jnp.arange(capacity))
-    return lax.fori_loop(0, -(-count // lanes), fill, jax.tree.map(jnp.zeros_like, blank))
+    over_lanes, rows = traced_once(jax.vmap(function)), jnp.arange(lanes)
+    shapes = jax.eval_shape(over_lanes, rows)
+    blank = jax.tree.map(lambda a: jnp.zeros((capacity, *a.shape[1:]), a.dtype), shapes)
+    return lax.fori_loop(0, -(-count // lanes), fill, blank)
 
 
 def tiled_under_vmap(function: Callable[..., T]) -> Callable[..., T]:
