@@ -79,6 +79,18 @@ def nist(name):
     return Nist(NIST_MODELS[name], variables, y, [first, second], params, stderr, rss)
 
 
+def opaque_function(problem):
+    """Its model as f(x, *p), with a row of x for each variable. `float` prevents a trace."""
+    formula = compile(problem.model.replace("^", "**"), "model", "eval")
+    known = {name: getattr(np, name) for name in ("arctan", "cos", "exp", "pi", "sin")}
+
+    def function(x, *p):
+        names = [*problem.x, *problem.params]
+        return eval(formula, known, dict(zip(names, [*x, *map(float, p)], strict=True)))
+
+    return function
+
+
 def digits(found, certified):
     """−log₁₀ of the worst relative error, capped at 11."""
     worst = np.max([abs(found[name] / value - 1) for name, value in certified.items()])
