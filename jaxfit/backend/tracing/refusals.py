@@ -38,8 +38,7 @@ def jaxpr_of(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
     """Trace with JAX's own tracers, and if NumPy refuses those, with proxies."""
     try:
         try:
-            # The new lambda bypasses JAX's cache of traces.
-            closed = jax.make_jaxpr(lambda *values: function(*values))(*arguments)
+            closed = _fresh_jaxpr(function, arguments)
             # A plain constant is what a model's own `except` returns once NumPy has refused.
             plain = [is_literal(v) or v in closed.constvars for v in closed.outvars]
             if not (plain and all(plain)):
@@ -54,10 +53,26 @@ def jaxpr_of(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
         raise Untraceable(f"cannot trace {users_line(error)}\n{remedy}") from error
 
 
+def _fresh_jaxpr(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+    """A trace that bypasses JAX's cache, and the milliseconds that JAX spends on a traceback."""
+    errors = []
+
+    def guarded(*values: Any) -> Any:
+        try:
+            return function(*values)
+        except Exception as error:
+            errors.append(error)
+
+    closed = jax.make_jaxpr(guarded)(*arguments)
+    if errors:
+        raise errors.pop()
+    return closed
+
+
 def _by_proxies(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
     def attempt(function: Callable[..., Any]) -> Any:
         with dispatch.overwriting() as overwritten:
-            closed = jax.make_jaxpr(dispatch.with_proxies(function))(*arguments)
+            closed = _fresh_jaxpr(dispatch.with_proxies(function), arguments)
         constants = [c for c in closed.consts if isinstance(c, np.ndarray)]
         if overwritten and any(np.isnan(constant).any() for constant in constants):
             raise Untraceable(ASSIGNMENT)
