@@ -6,7 +6,7 @@ slope also give b, so a step can be judged, and changed, without any further cal
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +18,8 @@ _NOISE_POINTS, _WIDE, _NARROW = 7, 1e-3, 1e-5
 # Roughness above the first may be a kink or a fast wave. Above the second it is not noise.
 PLAUSIBLE_NOISE, _MOST_NOISE = 1e-7, 1e-4
 _USELESS = 0.5  # the relative error at which a slope of zero is as good
+# A part of a unit column under this many times its error, and under the limit, may be only error.
+_MARGIN, _MOST_ERROR = 5, 1e-4
 
 # The function's values at a distance along one direction. They are NaN where it has none.
 Line = Callable[[float], np.ndarray]
@@ -58,6 +60,11 @@ def _noise_bound(line: Line, centre: np.ndarray, spacing: float) -> tuple[float,
     return max(EPSILON, min(levels[-3:])), levels[-1] > levels[-3] / 4
 
 
+class Slope(NamedTuple):
+    values: np.ndarray  # NaN if there is no derivative
+    error: float = 0.0  # relative to their norm
+
+
 class _Stencil(NamedTuple):
     step: float
     slope: np.ndarray
@@ -72,8 +79,8 @@ class _Stencil(NamedTuple):
 
 def slope(
     line: Line, centre: np.ndarray, origin: float, room: tuple[float, float], noise: float
-) -> np.ndarray:
-    """The derivative at `origin`, where `line(0)` is `centre`. It is NaN if there is none.
+) -> Slope:
+    """The derivative at `origin`, where `line(0)` is `centre`.
 
     No point lies further below or above the origin than `room` says. `noise` is relative.
     """
@@ -100,9 +107,32 @@ def slope(
         if any(0.4 < min(step, max(room) / 2) / earlier.step < 2.5 for earlier in tried):
             break
     if not tried:
-        return np.full_like(centre, np.nan)
+        return Slope(np.full_like(centre, np.nan))
     best = min(tried, key=lambda stencil: stencil.error(noise))
-    return best.slope * (best.change > 3 * noise)
+    return Slope(best.slope * (best.change > 3 * noise), best.error(noise))
+
+
+def jacobian(slopes: Sequence[Slope]) -> np.ndarray:
+    """The slopes as rows. Those that only their errors keep independent are made dependent.
+
+    Otherwise a and b in a·b·x would seem to be determined, each with a huge standard error.
+    """
+    rows = np.array([each.values for each in slopes])
+    finite = np.isfinite(rows).all(0)
+    norms = np.hypot.reduce(rows[:, finite], 1, initial=0)
+    moving = np.flatnonzero((norms > 0) & (norms < np.inf))
+    if not 1 < len(moving) <= finite.sum():
+        return rows
+    unit = rows[np.ix_(moving, finite)] / norms[moving, None]
+    axes, sizes, _ = np.linalg.svd(unit, full_matrices=False)
+    errors = np.array([slopes[i].error for i in moving])
+    limits = np.minimum(_MARGIN * errors @ abs(axes), _MOST_ERROR)
+    if (lost := sizes < limits).any():
+        # The errors also give every other parameter a small share in the lost directions.
+        involved = np.linalg.norm(axes[:, lost], axis=1) > min(100 * limits[lost].max(), 1e-3)
+        basis = np.linalg.qr(axes[:, lost] * involved[:, None]).Q
+        rows[np.ix_(moving, finite)] = (unit - basis @ (basis.T @ unit)) * norms[moving, None]
+    return rows
 
 
 def _rescaling(stencil: _Stencil, noise: float, enough: float) -> float:

@@ -20,14 +20,22 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxfit.backend.tracing.differences import PLAUSIBLE_NOISE, Roughness, roughness, slope
+from jaxfit.backend.tracing.differences import (
+    PLAUSIBLE_NOISE,
+    Line,
+    Roughness,
+    Slope,
+    jacobian,
+    roughness,
+    slope,
+)
 from jaxfit.backend.tracing.program import Instruction, Program, Slot, Traced
 from jaxfit.backend.tracing.reuse import Recent
 
 Shape = tuple[int, ...]
 
 _FLOAT = np.dtype(float)
-_REMEMBERED_VALUES, _MOST_REMEMBERED = 1 << 21, 1 << 13
+_REMEMBERED_VALUES, _MOST_REMEMBERED = 1 << 22, 1 << 13
 _living: weakref.WeakValueDictionary[int, "Opaque"] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
@@ -65,8 +73,9 @@ class Opaque:
         self.function, self.shape, self.bounds = function, output.shape, bounds
         self.calls, self.seconds, self.deadline = 1, 0.0, math.inf
         self._number, self._lock, self._latest = next(_numbers), threading.RLock(), first
-        capacity = min(max(_REMEMBERED_VALUES // (output.size + 1), 2), _MOST_REMEMBERED)
-        self._known: Recent[np.ndarray] = Recent(capacity)
+        self.linear: frozenset[int] = frozenset()
+        capacity = _REMEMBERED_VALUES // (output.size * bounds.shape[1] + 1)
+        self._known: Recent[np.ndarray] = Recent(min(max(capacity, 4), _MOST_REMEMBERED))
         self._known.get(first.key(), output.ravel)
         _living[self._number] = self
 
@@ -109,22 +118,31 @@ class Opaque:
 
     def slope(self, point: Point, index: int) -> np.ndarray:
         """Its derivative by one parameter."""
-        origin, (lower, upper) = point.parameters[index], self.bounds[:, index]
-        if lower == upper or self.seconds > self.deadline:
-            return np.zeros(math.prod(self.shape))
+        if index in self.linear and not point.parameters[index]:  # as a search asks for it
+            return self._line(point, index)(1) - self.values(point)
+        noise = self.noise.local
+        return self._known.get((point.key(), noise), lambda: self._jacobian(point, noise))[index]
 
+    def _jacobian(self, point: Point, noise: float) -> np.ndarray:
+        if np.isfinite(centre := self.values(point)).any():
+            self._latest = point
+        slopes = [
+            slope(self._line(point, i), centre, origin, (origin - lower, upper - origin), noise)
+            if lower < upper
+            else Slope(np.zeros_like(centre))
+            for i, (origin, lower, upper) in enumerate(
+                zip(point.parameters.tolist(), *self.bounds.tolist(), strict=True)
+            )
+        ]
+        return jacobian(slopes)
+
+    def _line(self, point: Point, index: int) -> Line:
         def line(offset: float) -> np.ndarray:
             moved = point.parameters.copy()
             moved[index] += offset
             return self._call(Point(moved, point.arrays))
 
-        def find() -> np.ndarray:
-            if np.isfinite(centre := self.values(point)).any():
-                self._latest = point
-            return slope(line, centre, origin, (origin - lower, upper - origin), noise)
-
-        noise = self.noise.local
-        return self._known.get((point.key(), index, noise), find)
+        return line
 
     def slope_along(self, point: Point, index: int) -> np.ndarray:
         """Its derivative as one array moves along a tangent, which follows the point's arrays."""
@@ -137,7 +155,7 @@ class Opaque:
             return self._call(Point(parameters, moved))
 
         size, centre = abs(arrays[index]).max() / speed, self.values(Point(parameters, arrays))
-        return slope(line, centre, size, (math.inf, math.inf), self.noise.local)
+        return slope(line, centre, size, (math.inf, math.inf), self.noise.local).values
 
     def _call(self, point: Point) -> np.ndarray:
         output = np.full(self.shape, np.nan)

@@ -29,7 +29,9 @@ _CHECK, _PRECISION, _SOLVER_SETTINGS = 3, 4, 5  # two places in the settings, an
 
 def pack_settings(options: SolveOptions, curve: Curve) -> list[float]:
     """The numbers that all fits share. They are one vector, as each array costs a transfer."""
-    solver = options.max_steps, options.tolerance, options.damping
+    # Numerical derivatives cannot place a minimum more closely than their own error allows.
+    tolerance = max(options.tolerance, curve.precision**0.5)
+    solver = options.max_steps, tolerance, options.damping
     return [*solver, options.check, curve.precision, *curve.scalars.tolist()]
 
 
