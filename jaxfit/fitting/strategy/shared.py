@@ -59,7 +59,8 @@ class GlobalFit:
     """The rows of a problem, with some parameters `shared` and the others their `own`."""
 
     def __init__(self, problem: Problem, shared: tuple[str, ...], options: SolveOptions) -> None:
-        self.problem, self.options, parameters = problem, options, problem.parameters
+        self.problem, parameters = problem, problem.parameters
+        self.options, self.check = options._replace(check=False), options.check
         self.shared = [parameters.names.index(name) for name in shared]
         self.own = [i for i in parameters.free if i not in self.shared]
         # A row needs only enough points for its own parameters.
@@ -83,6 +84,11 @@ class GlobalFit:
                 if rescued.converged.any():
                     found, rank, rescued.origin = rescued, rescued_rank, Origin.RESCUE
             every[self.rows] = found
+        if self.check and (rows := np.flatnonzero(every.converged)).size:
+            values = parameters.with_free(parameters.starts(rows), every.x[rows])
+            executor = self.executor if self.own else BatchExecutor(self.problem)
+            options = self.options._replace(max_steps=0, check=True)
+            every.scores[rows] = executor.run(options, rows, values).scores
         every.points, every.constant = self.executor.likelihood_terms()
         return every, rank
 
@@ -233,9 +239,8 @@ class _SharedDescent:
                 terms = factors.magnitude + np.minimum(terms, 1e8 * factors.magnitude)
             own.norm, spare = factors.size, factors.points.sum() - own.rank.sum()
             bounds, magnitude = (*self.bounds[0],), np.hypot.reduce(terms)
-            state, found.packed[0] = _advance(
-                solver, state, complement.triangle, spare, bounds, magnitude
-            )
+            state, packed = _advance(solver, state, complement.triangle, spare, bounds, magnitude)
+            found.packed[0, : len(packed)] = packed
             if here is None or np.array_equal(state.x, trial):
                 here = _Point(values, own, complement)
             if found.status != Status.RUNNING:

@@ -77,6 +77,13 @@ def test_it_is_the_dense_joint_fit(p0):
     np.testing.assert_allclose(result.row_rss, np.sum((result.predict(X) - y) ** 2, 1))
 
 
+def test_each_row_is_checked():
+    y = simulate()
+    y[2] += 4 * np.sin(2.5 * X)
+    scores = jf.fit_batch(DECAY, X, y, START, shared="k")._estimates.structure
+    assert np.argmax(scores) == 2 and scores.all()
+
+
 def test_its_criteria_are_those_of_one_fit_to_all_the_data():
     y = simulate()
     result = jf.fit_batch(DECAY, X, y.reshape(2, 3, -1), START, shared=NAMES)
