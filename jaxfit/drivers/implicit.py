@@ -23,7 +23,7 @@ def differentiable(
     """Give `solve(theta, settings)` derivatives in `theta`, of any order and in either mode.
 
     Args:
-        solve: Returns a named tuple with a flat `x`, `value` and `success`.
+        solve: Returns a named tuple with a flat `x`, `value`, `success` and `on_kink`.
         pose: Maps `theta` to the function of x and its bounds, or None.
         squares: The function returns residuals, and f is half of their sum of squares.
     """
@@ -37,6 +37,7 @@ def differentiable(
         x_dot, value_dot, smooth, regular = _tangents(
             lambda moving: pose(rebuild(moving)), moving, zeroed(failed, dots), x, squares
         )
+        smooth &= ~solution.on_kink
         return solution, jax.tree.map(zero_tangent, solution)._replace(
             x=spoilt(failed | ~smooth | ~regular, x_dot, signal),
             value=spoilt(failed | ~smooth, value_dot, signal),

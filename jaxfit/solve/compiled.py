@@ -77,6 +77,7 @@ class _Flat(NamedTuple):
     steps: Array
     history: History | None
     success: Array
+    on_kink: Array
 
 
 def solve(
@@ -199,4 +200,5 @@ def _search(solver: Solver, problem: Any, start: Array, history_rows: int) -> _F
     if problem.bounds is not None:
         lower, upper = problem.bounds
         status = jnp.where(jnp.all(lower <= upper), status, Status.BAD_DATA).astype(status.dtype)
-    return _Flat(x, value, status, steps, path, status == Status.CONVERGED)
+    on_kink = jnp.asarray(getattr(state, "on_kink", False))
+    return _Flat(x, value, status, steps, path, status == Status.CONVERGED, on_kink)

@@ -16,8 +16,9 @@ from jax import Array
 
 from jaxfit.arrays import select, static
 from jaxfit.linalg import Gram, Linearisation, Solved, Triangle, diagonal, total
+from jaxfit.solvers.kinks import Bundle, Planes
 from jaxfit.solvers.protocol import LeastSquaresProblem
-from jaxfit.solvers.trail import Trail
+from jaxfit.solvers.trail import Trail, Visit
 from jaxfit.status import Status
 
 _LEAST_GAIN, _RISKY_MISS = 1e-4, 0.25
@@ -43,10 +44,16 @@ class DescentState(NamedTuple):
     least_offset: Array  # since the objective last fell measurably
     idle: Array  # steps since the last progress
     trail: Trail | None  # in the careful setting only
+    bundle: Bundle | None  # likewise, unless the problem is known to be smooth
 
     @property
     def value(self) -> Array:
         return self.least_norm**2 / 2
+
+    @property
+    def on_kink(self) -> Array | bool:
+        """Whether x is stationary only by a mean of the slopes around it."""
+        return self.bundle is not None and self.bundle.on_kink
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,17 +119,17 @@ class Descent(ABC):
             least_offset=infinity,
             idle=blank(dtype=np.int32),
             trail=Trail.start(x) if self.careful else None,
+            bundle=Bundle.empty(x) if self.careful and not problem.is_smooth(x) else None,
         )
 
     def step(self, problem: LeastSquaresProblem, state: DescentState) -> DescentState:
         problem = problem.evaluated_at(state.trial) if self.careful else problem
-        state, improved = self._judge(problem, state, problem.linearise(state.trial, self.careful))
-        free = state.model.norms[:-1] > 0
-        if problem.bounds is not None:
-            lower, upper = problem.bounds
-            gradient = state.model.gradient
-            free &= ~((state.x <= lower) & (gradient >= 0) | (state.x >= upper) & (gradient <= 0))
-        return self._test(problem, self._propose(problem, state, free), free, improved)
+        candidate = problem.linearise(state.trial, self.careful)
+        origin = Visit(state.x, state.model.norms, state.newton.step)
+        state, improved = self._judge(problem, state, candidate)
+        state, planes = self._look_for_kinks(problem, state, candidate)
+        state = _solve_undamped(state, candidate, origin, _free(problem, state, planes))
+        return self._test(problem, self._propose(problem, state, planes), planes, improved)
 
     def _judge(
         self, problem: LeastSquaresProblem, state: DescentState, candidate: Linearisation
@@ -162,8 +169,6 @@ class Descent(ABC):
             & (state.predicted < 0.01 * state.newton.offset**2)
             & (control != state.control)
         )
-        if (trail := state.trail) is not None:
-            trail = trail.after_trial(state.x, state.trial, state.model, candidate)
         state = state._replace(
             x=x,
             least_norm=least,
@@ -173,21 +178,41 @@ class Descent(ABC):
             control=jnp.where(first, self.first_control(x, model), control).astype(x.dtype),
             rejections=jnp.where(accepted, 0, state.rejections + 1),
             idle=state.idle + ~timid,
-            trail=trail,
         )
         return state, improved
 
+    def _look_for_kinks(
+        self, problem: LeastSquaresProblem, state: DescentState, candidate: Linearisation
+    ) -> tuple[DescentState, Planes | None]:
+        """Add the trial to the bundle, and use its planes from the first kink that stops a step."""
+        if state.bundle is None:
+            return state, None
+        x, model, bundle = state.x, state.model, state.bundle.with_trial(state.trial, candidate)
+        planes = bundle.planes(x, model, step_unit(model), _slack(problem, state))
+        met = ~bundle.active & (state.rejections > 0) & planes.sharp.any()
+        # It was the kink that raised the damping, and the planes now hold the step back instead.
+        control = jnp.where(met, self.first_control(x, model), state.control)
+        bundle = bundle._replace(active=bundle.active | met)
+        return state._replace(bundle=bundle, control=control), planes
+
     def _propose(
-        self, problem: LeastSquaresProblem, state: DescentState, free: Array
+        self, problem: LeastSquaresProblem, state: DescentState, planes: Planes | None
     ) -> DescentState:
-        model, x = state.model, state.x
-        unit = step_unit(model)
+        model, x, bundle = state.model, state.x, state.bundle
+        unit, free = step_unit(model), _free(problem, state, planes)
         if problem.linear is not None:
             # While the amplitudes are far too small, so is the apparent effect of the other
             # parameters, and a joint first step would throw those far away.
             amplitude = total(jnp.where(problem.linear, jnp.abs(x) * model.norms[:-1], 0))
             free &= problem.linear | (state.steps > 0) | (model.norms[-1] < 2 * amplitude)
-        solved = self.propose(state, model, free)
+
+        def solve(free: Array, shift: Array | None = None) -> tuple[Solved, Any]:
+            solved = self.propose(state, model if shift is None else model.shifted(shift), free)
+            if bundle is None or planes is None:
+                return solved, None
+            return planes.limit(solved, shift, bundle.active)
+
+        solved, weights = solve(free)
         step = solved.step
         trial = x + step * unit
         if problem.bounds is not None:
@@ -195,12 +220,17 @@ class Descent(ABC):
             clipped = jnp.clip(trial, *problem.bounds)
             pinned = clipped != trial
             shift = jnp.where(pinned, (clipped - x) / unit, 0)
-            solved = self.propose(state, model.shifted(shift), free & ~pinned)
+            solved, weights = solve(free & ~pinned, shift)
             wanted = jnp.where(pinned, clipped, x + solved.step * unit)
             trial = jnp.clip(wanted, *problem.bounds)
             step = jnp.where(pinned | (trial != wanted), (trial - x) / unit, solved.step)
-        state = state._replace(trial=trial, predicted=model.decrease(step))
-        state = self.accelerate(problem, state, solved.inverse)
+        predicted, inverse = model.decrease(step), solved.inverse
+        if bundle is not None and planes is not None:
+            predicted -= jnp.where(bundle.active, 2 * planes.heights(step).max(), 0)
+            inverse *= ~bundle.active  # an acceleration would leave the kink
+            bundle = bundle.with_weights(weights, planes)
+        state = state._replace(trial=trial, predicted=predicted, bundle=bundle)
+        state = self.accelerate(problem, state, inverse)
         # What is left after a near-total cancellation is noise: the answer may be zero.
         cancelled = jnp.abs(state.trial) < 16 * jnp.finfo(x.dtype).eps * jnp.abs(x)
         trial = jnp.where(cancelled, 0, state.trial)
@@ -209,11 +239,21 @@ class Descent(ABC):
         return state._replace(trial=trial)
 
     def _test(
-        self, problem: LeastSquaresProblem, state: DescentState, free: Array, improved: Array
+        self,
+        problem: LeastSquaresProblem,
+        state: DescentState,
+        planes: Planes | None,
+        improved: Array,
     ) -> DescentState:
         """Set the status from the undamped step, which no damping can make look small."""
-        model, x = state.model, state.x
-        newton = model.solve(free)
+        model, x, newton, bundle = state.model, state.x, state.newton, state.bundle
+        free = _free(problem, state, planes)
+        if bundle is not None and planes is not None:
+            # On a kink the slope of one side never vanishes, so test the mean of the sides.
+            along_kink = planes.newton(newton, model, bundle, free)
+            on_kink = bundle.active & (along_kink.offset < newton.offset / 100)
+            on_kink &= newton.offset**2 > _LEVEL * _slack(problem, state)
+            newton, bundle = select(on_kink, along_kink, newton), bundle._replace(on_kink=on_kink)
         size, eps = model.norms[-1], jnp.finfo(x.dtype).eps
         offset = newton.offset * size
         noise = size * jax.lax.rsqrt(jnp.maximum(problem.count - len(x), 1).astype(x.dtype))
@@ -256,17 +296,42 @@ class Descent(ABC):
         status = jnp.where(converged, jnp.where(*doubt, Status.CONVERGED), status)
         if trail is not None:
             ran_away = trail.ran_away(x, model, state.scale, newton, _on_bound(problem, x))
+            ran_away |= stalled & flat & ~near & trail.leads_on(x, model, newton)
             ran_away &= size >= rounding(problem, state, ulps=64)  # an exact fit is a minimum
             status = jnp.where((converged | stalled) & ran_away, Status.RUNAWAY, status)
         status = jnp.where(jnp.isfinite(total(model.norms)), status, Status.NOT_FINITE)
         return state._replace(
             x=x,
-            newton=newton,
             status=status.astype(jnp.int32),
             least_offset=jnp.where(progress, offset, state.least_offset),
             idle=idle,
             trail=trail,
+            bundle=bundle,
         )
+
+
+def _free(problem: LeastSquaresProblem, state: DescentState, planes: Planes | None) -> Array:
+    """The parameters that have an effect, and that no bound holds."""
+    free, gradient = state.model.norms[:-1] > 0, state.model.gradient
+    if problem.bounds is None:
+        return free
+    if state.bundle is not None and planes is not None:
+        gradient += planes.slope(state.bundle.weights * state.bundle.active)
+    lower, upper = problem.bounds
+    return free & ~((state.x <= lower) & (gradient >= 0) | (state.x >= upper) & (gradient <= 0))
+
+
+def _solve_undamped(
+    state: DescentState, candidate: Linearisation, origin: Visit, free: Array
+) -> DescentState:
+    """Update `newton` after a trial from `origin`. The trail learns from rejected trials too."""
+    if state.trail is None:
+        return state._replace(newton=state.model.solve(free))
+    solved = candidate.solve(free)
+    return state._replace(
+        newton=select(state.rejections == 0, solved, state.newton),
+        trail=state.trail.after_trial(origin, Visit(state.trial, candidate.norms, solved.step)),
+    )
 
 
 def step_unit(model: Linearisation) -> Array:

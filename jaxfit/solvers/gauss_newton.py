@@ -28,4 +28,6 @@ class GaussNewton(Descent):
 
     def propose(self, state: DescentState, model: Linearisation, free: Array) -> Solved:
         solved = model.solve(free)
-        return solved._replace(step=state.control * solved.step)
+        return solved._replace(
+            step=state.control * solved.step, inverse=state.control * solved.inverse
+        )

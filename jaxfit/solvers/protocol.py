@@ -75,6 +75,9 @@ class LeastSquaresProblem(Protocol):
     def evaluated_at(self, x: Array) -> "LeastSquaresProblem":
         """The same problem, which may keep J at x so that `curvature` need not compute it again."""
 
+    def is_smooth(self, x: Array) -> bool:
+        """Whether r is known to have no kinks, which saves looking for them. x gives the shape."""
+
     def linearise(self, x: Array, careful: bool) -> Linearisation:
         """[J r] at x, as a QR factor if `careful`, and otherwise as normal equations."""
 

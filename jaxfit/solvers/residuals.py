@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxfit.arrays import only_when, pytree_class
+from jaxfit.backend.tracing.smooth import is_smooth
 from jaxfit.linalg import Gram, Linearisation, Triangle, matmul
 
 # Beyond this, tracing one derivative for each parameter costs more than it saves.
@@ -35,6 +36,9 @@ class ProblemDefaults:
 
     def evaluated_at(self, x: Array) -> Self:
         return self
+
+    def is_smooth(self, x: Array) -> bool:
+        return False
 
     def curvature(self, x: Array, velocity: Array, norms: Array) -> Array:
         return jnp.zeros_like(x)
@@ -80,6 +84,9 @@ class Residuals(ProblemDefaults):
     def evaluated_at(self, x: Array) -> Self:
         """The same problem, with the columns at x at hand for `curvature` too."""
         return replace(self, known=(x, jnp.asarray(self.columns(x))))
+
+    def is_smooth(self, x: Array) -> bool:
+        return is_smooth(self.function, x)
 
     def linearise(self, x: Array, careful: bool) -> Linearisation:
         form = Triangle if careful else Gram

@@ -17,11 +17,19 @@ _LEAST_GAIN = 1e-3  # in ‖r‖², as a share of one residual's square, that ju
 _MOST_DRIFT, _MOST_GROWTH = 2, 100
 
 
+class Visit(NamedTuple):
+    """A point that a solve has evaluated."""
+
+    x: Array
+    norms: Array  # as in a `Linearisation`
+    step: Array  # the undamped one from there
+
+
 class Trail(NamedTuple):
     """What a solve remembers of its path."""
 
     reach: Array  # (p,): the largest |x| that a gain in the objective has justified
-    turning_point: Array  # (p,): where the slope last changed sign within a short step, or NaN
+    turning_point: Array  # (p,): where a short move last turned the undamped step round, or NaN
     norm: Array  # ‖r‖ at the last point
     rank: Array  # the highest that J has had
 
@@ -30,13 +38,14 @@ class Trail(NamedTuple):
         zero = jnp.zeros_like(x[0])
         return cls(jnp.abs(x), jnp.full_like(x, jnp.nan), zero + jnp.inf, zero)
 
-    def after_trial(self, x: Array, trial: Array, old: Linearisation, new: Linearisation) -> Self:
-        """Note the slopes that have opposite signs at x and at a trial, accepted or not."""
-        turned = (old.gradient * new.gradient < 0) & self._is_near(x, trial)
-        # The other parameters turn a slope too, by changing r, but only as far as r changes.
-        change = jnp.abs(1 - (new.norms[-1] / old.norms[-1]) ** 2)
-        turned &= (new.gradient - old.gradient) ** 2 > 100 * change
-        return self._replace(turning_point=jnp.where(turned, x, self.turning_point))
+    def after_trial(self, old: Visit, new: Visit) -> Self:
+        """Note where the Gauss–Newton steps from two close points lead in opposite directions."""
+        turned = (old.step * new.step < 0) & self._is_near(old.x, new.x)
+        # A parameter with next to no effect is also turned by the moves of the others. If it has
+        # passed through an extremum of its own, its column has changed.
+        norms, least = old.norms[:-1], jnp.finfo(old.x.dtype).eps ** 0.33 * old.norms[-1]
+        turned &= (self.reach * norms > least) | (jnp.abs(new.norms[:-1] - norms) > norms / 10)
+        return self._replace(turning_point=jnp.where(turned, old.x, self.turning_point))
 
     def after_step(
         self, x: Array, model: Linearisation, newton: Solved, count: Array | int
@@ -74,6 +83,12 @@ class Trail(NamedTuple):
         # A parameter on a bound, such as an amplitude at zero, can take away the others' effect.
         limit = jnp.where(on_bound.any(), _MOST_GROWTH, limit)
         return jnp.any((faded | loose) & ~on_bound & (size > limit * self.reach))
+
+    def leads_on(self, x: Array, model: Linearisation, newton: Solved) -> Array:
+        """Whether the undamped step is long, and has never turned back near x."""
+        long = jnp.abs(newton.step) > jnp.abs(x) * model.norms[:-1] / model.norms[-1] / 10
+        long &= jnp.abs(newton.step) > 1
+        return long.any() & ~jnp.any(long & self._is_near(x, self.turning_point))
 
     def _is_near(self, x: Array, other: Array) -> Array:
         return jnp.abs(x - other) <= jnp.finfo(x.dtype).eps ** 0.2 * self.reach

@@ -25,6 +25,9 @@ class TrustRegion(Descent):
 
     def adapt(self, state: DescentState, gain: Array, measurable: Array) -> Array:
         length = norm(state.scale * (state.trial - state.x))
+        if state.bundle is not None:  # a kink shortens the step that the radius allows
+            allowed = jnp.minimum(state.control, state.model.norms[-1])
+            length = jnp.where(state.bundle.active, allowed, length)
         shrunk = jnp.fmin(jnp.where(length > 0, length, jnp.inf), state.control)
         shrunk /= jnp.exp2(state.rejections + 1)
         grown = jnp.maximum(state.control, length * jnp.where(measurable, 2, 10))

@@ -97,7 +97,7 @@ def test_the_fast_setting_knows_its_limits():
 def test_failures_are_statuses():
     assert jf.least_squares(lambda x: x**2 - 1, 0.0).status == jf.Status.PLATEAU
     assert jf.least_squares(jnp.log, -1.0).status == jf.Status.NOT_FINITE
-    assert jf.least_squares(lambda x: jnp.abs(x - 2) + 1, 0.3).status == jf.Status.STALLED
+    assert jf.least_squares(lambda x: x + 3 * (x > 0) - 1, -0.3).status == jf.Status.STALLED
     assert jf.least_squares(jnp.log, 2.0, bounds=(3, 1)).status == jf.Status.BAD_DATA
 
 
