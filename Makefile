@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadfile
@@ -14,7 +14,7 @@ experiments: $(VENV)/with-base
 test: $(VENV)/with-test
 	$(PYTEST) -m "not thorough"
 
-# What a new version of JAX is likeliest to break.
+# What a new version of Python or JAX is likeliest to break.
 test-short: $(VENV)/with-test
 	$(PYTEST) -m "not thorough" tests/backend tests/fitting/test_fit.py tests/test_package.py
 

@@ -50,7 +50,7 @@ ROUTES = {
     "plain, with bounds": one(1000, bounds={"k": (0, 0.8)}, start=[2, 0.5, 0.3]),
     "bulk": one(5000),
     "stream": one(70_000),
-    "not pointwise": one(model=lambda x, a, k, c: c + a * jnp.cumsum(jnp.exp(-k * x)[::-1])[::-1]),
+    "not pointwise": one(model=lambda x, a, k, c: c + a * np.cumsum(np.exp(-k * x)[::-1])[::-1]),
     "careful": one(model="a*exp(-k*x) + c + 1e-6*d*x*x + 1e-6*c*x", start=[2, 1, 0.3, 0]),
     "robust": one(loss="cauchy"),
     "poisson": lambda: estimates(

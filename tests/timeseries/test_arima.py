@@ -298,7 +298,6 @@ def test_one_kernel_may_have_a_result_large_enough_to_divide_among_threads():
     def kernel(x):
         return jax.lax.fori_loop(0, 3, lambda i, pair: (pair[1] + i, pair[0] / 2), (x, 2 * x))
 
-    x, old = np.arange(1e5), jax.__version_info__ < (0, 11)
-    options = {"xla_cpu_use_fusion_emitters": True} if old else {}  # which conftest.py turns off
-    found = jax.jit(lambda x: compile.fused(kernel, x), compiler_options=options)(x)
+    x = np.arange(1e5)
+    found = jax.jit(lambda x: compile.fused(kernel, x))(x)
     np.testing.assert_allclose(found, kernel(x))

@@ -88,6 +88,8 @@ _FORMS: dict[str, list[Form]] = {
     "neg": [Form("-{0}")],
     "abs": [Form("abs({0})")],
     "square": [Form("{0} * {0}")],
+    "one_minus_square": [Form("(1 + {0}) * (1 - {0})", "fc", 2)],
+    "fmuladd": [Form("{0} * {1} + {2}", "f", 1)],
     "sqrt": [Form("np.sqrt({0})", weight=2)],
     "rsqrt": [Form("1 / np.sqrt({0})", weight=3)],
     "cbrt": [Form("np.cbrt({0})", "f", 10)],
@@ -148,6 +150,20 @@ def _integer_power(equation: Any) -> Form:
     return Form(product if power > 0 else f"1 / ({product})", weight=0.6 * abs(power))
 
 
+def _polynomial(equation: Any) -> Form:
+    """Horner's rule. The operands are x and then the coefficients, from the constant up."""
+    # JAX's loop over many terms starts from zero, which an infinite x makes NaN.
+    looped = len(equation.invars) - 1 > (equation.params["unroll"] or 8)
+
+    def horner(x: Any, *coefficients: Any) -> Any:
+        total = (0 * x if looped else np.zeros_like(x)) + coefficients[-1]
+        for coefficient in coefficients[-2::-1]:
+            total = total * x + coefficient
+        return total
+
+    return Form(horner, weight=len(equation.invars))
+
+
 def _selection(equation: Any) -> Form:
     if len(equation.invars) == 3:
         return Form("np.where({0}, {2}, {1})", weight=1.5, scalar="{2} if {0} else {1}")
@@ -162,6 +178,7 @@ def _rounding(equation: Any) -> Form:
 _BY_EQUATION = {
     "convert_element_type": _conversion,
     "integer_pow": _integer_power,
+    "polynomial": _polynomial,
     "select_n": _selection,
     "round": _rounding,
 }

@@ -46,6 +46,19 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
     return enter
 
 
+# A new release of JAX may give an operation a parameter that changes its meaning. These are the
+# ones that the rules read, or that only repeat the types of the results, or that are hints.
+PARAMETERS = set(
+    """accuracy algorithm axes axis bit_width compute_uv conjugate_a dimension dimension_numbers
+    dimensions dtype fill_value full_matrices impl index_dtype indices_are_sorted
+    input_dtype is_stable k left_side limit_indices lower mode new_dtype new_sizes num_keys
+    num_streams out_dtype out_sharding padding_config permutation perturb_singular pivoting
+    precision preferred_element_type reps reverse rounding_method shape sharding sizes
+    slice_sizes sort_eigenvalues start_indices strides subset_by_index transpose_a
+    unique_indices unit_diagonal unroll update_consts update_jaxpr use_magma weak_type y""".split()
+)
+
+
 def require(condition: Any, what: Any) -> None:
     if not condition:
         raise Unsupported(str(what))

@@ -18,7 +18,7 @@ import numpy as np
 from jaxfit.backend.interpreter import factorisations, indexing, keys, shapes  # noqa: F401
 from jaxfit.backend.interpreter.control import CONTROL, Exhausted, Meter
 from jaxfit.backend.interpreter.elementwise import ELEMENTWISE, form_of
-from jaxfit.backend.interpreter.rules import CALL, RULES, Step, dtype_of, require
+from jaxfit.backend.interpreter.rules import CALL, PARAMETERS, RULES, Step, dtype_of, require
 from jaxfit.backend.tracing.jaxprs import is_literal
 
 SUBROUTINE = "jaxfit_subroutine"  # the name of a call that is translated apart, and only once
@@ -141,6 +141,8 @@ class _Writer:
 
     def _equation(self, equation: Any, operands: list[_Value]) -> Sequence[_Value]:
         name, params = equation.primitive.name, equation.params
+        if name in ELEMENTWISE or name in RULES:
+            require(PARAMETERS.issuperset(params), equation)
         if name in ELEMENTWISE:
             return self._elementwise(equation, operands)
         if name in _IDENTITIES or (name in _MOVES and not operands[0].shape):

@@ -95,6 +95,13 @@ def test_what_is_lacking_is_refused_unless_it_never_runs(lacking):
         interpreted(function, True, np.ones(4))
 
 
+def test_an_operation_with_an_unknown_parameter_is_refused():
+    jaxpr = jax.make_jaxpr(lax.sin)(1.0)
+    jaxpr.eqns[0] = jaxpr.eqns[0].replace(params={"degrees": True})
+    with pytest.raises(Unsupported, match="degrees"):
+        Block(jaxpr).run(Meter(math.inf), np.float64(1))
+
+
 def test_repeated_constant_and_unused_work_costs_nothing():
     def wasteful(x):
         jnp.cos(x)

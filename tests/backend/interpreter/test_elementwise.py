@@ -23,6 +23,8 @@ EXACT = {
 SMOOTH = """square sqrt rsqrt cbrt exp expm1 log log1p sin cos tan sinh cosh tanh asin acos atan
 asinh acosh atanh logistic erf erfc erf_inv bessel_i0e bessel_i1e""".split()
 
+NEWEST = "one_minus_square", "fmuladd", "polynomial"
+
 
 def check(functions, arity, dtype, values=None, **tolerance):
     rng = np.random.default_rng(0)
@@ -52,10 +54,24 @@ def test_exact_operations(dtype):
 def test_smooth_functions(dtype):
     check(named(" ".join(SMOOTH)), 1, dtype, ulps=64)
     check([lax.exp2, jnp.log2], 1, dtype, ulps=512)
-    check(named("lgamma digamma"), 1, dtype, ulps=512, floor=1)
+    # Versions of JAX differ on the side of digamma's pole on which minus zero lies.
+    gammas = lax.lgamma, lambda x: lax.digamma(jnp.where(x == 0, 0, x))
+    check(gammas, 1, dtype, ulps=512, floor=1)
     check(named("add sub mul div atan2 nextafter"), 2, dtype, ulps=4)
     # Both take the power 0.5 as a root when they can see it, which matters only at -inf.
     check([lambda a, b: lax.pow(jnp.where(b == 0.5, abs(a), a), b)], 2, dtype, ulps=4)
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="these operations are new")
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_polynomials(dtype):
+    def polynomials(x, c):
+        return [lax.polynomial(x, terms) for terms in ([c], [dtype(2), c], [c, x, dtype(3)] * 4)]
+
+    values = np.append(abs(drawn(np.random.default_rng(0), 9, dtype)), dtype([0, np.inf, np.nan]))
+    check([polynomials], 2, dtype, values, ulps=16)
+    check([lax.fmuladd], 3, dtype, values, ulps=4)
+    check([lax.one_minus_square], 1, dtype, ulps=4)
 
 
 @pytest.mark.parametrize("dtype", [*FLOATS, np.int32])
@@ -108,6 +124,6 @@ def test_operands_of_different_shapes_broadcast():
 def test_derivatives_and_every_listed_name_are_real():
     slope = jax.grad(lambda x: x * jnp.sin(x))
     np.testing.assert_allclose(interpreted(slope, 2.0)[0], np.sin(2) + 2 * np.cos(2))
-    newer = {"log2"} if jax.__version_info__ < (0, 11) else set()
     internal = {"add_any", "lt_to", "le_to"}
-    assert {name for name in ELEMENTWISE if not hasattr(lax, f"{name}_p")} <= internal | newer
+    unknown = {name for name in ELEMENTWISE if not hasattr(lax, f"{name}_p")}
+    assert unknown <= internal | ({*NEWEST} if jax.__version_info__ < (0, 12) else set())
