@@ -153,7 +153,7 @@ def _integer_power(equation: Any) -> Form:
 def _polynomial(equation: Any) -> Form:
     """Horner's rule. The operands are x and then the coefficients, from the constant up."""
     # JAX's loop over many terms starts from zero, which an infinite x makes NaN.
-    looped = len(equation.invars) - 1 > (equation.params["unroll"] or 8)
+    looped = len(equation.invars) - 1 > (equation.params.get("unroll") or 8)
 
     def horner(x: Any, *coefficients: Any) -> Any:
         total = (0 * x if looped else np.zeros_like(x)) + coefficients[-1]
