@@ -1,11 +1,14 @@
 """The same programs through SciPy's `curve_fit` and ours."""
 
 import inspect
+import types
 
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
 from scipy import optimize, special
+from scipy.optimize.tests import test_minpack
 
 import jaxfit as jf
 
@@ -42,6 +45,9 @@ def test_the_signature_is_scipys():
         {"p0": [2, 1]},
         {"xdata": list(X), "ydata": pd.Series(Y), "maxfev": 5000, "method": "lm"},
         {"sigma": SIGMA},
+        {"epsfcn": 1e-14, "factor": 10, "diag": [1, 2, 3]},
+        {"method": "trf", "x_scale": [1, 2, 3], "diff_step": 1e-8, "f_scale": 9},
+        {"f": lambda x, a, k, c: decay(x, a, k, c) - Y, "ydata": 0},
         {"sigma": -SIGMA, "absolute_sigma": True},
         {"sigma": 0.1, "absolute_sigma": True},
         {"absolute_sigma": True},
@@ -66,9 +72,11 @@ def test_the_answers_are_scipys(change):
 def test_full_output():
     call = {**CALL, "p0": [2, 1, 0.7], "sigma": SIGMA, "full_output": True}
     *_, information, message, flag = jf.curve_fit(**call)
-    np.testing.assert_allclose(
-        information["fvec"], optimize.curve_fit(**call)[2]["fvec"], atol=1e-6
-    )
+    expected = optimize.curve_fit(**call)[2]
+    np.testing.assert_allclose(information["fvec"], expected["fvec"], atol=1e-6)
+    np.testing.assert_array_equal(information["ipvt"], expected["ipvt"])
+    factors = [abs(np.tril(each["fjac"])) for each in (information, expected)]
+    np.testing.assert_allclose(*factors, rtol=1e-5)
     assert information["nfev"] > 0 and message and flag == 1
 
 
@@ -92,29 +100,108 @@ def test_no_spare_points_warn_as_in_scipy():
 
 def test_failure_is_a_runtime_error():
     for curve_fit in optimize.curve_fit, jf.curve_fit:
-        with pytest.raises(RuntimeError):
+        with pytest.raises(RuntimeError, match=r"Optimal parameters not found: .* reached maxfev"):
             curve_fit(decay, X, Y, [20, 9, 3], maxfev=1)
+
+
+def _fair(z):
+    root = np.sqrt(z) + 1e-300
+    return np.array([2 * (root - np.log1p(root)), 1 / (1 + root), -0.5 / root / (1 + root) ** 2])
+
+
+@pytest.mark.parametrize("loss", ["huber", "soft_l1", "cauchy", "arctan", _fair])
+@pytest.mark.parametrize(
+    "change", [{"f_scale": 0.1}, {"f_scale": 1.5, "sigma": SIGMA, "absolute_sigma": True}]
+)
+def test_a_robust_loss_is_scipys(loss, change):
+    call = {**CALL, "ydata": Y + (np.arange(40) % 9 == 4), "p0": [2, 1, 0.6], "method": "trf"}
+    call |= {"loss": loss, "gtol": 1e-14, "jac": "3-point", "full_output": True, **change}
+    ours, theirs = jf.curve_fit(**call), optimize.curve_fit(**call)
+    np.testing.assert_allclose(ours[0], theirs[0], rtol=1e-6)
+    np.testing.assert_allclose(ours[1], theirs[1], rtol=1e-4)
+    np.testing.assert_allclose(ours[2]["fvec"], theirs[2]["fvec"], atol=1e-4)
+
+
+SERIES = pd.Series(X, index=np.arange(40)[::-1])
+
+
+@pytest.mark.parametrize(
+    ("xdata", "variable"),
+    [
+        (None, lambda x: X),
+        (SERIES, lambda x: x),
+        (SERIES, lambda x: x.values),
+        (SERIES, lambda x: x * 2 / x.std()),
+        (SERIES, lambda x: x + x[0] / 9),
+        (pd.DataFrame({"t": X, "unit": "s"}), lambda x: x["t"].to_numpy()),
+        ({"t": X, "unit": "s"}, lambda x: x["t"] * {"s": 1}[x["unit"]]),
+        (types.SimpleNamespace(t=X), lambda x: x.t),
+        (pd.to_timedelta(SERIES, "s"), lambda x: x.dt.total_seconds()),
+    ],
+)
+def test_the_model_is_given_its_own_xdata(xdata, variable):
+    def model(x, a, k, c):
+        return decay(variable(x), a, k, c)
+
+    call = {**CALL, "f": model, "xdata": xdata, "p0": [2, 1, 0.7], "bounds": (0, 9)}
+    for ours, theirs in zip(jf.curve_fit(**call), optimize.curve_fit(**call), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-5)
+
+
+def test_a_series_may_have_gaps_or_meet_a_model_in_jax():
+    expected = jf.curve_fit(decay, **GAPS, p0=[2, 1], nan_policy="omit")[0]
+    for model in lambda x, a, k: decay(x.values, a, k), lambda x, a, k: a * jnp.exp(-k * x) + 0.5:
+        found = jf.curve_fit(model, *map(pd.Series, GAPS.values()), [2, 1], nan_policy="omit")[0]
+        np.testing.assert_allclose(found, expected)
+
+
+def test_with_no_start_scipys_answer_is_kept_unless_there_is_a_better():
+    def wave(t, a, phase):
+        return a * np.cos(2 * np.pi * t + phase)
+
+    def peak(x, a, centre, width):
+        return a * np.exp(-(((x - centre) / width) ** 2))
+
+    for truth in (2, 0.8), (-2, 0.8), (2, -2):
+        y = wave(X, *truth) + Y / 99
+        expected = optimize.curve_fit(wave, X, y)[0]
+        np.testing.assert_allclose(jf.curve_fit(wave, X, y)[0], expected, rtol=1e-5)
+    found = jf.curve_fit(peak, X + 500, peak(X, 3, 4, 0.5))[0]
+    np.testing.assert_allclose(found, [3, 504, 0.5])
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"loss": "huber"}, "cannot honour loss='huber'"),
-        ({"epsfcn": 0.1}, "cannot honour epsfcn"),
-        ({"x_scale": np.ones(3)}, "cannot honour x_scale"),
-        ({"args": (1,)}, "cannot honour args"),
-        ({"method": "simplex"}, "method must be"),
-        ({"nan_policy": "propagate"}, "nan_policy must be"),
-        (GAPS, r"ydata has NaN or infinite entries \(first at index 9\)"),
-        ({"xdata": GAPS["xdata"]}, r"x has NaN entries \(first at index 5\)"),
-        ({"xdata": [], "ydata": []}, "0 usable points"),
-        ({"sigma": SIGMA[:5]}, "sigma has shape"),
+        ({"callback": print}, "cannot honour callback"),
+        ({"loss": "tukey"}, "`loss` must be one of"),
+        ({"loss": "huber", "f_scale": 0}, "f_scale must be positive"),
+        (GAPS, r"must not contain infs or NaNs: x has NaN entries \(first at index 5\)"),
+        ({"ydata": GAPS["ydata"]}, r"ydata has NaN entries \(first at index 9\)"),
+        ({"sigma": SIGMA[:5]}, "`sigma` has incorrect shape"),
         ({"sigma": X}, "sigma has zero"),
         ({"sigma": -COVARIANCE}, "positive definite"),
         ({"bounds": ([0, 0], 1)}, "one for each of a, k, c"),
+        ({"bounds": (1, 0)}, "Each lower bound must be"),
         ({"f": edge}, "p0 must be a sequence"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(change, message):
     with pytest.raises((TypeError, ValueError), match=message):
         jf.curve_fit(**{**CALL, **change})
+
+
+_DIFFERENCES = {
+    "test_bounds": 'method="lm" honours bounds, where SciPy refuses them',
+    "test_pcov": "only the parameters that are undetermined have an infinite variance",
+}
+
+
+@pytest.mark.thorough
+class TestScipysOwnSuite(test_minpack.TestCurveFit):
+    @pytest.fixture(autouse=True)
+    def with_our_function(self, request, monkeypatch):
+        for module in test_minpack, optimize:
+            monkeypatch.setattr(module, "curve_fit", jf.curve_fit)
+        if reason := _DIFFERENCES.get(request.node.name):
+            request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
