@@ -194,7 +194,7 @@ def _start(model: Model, names: tuple[str, ...], p0: Any, limits: dict[str, Any]
 def _without_start(attempt: Callable[..., FitResult], ones: list[float]) -> FitResult:
     """Of equally good answers, such as a wave's two signs, a program expects SciPy's."""
     with contextlib.suppress(ArithmeticError, FitError, ValueError):
-        return attempt(ones, search=True)
+        return attempt(ones)
     return attempt([None] * len(ones))
 
 
@@ -236,7 +236,8 @@ def _data(
         raise_fault(source._replace(name=f"{phrase}: {source.name}"), bad, what, remedy)
 
     shape, omit = y.values.shape, nan_policy == "omit"
-    weights = Dataset(inputs, y, None, LEAST_SQUARES, omit).sqrt_weights(on_fault)
+    stacks = [_as_stack(source, shape) for source in inputs]
+    weights = Dataset(stacks, y, None, LEAST_SQUARES, omit).sqrt_weights(on_fault)
     x, values, sigma = [c.filled() for c in inputs], y.values, _sigma(sigma, shape)
     kept: Any = ...
     if weights is not None and not weights.all():
@@ -249,6 +250,14 @@ def _data(
         inner = model
         model = as_model(lambda _, *p: inner(given, *p) if kept is ... else inner(given, *p)[kept])
     return _whitened(_Data(model, arranged(layout, x, dict), values, sigma))
+
+
+def _as_stack(source: Column, shape: tuple[int, ...]) -> Column:
+    """However many axes come before those of y, a gap along them belongs to one point."""
+    if source.values.shape[-len(shape) :] != shape or source.values.ndim < len(shape) + 2:
+        return source
+    mask = None if source.mask is None else source.mask.reshape(-1, *shape)
+    return Column(source.name, source.values.reshape(-1, *shape), mask)
 
 
 def _arrays(layout: Any, inputs: list[Column]) -> Any:

@@ -92,6 +92,14 @@ def test_masks_and_infinite_sigmas_leave_points_out():
         )
 
 
+def test_a_bound_where_the_slope_vanishes_is_no_trap():
+    def bend(x, a, b, c):
+        return a * np.sqrt((x - 3) ** 2 + c**2) + b
+
+    found = jf.curve_fit(bend, X, bend(X, 2, 1, 1.5), [1, 1, 0], bounds=(0, 9))[0]
+    np.testing.assert_allclose(found, [2, 1, 1.5])
+
+
 def test_no_spare_points_warn_as_in_scipy():
     with pytest.warns(optimize.OptimizeWarning, match="could not be estimated"):
         popt, pcov = jf.curve_fit(decay, X[:30:10], decay(X[:30:10], 2, 1), [2, 1, 0.7])
@@ -114,7 +122,7 @@ def _fair(z):
     "change", [{"f_scale": 0.1}, {"f_scale": 1.5, "sigma": SIGMA, "absolute_sigma": True}]
 )
 def test_a_robust_loss_is_scipys(loss, change):
-    call = {**CALL, "ydata": Y + (np.arange(40) % 9 == 4), "p0": [2, 1, 0.6], "method": "trf"}
+    call = {**CALL, "ydata": Y + (np.arange(40) % 9 == 4), "p0": [2.5, 0.9, 0.5], "method": "trf"}
     call |= {"loss": loss, "gtol": 1e-14, "jac": "3-point", "full_output": True, **change}
     ours, theirs = jf.curve_fit(**call), optimize.curve_fit(**call)
     np.testing.assert_allclose(ours[0], theirs[0], rtol=1e-6)
@@ -193,6 +201,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(change, message):
 
 _DIFFERENCES = {
     "test_bounds": 'method="lm" honours bounds, where SciPy refuses them',
+    "test_gh4555b": "its reference is where SciPy stops, a millionth short of the minimum",
     "test_pcov": "only the parameters that are undetermined have an infinite variance",
 }
 

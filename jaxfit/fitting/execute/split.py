@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 from jax import Array
 
 from jaxfit.backend.compile import subroutine
+from jaxfit.fitting.execute.frugal import with_few_calls
 from jaxfit.fitting.execute.kernel import Kernel, summarise
-from jaxfit.solvers.residuals import Linearised, ProblemDefaults
+from jaxfit.solvers.residuals import Linearised, ProblemDefaults, Residuals
 
 
 class SplitSolver(NamedTuple):
@@ -23,6 +24,8 @@ class SplitSolver(NamedTuple):
         return _init(self.solver, _without_model(problem), x)
 
     def step(self, problem: Any, state: Any) -> Any:
+        if problem.precision is not None and isinstance(problem, Residuals):
+            problem = with_few_calls(problem, state)
         linearisation = problem.linearise(state.trial, careful=False)
         return _step(self.solver, _without_model(problem, linearisation), state)
 

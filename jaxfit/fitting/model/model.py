@@ -4,8 +4,10 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any, TypeVar, cast
+from types import FunctionType
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 import numpy as np
@@ -33,6 +35,15 @@ from jaxfit.fitting.model.plain import PlainCall, require_real
 F = TypeVar("F", bound=Callable[..., Any])
 
 _ONE_NUMBER = "Each parameter is one number: for a vector of them, write f(x, *p)"
+
+
+class _Refusal(NamedTuple):
+    state: Any  # as much of the function's as can be seen
+    reason: str
+
+
+# To call a function is never wrong, so a refusal stands even if a change could have gone unseen.
+_refused: weakref.WeakKeyDictionary[Any, _Refusal] = weakref.WeakKeyDictionary()
 
 
 class Model:
@@ -236,8 +247,12 @@ class Model:
             with exact or contextlib.nullcontext():  # or a product inside a loop would be TF32
                 return form.evaluate(x, dict(zip(names, values, strict=True)))
 
-        # What a function keeps of its arguments must not reach the user's own state.
         form = self._form
+        function = form.function if isinstance(form, Function) else None
+        known = _refused.get(function) if type(function) is FunctionType else None
+        if known and known.state == (state, layout):
+            return known.reason
+        # What a function keeps of its arguments must not reach the user's own state.
         if NEEDS_CHECK in state:
             form = with_functions(form, iter(self._frozen_functions()))
         try:
@@ -249,7 +264,10 @@ class Model:
         except Exception as error:  # if the model is at fault, a plain call will raise it again
             if not self.has_functions:
                 raise
-            return f"JAX cannot trace {users_line(error)}"
+            reason = f"JAX cannot trace {users_line(error)}"
+            if type(function) is FunctionType and isinstance(error, Untraceable):
+                _refused[function] = _Refusal((state, layout), reason)
+            return reason
         require_real(traced.outputs[0])
         modes = traced.program.modes
         if self.has_functions and modes and modes.forward is None and modes.reverse is None:

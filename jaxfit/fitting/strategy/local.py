@@ -55,11 +55,16 @@ class Local:
             slopeless = (found.status == Status.NOT_FINITE) & np.isfinite(found.norm)
             retry(fast._replace(finite_difference_fallback=True), slopeless & (len(rows) > 1))
             retry(careful, found.unfinished & ~np.isnan(found.norm))
-        degenerate = np.isinf(found.unit_stderr).any(1) & ~found.exact
+        degenerate = (np.isinf(found.unit_stderr) | _is_stuck(found)).any(1) & ~found.exact
         if (doubtful := np.flatnonzero(found.unfinished | degenerate)).size:
             review = _Review(self, careful, rows[doubtful], starts[doubtful])
             found[doubtful] = review.mark_plateaus(review.restart(found[doubtful]))
         return found
+
+
+def _is_stuck(found: Estimates) -> np.ndarray:
+    """On a bound where its slope vanishes, as c in c² at zero, a parameter may be at a maximum."""
+    return np.isnan(found.unit_stderr) & (found.column_norms == 0) & found.converged[:, None]
 
 
 def _careful(options: SolveOptions) -> SolveOptions:
@@ -85,6 +90,8 @@ class _Review:
         moved = np.where(given == 0, 1, given) * self.factors
         within = (self.low < moved) & (moved < self.high)
         moved = np.where(within, moved, inside(given, self.low, self.high))
+        stuck = _is_stuck(found)
+        moved = np.where(stuck.any(1, keepdims=True) & ~stuck, found.x, moved)
         unstarted = found.status == Status.NOT_FINITE
         if (chosen := np.flatnonzero(~unstarted | on_bound.any(1))).size:
             retried = self._run(self.careful, chosen, moved[chosen])
