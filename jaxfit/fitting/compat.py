@@ -102,7 +102,9 @@ def curve_fit(
     if limits:  # `_data` may have wrapped the model, and so renamed its parameters
         now = model.names(tuple(x) if isinstance(x, dict) else None, start)
         ranges |= {new: limits[old] for old, new in zip(names, now, strict=True) if old in limits}
-    attempt = functools.partial(fit, model, x, y, bounds=ranges or None, **options)
+    attempt: Callable[..., FitResult] = functools.partial(
+        fit, model, x, y, bounds=ranges or None, **options
+    )
     try:
         result = attempt(start) if p0 else _without_start(attempt, start)
     except FitError as error:
@@ -194,7 +196,12 @@ def _start(model: Model, names: tuple[str, ...], p0: Any, limits: dict[str, Any]
 def _without_start(attempt: Callable[..., FitResult], ones: list[float]) -> FitResult:
     """Of equally good answers, such as a wave's two signs, a program expects SciPy's."""
     with contextlib.suppress(ArithmeticError, FitError, ValueError):
-        return attempt(ones)
+        found = attempt(ones)
+        with contextlib.suppress(FitError):
+            searched = attempt([None] * len(ones))
+            lower = searched._estimates.norm * (1 + 1e-6) + 100 * searched._estimates.rounding
+            return searched if lower < found._estimates.norm else found
+        return found
     return attempt([None] * len(ones))
 
 

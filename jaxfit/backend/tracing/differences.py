@@ -125,7 +125,7 @@ def jacobian(slopes: Sequence[Slope]) -> np.ndarray:
         return rows
     unit = rows[np.ix_(moving, finite)] / norms[moving, None]
     axes, sizes, _ = np.linalg.svd(unit, full_matrices=False)
-    errors = np.array([slopes[i].error for i in moving])
+    errors = np.array([each.error for each in slopes])[moving]
     limits = np.minimum(_MARGIN * errors @ abs(axes), _MOST_ERROR)
     if (lost := sizes < limits).any():
         # The errors also give every other parameter a small share in the lost directions.
