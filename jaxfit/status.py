@@ -26,6 +26,7 @@ class Status(IntEnum):
     DIVERGED = 11
     RUNAWAY = 12
     RANK_DEFICIENT = 13
+    BIASED = 14
 
     @property
     def advice(self) -> str:
@@ -64,11 +65,16 @@ _ADVICE = {
     Status.INFEASIBLE: "no coefficients fit the data exactly; use a regression instead",
     Status.DIVERGED: "the updates grew without limit; lower the learning rate",
     Status.RUNAWAY: (
-        "a parameter ran away, so the minimum that the solve was nearing lies at infinity; "
-        "bound or fix that parameter, or start elsewhere"
+        "a parameter ran away: the data show no response to fix it, or the minimum lies at "
+        "infinity; bound or fix that parameter, or start elsewhere"
     ),
     Status.RANK_DEFICIENT: (
         "the data do not determine every coefficient; lower the degree, or add distinct points"
+    ),
+    Status.BIASED: (
+        "the rows are too dim to fix their own parameters, which biases the shared ones by more "
+        "than can be corrected; add rows together, leave out the dimmest, or fix or share more "
+        "parameters"
     ),
     Status.SADDLE: "the point is stationary, but curves downwards; start somewhere else",
 }

@@ -1,6 +1,7 @@
 """Whether a function is sure to have no kinks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import jax
 from jax import Array
@@ -15,13 +16,18 @@ _SMOOTH = (SUMS | PRODUCTS | LINEAR_MAPS | TRANSCENDENTAL).union(
 )
 
 
+def are_smooth(operations: Iterable[Any]) -> bool:
+    """Whether all these equations or instructions are known to be smooth."""
+    return _SMOOTH.issuperset(part.primitive.name for part in equations(operations))
+
+
 def is_smooth(function: Callable[[Array], Array], x: Array) -> bool:
     """Whether everything that depends on x goes through operations that are known to be smooth."""
     jaxpr = jax.make_jaxpr(function)(jax.ShapeDtypeStruct(x.shape, x.dtype))
     moving = set(jaxpr.invars)
     for equation in jaxpr.eqns:
         if any(not is_literal(atom) and atom in moving for atom in equation.invars):
-            if not _SMOOTH.issuperset(part.primitive.name for part in equations([equation])):
+            if not are_smooth([equation]):
                 return False
             moving.update(equation.outvars)
     return True

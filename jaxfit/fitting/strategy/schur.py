@@ -12,6 +12,7 @@ from jaxfit.fitting.chunks import for_each_row
 from jaxfit.fitting.estimates import Estimates
 from jaxfit.fitting.execute.kernel import Kernel
 from jaxfit.fitting.execute.rows import Arguments, RowExecutor, Tiling
+from jaxfit.fitting.noise import Noise
 from jaxfit.fitting.options import SolveOptions
 from jaxfit.linalg import Triangle, norm, rank_tolerance
 
@@ -27,14 +28,16 @@ class RowFactors(NamedTuple):
     square: np.ndarray
 
     @classmethod
-    def at(cls, executor: RowExecutor, free: list[int], rows: Any, values: Any) -> "RowFactors":
+    def at(
+        cls, executor: RowExecutor, noise: Noise, free: list[int], rows: Any, values: Any
+    ) -> "RowFactors":
         """The columns come in the order of `free`."""
         width, moving = len(free) + 1, tuple(sorted(free))
 
         def build(kernel: Kernel, tiling: Tiling) -> Callable[..., Any]:
             return _factoriser(kernel._replace(free=moving), tiling)
 
-        options = SolveOptions(executor.problem.data.noise, finite_difference_fallback=True)
+        options = SolveOptions(noise, finite_difference_fallback=True)
         out = np.empty((len(rows), 3 + width**2), order="F")
         executor.map(build, options, rows, values, out)
         points, size, magnitude = out.T[:3]
@@ -53,6 +56,7 @@ class Complement(NamedTuple):
     norms: np.ndarray  # (rows, own): of the columns
     shares: np.ndarray  # (rows, shared): each row's part of a shared column
     slopes: np.ndarray  # (rows, own, shared): how the own parameters follow, on unit columns
+    scores: np.ndarray  # (rows, shared): each row's part of −Jᵀr, with its own parameters following
 
     @classmethod
     def of(cls, rows: RowFactors, held: np.ndarray) -> "Complement":
@@ -70,25 +74,33 @@ class Complement(NamedTuple):
             work[..., k + 1 :] -= unit * (unit[:, :width].mT @ work[:, :width, k + 1 :])
         left = np.linalg.qr(work[:, :width, own:].reshape(count * width, -1), mode="r")
         shares = _over(norms[:, own:-1], totals[:-1])
-        return cls(Triangle(totals, left), norms[:, :own], shares, work[:, width:, own:-1])  # type: ignore[arg-type]
+        scores = -np.vecmat(work[:, :width, -1], work[:, :width, own:-1]) * totals[:-1] * totals[-1]
+        triangle = Triangle(totals, left)  # type: ignore[arg-type]
+        return cls(triangle, norms[:, :own], shares, work[:, width:, own:-1], scores)
 
-    def joint(self, own: Estimates, shared: Estimates, rank: int, order: Any) -> Estimates:
-        """Each row's block of (JᵀJ)⁻¹: A⁻¹ ⊕ 0 + WS⁻¹Wᵀ, with own + shared put in `order`.
+    def axes(self, shared: Estimates, rank: int) -> np.ndarray:
+        """(shared, rank): a square root of the covariance of `shared`, for unit noise."""
+        free = ~np.isnan(shared.unit_stderr[0])
+        _, sizes, directions = np.linalg.svd(self.triangle.matrix[:, :-1] * free)
+        return _over(directions[:rank].T / sizes[:rank], (free * shared.column_norms).T)
 
-        A⁻¹ is the covariance of `own` with `shared` held, S the complement, of that `rank`,
-        and W the slopes with an identity underneath.
+    def joint(self, own: Estimates, shared: Estimates, axes: np.ndarray, order: Any) -> Estimates:
+        """Each row's block of the covariance: A⁻¹ ⊕ 0 + WCWᵀ, with own + shared put in `order`.
+
+        A⁻¹ is the covariance of `own` with `shared` held, C that of `shared`, of which `axes` is a
+        square root, and W the slopes with an identity underneath.
         """
         (count, size), free = own.x.shape, ~np.isnan(shared.unit_stderr[0])
 
         def beside(each: np.ndarray, common: np.ndarray) -> np.ndarray:
             return np.hstack([each, np.broadcast_to(common, (count, *np.squeeze(common, 0).shape))])
 
-        _, sizes, directions = np.linalg.svd(self.triangle.matrix[:, :-1] * free)
-        loads = (beside(self.slopes, np.eye(len(free))[None]) * free) @ directions.T
+        unseen = np.linalg.svd(self.triangle.matrix[:, :-1] * free)[2][axes.shape[1] :]
+        slopes = beside(self.slopes, np.eye(len(free))[None]) * free
         norms = beside(self.norms, shared.column_norms)
-        coupled = _over(loads[..., :rank] / sizes[:rank], norms[..., None])
+        coupled = _over(slopes @ (shared.column_norms.T * axes), norms[..., None])
         least = _LEAST_INVOLVED * self.shares.sum(1, keepdims=True)
-        loose = np.linalg.norm(loads[:, :size, rank:], axis=2) > least
+        loose = np.linalg.norm(slopes[:, :size] @ unseen.T, axis=2) > least
         alone = beside(
             np.where(loose, np.inf, own.unit_stderr),
             np.where(np.isfinite(shared.unit_stderr), 0, shared.unit_stderr),

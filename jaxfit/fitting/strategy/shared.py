@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxfit.backend.compile import jit
+from jaxfit.backend.tracing.smooth import are_smooth
 from jaxfit.fitting.chunks import with_fit_axis
 from jaxfit.fitting.data.dataset import Points
 from jaxfit.fitting.estimates import Estimates, Origin
@@ -15,6 +16,7 @@ from jaxfit.fitting.execute.stream import executor_for_one
 from jaxfit.fitting.options import SolveOptions
 from jaxfit.fitting.parameters import ParameterMap
 from jaxfit.fitting.problem import Problem
+from jaxfit.fitting.strategy.bias import Rows, correction
 from jaxfit.fitting.strategy.local import Local
 from jaxfit.fitting.strategy.sampling import fit_from
 from jaxfit.fitting.strategy.schur import Complement, RowFactors
@@ -79,7 +81,7 @@ class GlobalFit:
             given = np.median(self.start[:, self.shared], 0)
             complete = set(self.shared).isdisjoint(parameters.missing)
             found, rank = self._from(given if complete else self._sampled_start(given))
-            if complete and not found.converged.any():
+            if complete and not np.isin(found.status, [Status.CONVERGED, Status.BIASED]).any():
                 rescued, rescued_rank = self._from(self._sampled_start(given))
                 if rescued.converged.any():
                     found, rank, rescued.origin = rescued, rescued_rank, Origin.RESCUE
@@ -93,7 +95,7 @@ class GlobalFit:
         return every, rank
 
     def factors(self, rows: np.ndarray, values: np.ndarray) -> RowFactors:
-        return RowFactors.at(self.executor, self.own + self.shared, rows, values)
+        return RowFactors.at(self.executor, self.options.noise, self.own + self.shared, rows, values)
 
     def with_shared(self, values: np.ndarray, shared: Any) -> np.ndarray:
         values = values.copy()
@@ -118,7 +120,7 @@ class GlobalFit:
         """Descend on the rows that converge, until none has to leave and none can do better."""
         values, own = self.fit_own(self.rows, self.with_shared(self.start, shared), afresh=True)
         found = Estimates.failed(len(own), len(self.problem.parameters.free), Status.STALLED)
-        status, steps, rank = Status.STALLED, 0, 0
+        status, steps = Status.STALLED, 0
         for number in range(_MOST_ROUNDS):
             if not (kept := own.converged).any():
                 break
@@ -134,12 +136,33 @@ class GlobalFit:
                 steady &= not better.any()
             if steady:
                 if (status := common.status) == Status.CONVERGED:
-                    rank, order = (
-                        int(common.rank[0] - end.own.rank.sum()),
-                        np.argsort(self.own + self.shared),
-                    )
-                    found[kept] = end.complement.joint(end.own, common, rank, order)
+                    common.steps = steps
+                    return self._finish(common, _Point(values, own, end.complement))
                 break
+        found.status, found.steps = np.where(own.converged, status, own.status), steps
+        return found, 0
+
+    def _finish(self, common: Estimates, end: _Point) -> tuple[Estimates, int]:
+        """Remove any bias from the shared values, and give each row its joint errors."""
+        (values, own, complement), status, steps = end, Status.CONVERGED, common.steps
+        rank = int(common.rank[0] - own.rank[own.converged].sum())
+        axes = complement.axes(common, rank)
+        level = common.noise[0] if self.options.noise.takes_weights else 1
+        problem = self.executor.problem.take(self.rows)
+        rows = Rows(problem, self.with_shared(values, common.x), self.shared, level * axes, level)
+        if not common.exact[0] and (unbiased := correction(rows, own.converged)):
+            status, axes = Status.BIASED, axes @ unbiased.widening
+            if np.isfinite(unbiased.shared).all():
+                values = np.where(own.converged[:, None], values, self.start)
+                values, own = self.fit_own(self.rows, self.with_shared(values, unbiased.shared))
+                if (kept := own.converged).any():
+                    descent = _SharedDescent(self, self.rows[kept], values[kept])
+                    common, (_, own[kept], complement) = descent.descend(unbiased.shared, 0)
+                    status = Status.CONVERGED
+        found = Estimates.failed(len(own), len(self.problem.parameters.free), status)
+        if status == Status.CONVERGED:
+            order = np.argsort(self.own + self.shared)
+            found[own.converged] = complement.joint(own[own.converged], common, axes, order)
         found.status, found.steps = np.where(own.converged, status, own.status), steps
         return found, rank
 
@@ -217,15 +240,17 @@ class _SharedDescent:
         found = Estimates.zeros(*starts.shape)
         found.status = Status.ILL_CONDITIONED  # there is no fast setting
         for i, start in enumerate(starts if options.careful else ()):
-            found[i : i + 1], end = self._descend(start, min(options.max_steps, _MOST_STEPS))
+            found[i : i + 1], end = self.descend(start, min(options.max_steps, _MOST_STEPS))
             if options.max_steps:
                 self.ends[found.x[i].tobytes()] = end
         return found
 
-    def _descend(self, start: np.ndarray, max_steps: int) -> tuple[Estimates, _Point]:
+    def descend(self, start: np.ndarray, max_steps: int) -> tuple[Estimates, _Point]:
         solver = LevenbergMarquardt(max_steps=max_steps, tolerance=_TOLERANCE, damping=_DAMPING)
         fit, rows, found = self.fit, self.rows, Estimates.zeros(1, len(start))
         state, here = _begin(solver, start), None
+        if are_smooth(fit.problem.curve.program.instructions):
+            state = state._replace(bundle=None)  # which would only add to the compilation
         while True:
             trial = np.asarray(state.trial)
             values, own = fit.fit_own(
