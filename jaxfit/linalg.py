@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, custom_batching, lax
 
-from jaxfit.arrays import only_when, repeat
+from jaxfit.arrays import namespace, only_when, repeat
 
 MOST_PAIRED_COLUMNS = 9
 _MOST_WITHOUT_LAPACK = 16  # parameters
@@ -49,6 +49,22 @@ def norm(a: Array, axis: int = 0) -> Array:
 def rank_tolerance(dtype: jnp.dtype) -> float:
     """The least part of a unit column that counts as independent: 1e-13 in float64."""
     return float(jnp.finfo(dtype).eps) ** 0.83
+
+
+def gram_schmidt_step(vectors: Any, k: Any, length: int) -> tuple[Any, Any, Any]:
+    """Take the direction of vector k out of all `vectors`, which are rows, in NumPy or in JAX.
+
+    Only the first `length` entries count in a product. Any others began as an identity, and so
+    record what each vector has lost, and how much rounding that left in it.
+
+    Returns the new vectors, the old ones' products with vector k, and whether it was independent.
+    """
+    xp, vector = namespace(vectors), vectors[..., k, :]
+    products = xp.sum(vectors[..., :length] * vector[..., None, :length], -1)
+    rounding = rank_tolerance(vectors.dtype) ** 2 * xp.sum(vector[..., length:] ** 2, -1)
+    kept = products[..., k] > rounding
+    shares = kept[..., None] * products / xp.where(kept, products[..., k], 1)[..., None]
+    return vectors - shares[..., None] * vector[..., None, :], products, kept
 
 
 class Solved(NamedTuple):

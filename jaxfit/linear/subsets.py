@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxfit.arrays import Values, as_array
-from jaxfit.linalg import rank_tolerance
+from jaxfit.linalg import gram_schmidt_step
 from jaxfit.linear.data import Data, direct, regress
 from jaxfit.linear.factor import compress, least_squares, lengths
 from jaxfit.linear.squares import LeastSquares, Scored, scores, summarise
@@ -44,17 +44,12 @@ def _nested(data: Data) -> Scored:
 
 
 def _eliminate(rows: Array) -> tuple[Array, Array]:
-    """Modified Gram–Schmidt on rows: the last row after each step, and which steps counted.
-
-    An identity alongside records what each row has had taken from it, and so its rounding.
-    """
+    """Modified Gram–Schmidt on rows: the last row after each step, and which steps counted."""
     count, height = rows.shape
     work = jnp.hstack([rows, jnp.eye(count, count - 1, dtype=rows.dtype)])
 
     def step(work: Array, k: Array) -> tuple[Array, tuple[Array, Array]]:
-        overlap = jnp.sum(work[:, :height] * work[k, :height], 1)
-        kept = overlap[k] > rank_tolerance(work.dtype) ** 2 * jnp.sum(work[k, height:] ** 2)
-        work -= jnp.outer(kept * overlap / jnp.where(kept, overlap[k], 1), work[k])
+        work, _, kept = gram_schmidt_step(work, k, height)
         return work, (work[-1], kept)
 
     return lax.scan(step, work, jnp.arange(count - 1))[1]

@@ -14,7 +14,7 @@ from jaxfit.fitting.execute.kernel import Kernel
 from jaxfit.fitting.execute.rows import Arguments, RowExecutor, Tiling
 from jaxfit.fitting.noise import Noise
 from jaxfit.fitting.options import SolveOptions
-from jaxfit.linalg import Triangle, norm, rank_tolerance
+from jaxfit.linalg import Triangle, gram_schmidt_step, norm
 
 _LEAST_INVOLVED = 1e-6  # the part of a null vector that is more than rounding
 
@@ -67,11 +67,10 @@ class Complement(NamedTuple):
         scale = np.hstack([np.where(held, 0, norms[:, :own]), np.tile(totals, (count, 1))])
         # Gram–Schmidt, with an identity underneath to record the recipe of each column.
         recipes = np.broadcast_to(np.eye(own, width), (count, own, width))
-        work = np.hstack([_over(rows.square, scale[:, None]), recipes])
+        # With the rows on the fastest axis, NumPy's loops are long.
+        work = np.asfortranarray(np.hstack([_over(rows.square, scale[:, None]), recipes]))
         for k in range(own):
-            length = np.linalg.norm(work[:, :width, k], axis=1, keepdims=True)
-            unit = _over(work[..., k], length * (length > rank_tolerance(work.dtype)))[..., None]
-            work[..., k + 1 :] -= unit * (unit[:, :width].mT @ work[:, :width, k + 1 :])
+            work[..., k:] = gram_schmidt_step(work[..., k:].mT, 0, width)[0].mT
         left = np.linalg.qr(work[:, :width, own:].reshape(count * width, -1), mode="r")
         shares = _over(norms[:, own:-1], totals[:-1])
         scores = -np.vecmat(work[:, :width, -1], work[:, :width, own:-1]) * totals[:-1] * totals[-1]
@@ -134,9 +133,8 @@ def _triangle(columns: Array) -> Array:
     scale = jnp.maximum(jnp.abs(columns).max(1, keepdims=True), jnp.finfo(columns.dtype).tiny)
 
     def eliminate(rest: Array, k: Array) -> tuple[Array, Array]:
-        products = jnp.where(jnp.arange(len(rest)) >= k, jnp.sum(rest * rest[k], 1), 0)
-        reciprocal = jnp.where(products[k] > 0, lax.rsqrt(products[k]), 0)
-        return rest - jnp.outer(products * reciprocal**2, rest[k]), products * reciprocal
+        rest, products, kept = gram_schmidt_step(rest, k, rest.shape[1])
+        return rest, products * jnp.where(kept, lax.rsqrt(products[k]), 0)
 
     return lax.scan(eliminate, columns / scale, jnp.arange(len(columns)))[1] * scale.T
 
