@@ -40,14 +40,16 @@ def maskable(function: Callable[..., T], failed: Callable[[T], Array]) -> Callab
         rebuild, moving, dots = moving_part(primals, tangents)
         # This evaluates `function` again, and XLA merges the two.
         _, result_dot = jax.jvp(
-            lambda moving: function(*rebuild(moving)), [cut_off(void, moving)], [zeroed(void, dots)]
+            lambda moving: function(*rebuild(moving)),
+            [stop_gradient_if(void, moving)],
+            [zeroed(void, dots)],
         )
-        signal = motion(moving, dots)
+        signal = tangent_signal(moving, dots)
 
         def tangent(value: Array, dot: Array) -> Any:
             if not jnp.issubdtype(value.dtype, jnp.floating):
                 return zero_tangent(value)
-            return spoilt(void | jnp.isnan(value), dot, signal)
+            return nan_if_failed(void | jnp.isnan(value), dot, signal)
 
         return result, jax.tree.map(tangent, result, result_dot)
 
@@ -62,7 +64,11 @@ def rarely(needed: Array, rare: Callable[..., T], usual: Callable[..., T], *oper
     """
 
     def both() -> T:
-        return select(needed, rare(*cut_off(~needed, operands)), usual(*cut_off(needed, operands)))
+        return select(
+            needed,
+            rare(*stop_gradient_if(~needed, operands)),
+            usual(*stop_gradient_if(needed, operands)),
+        )
 
     return lax.cond(_in_any_member(needed), both, lambda: usual(*operands))
 
@@ -97,7 +103,7 @@ def zero_tangent(value: Array) -> SymbolicZero:
     return SymbolicZero(jax.typeof(value).to_tangent_aval())
 
 
-def cut_off(failed: Array, values: T) -> T:
+def stop_gradient_if(failed: Array, values: T) -> T:
     """`values`, which are constants to any further derivative if `failed`."""
     return jax.tree.map(lambda a: jnp.where(failed, lax.stop_gradient(a), a), values)
 
@@ -107,7 +113,7 @@ def zeroed(failed: Array, tangents: T) -> T:
     return jax.tree.map(lambda a: jnp.where(failed, 0, a), tangents)
 
 
-def motion(values: Any, tangents: Any) -> Array:
+def tangent_signal(values: Any, tangents: Any) -> Array:
     """A scalar that is zero only if all `tangents` are, and whose transpose turns the rest to NaN.
 
     It depends on `values` in the same way, so that higher derivatives of a failure are NaN too.
@@ -115,8 +121,8 @@ def motion(values: Any, tangents: Any) -> Array:
     return jnp.exp(_zero(values)) * _count(tangents)
 
 
-def spoilt(failed: Array, tangent: Array, signal: Array) -> Array:
-    """`tangent`, or where `failed`, NaN unless the `motion` or the cotangent is zero."""
+def nan_if_failed(failed: Array, tangent: Array, signal: Array) -> Array:
+    """`tangent`, or where `failed`, NaN unless the `tangent_signal` or the cotangent is zero."""
     signal = jnp.where(failed, jnp.broadcast_to(signal.astype(tangent.dtype), tangent.shape), 0)
     return jnp.where(failed, _as_linear(signal, forward=jnp.nan, backward=1), tangent)
 

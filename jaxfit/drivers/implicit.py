@@ -13,7 +13,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxfit.backend.tracing.zeros import with_still_zeros
-from jaxfit.drivers.failures import cut_off, motion, moving_part, spoilt, zero_tangent, zeroed
+from jaxfit.drivers.failures import (
+    moving_part,
+    nan_if_failed,
+    stop_gradient_if,
+    tangent_signal,
+    zero_tangent,
+    zeroed,
+)
 from jaxfit.linalg import Triangle, diagonal, matmul, norm, rank_tolerance
 
 
@@ -32,15 +39,15 @@ def differentiable(
     def rule(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
         solution = wrapped(*primals)
         rebuild, moving, dots = moving_part(primals[0], tangents[0])
-        failed, signal = ~solution.success, motion(moving, dots)
-        moving, x = cut_off(failed, (moving, solution.x))
+        failed, signal = ~solution.success, tangent_signal(moving, dots)
+        moving, x = stop_gradient_if(failed, (moving, solution.x))
         x_dot, value_dot, smooth, regular = _tangents(
             lambda moving: pose(rebuild(moving)), moving, zeroed(failed, dots), x, squares
         )
         smooth &= ~solution.on_kink
         return solution, jax.tree.map(zero_tangent, solution)._replace(
-            x=spoilt(failed | ~smooth | ~regular, x_dot, signal),
-            value=spoilt(failed | ~smooth, value_dot, signal),
+            x=nan_if_failed(failed | ~smooth | ~regular, x_dot, signal),
+            value=nan_if_failed(failed | ~smooth, value_dot, signal),
         )
 
     wrapped.defjvp(rule, symbolic_zeros=True)

@@ -41,8 +41,7 @@ def polished(solver: Solver, problem: Any, state: Any, wanted: Array | bool = Tr
         status = jnp.where(later.status == Status.MAX_STEPS, np.int32(Status.STALLED), later.status)
         later = End(later.x, jnp.fmin(later.value, end.value), status)
         end = select(needed, later, end)
-    # A solver whose path is the point of using it may keep its own end, and take only the status.
-    if (stands := getattr(solver, "stands", None)) is not None:
-        kept = stands(state, end.x)
-        end = End(jnp.where(kept, state.x, end.x), jnp.where(kept, state.value, end.value), end[2])
+    # A solver that is used for its path may keep its own end, and take only the status.
+    if (keeps_end := getattr(solver, "keeps_end", None)) is not None:
+        end = select(keeps_end(state, end.x), End(state.x, state.value, end.status), end)
     return end

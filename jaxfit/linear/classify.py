@@ -123,13 +123,13 @@ def _fit(data: Data, lam: Array, contrasts: Array) -> tuple[Array, Array, Array,
         # With chances q of the rivals, √q·(I − 1qᵀ/(1 + √(1 − Σq))) is a root of diag(q) − qqᵀ.
         chances = lax.optimization_barrier(jax.nn.softmax(with_own(margins), 0))
         if classes == 2:
-            spread = jnp.sqrt(weights * chances[0] * chances[1])[:, None] * logits[:, 0]
+            hessian_root = jnp.sqrt(weights * chances[0] * chances[1])[:, None] * logits[:, 0]
         else:
             shares = chances[1:] / (1 + jnp.sqrt(chances[0]))
             centre: Any = sum(share[:, None] * logits[:, k] for k, share in enumerate(shares))
-            spread = jnp.sqrt(weights * chances[1:]).T[..., None] * (logits - centre[:, None])
+            hessian_root = jnp.sqrt(weights * chances[1:]).T[..., None] * (logits - centre[:, None])
         root = jnp.vstack(
-            [triangle(lax.stop_gradient(spread.reshape(rivals, -1))), jnp.sqrt(lam) * shrunk]
+            [triangle(lax.stop_gradient(hessian_root.reshape(rivals, -1))), jnp.sqrt(lam) * shrunk]
         )
         return newton.Local(lambda m: lax.stop_gradient(slopes(m)), lax.stop_gradient(root), 0)
 

@@ -27,7 +27,7 @@ from jaxfit.arrays import (
 from jaxfit.backend.compile import blocking_jit, cached
 from jaxfit.backend.devices import put
 from jaxfit.backend.tracing.reuse import shared_length
-from jaxfit.drivers.failures import maskable, motion, moving_part, spoilt
+from jaxfit.drivers.failures import maskable, moving_part, nan_if_failed, tangent_signal
 from jaxfit.linalg import matmul
 from jaxfit.linear.lapack import solve
 from jaxfit.losses import lp_norm
@@ -114,7 +114,7 @@ def predicted(A: Array, coef: Array, intercept: Array, several_outputs: bool, li
             return values(*(jnp.where(jnp.isnan(a), 0, a) for a in rebuild(moving)))
 
         dot = jax.jvp(finite, (moving,), (dots,))[1]
-        return result, spoilt(jnp.isnan(result), dot, motion(moving, dots))
+        return result, nan_if_failed(jnp.isnan(result), dot, tangent_signal(moving, dots))
 
     wrapped = jax.custom_jvp(values)
     wrapped.defjvp(rule, symbolic_zeros=True)
@@ -338,9 +338,9 @@ def prepare(A: Array, y: Array, weights: Array | None, intercept: bool, standard
         columns, centre = centred(A)
         data = data._replace(columns=columns, centre=centre, level=centred(y)[1])
     if standardise:
-        spread = lp_norm(data.squares()[0], 2, 0) / jnp.sqrt(weights.sum())
-        spread = jnp.where(spread > 0, spread, 1)
-        data = data._replace(columns=data.columns / spread, scale=spread)
+        deviation = lp_norm(data.squares()[0], 2, 0) / jnp.sqrt(weights.sum())
+        deviation = jnp.where(deviation > 0, deviation, 1)
+        data = data._replace(columns=data.columns / deviation, scale=deviation)
     return data
 
 

@@ -103,8 +103,8 @@ class Factors(NamedTuple):
         """The coefficients, zero on dependent columns, of q·coordinates."""
         solved = solve_upper(self.r, coordinates)
         solved = (solved.T * self.kept / self.norms[self.chosen]).T
-        spread = jnp.zeros((len(self.norms), *solved.shape[1:]), solved.dtype)
-        return spread.at[self.chosen].set(solved, unique_indices=True)
+        scattered = jnp.zeros((len(self.norms), *solved.shape[1:]), solved.dtype)
+        return scattered.at[self.chosen].set(solved, unique_indices=True)
 
     def solve(self, target: Array) -> Array:
         """The basic least-squares solution."""
@@ -151,7 +151,7 @@ def whiten(design: Array) -> tuple[Array, Array, Array]:
 
 class Squares(NamedTuple):
     coef: Array
-    spoilt: Array  # the shortest solution would not fit in floating point, so this is the basic one
+    fell_back: Array  # to the basic solution, as the shortest would not fit in floating point
     whitener: Array  # WWᵀ is the covariance of whatever the data determine, at unit noise
     rank: Array
     dependent: Array  # columns that take part in a linear dependence

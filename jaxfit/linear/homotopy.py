@@ -27,9 +27,9 @@ class _Active(NamedTuple):
     basis: Array  # (slots, n)
     recipes: Array  # (slots, slots): basis = recipes·columns[members]
     members: Array  # (slots,); p in an empty slot
-    push: Array  # the penalty times the sign of the coefficient; zero in an empty slot
+    subgradient: Array  # the penalty times the sign of the coefficient; zero in an empty slot
     barred: Array  # (p,): active, or found to depend on the active columns
-    delicate: Array  # too ill-conditioned for `_Segment` to be updated
+    ill_conditioned: Array  # so much that `_Segment` must be recomputed, not updated
 
 
 class _Segment(NamedTuple):
@@ -74,13 +74,13 @@ def follow(columns: Array, y: Array, penalty: Array, levels: Array, root: bool =
     def plan(state: _State, ready: Array | bool) -> _State:
         """Find the next event, record the levels before it, and move there."""
         active, segment = state.active, state.segment
-        level, sign = segment.level, jnp.sign(active.push)
+        level, sign = segment.level, jnp.sign(active.subgradient)
 
         def snapped(at: Array) -> Array:
             return jnp.where(at >= level * (1 - 64 * eps), level, at)
 
         unfitted = jnp.linalg.norm(segment.unfitted)
-        floor = jnp.where(active.delicate, 4 * eps * unfitted, noise)
+        floor = jnp.where(active.ill_conditioned, 4 * eps * unfitted, noise)
         wanted = ~active.barred & (jnp.abs(segment.offset) > floor) & (unfitted > noise)
         room = jnp.maximum(penalty - jnp.sign(segment.offset) * segment.slope, 0)
         enter_at = snapped(jnp.where(wanted, jnp.abs(segment.offset) / room, 0))
@@ -102,8 +102,8 @@ def follow(columns: Array, y: Array, penalty: Array, levels: Array, root: bool =
             return jnp.minimum(at, level)
 
         def due(record: _Record) -> Array:
-            # A delicate path stops at each level, so that the answer there is refined.
-            reach = jnp.where(active.delicate, level, event)
+            # An ill-conditioned path stops at each level, so that the answer there is refined.
+            reach = jnp.where(active.ill_conditioned, level, event)
             return ready & (record.filled < len(levels)) & (goal(record) >= reach)
 
         def write(record: _Record) -> _Record:
@@ -130,7 +130,7 @@ def follow(columns: Array, y: Array, penalty: Array, levels: Array, root: bool =
 
     def enter(state: _State) -> _State:
         """Extend the basis by Gram–Schmidt, twice over, and update the segment by its new row."""
-        (basis, recipes, members, push, barred, delicate), segment = state[:2]
+        (basis, recipes, members, subgradient, barred, ill_conditioned), segment = state[:2]
         j, slot = state.entering, jnp.argmax(members)
         sign, here = jnp.sign(segment.offset[j]), jnp.arange(slots) == slot
         first = matmul(basis, columns[j])
@@ -142,26 +142,26 @@ def follow(columns: Array, y: Array, penalty: Array, levels: Array, root: bool =
         useful = (length > rank_tolerance(dtype)) & (sign * fit > noise / 4 * length)
         scale = jnp.where(useful, 1 / length, 0)
         row, recipe = rest * scale, (here - matmul(first + second, recipes)) * scale
-        push = jnp.where(here & useful, sign * penalty[j], push)
-        fit, pull, overlap = fit * scale, jnp.sum(recipe * push), matmul(columns, row)
+        subgradient = jnp.where(here & useful, sign * penalty[j], subgradient)
+        fit, rotated, overlap = fit * scale, jnp.sum(recipe * subgradient), matmul(columns, row)
         active = _Active(
             lax.dynamic_update_index_in_dim(basis, row, slot, 0),
             lax.dynamic_update_index_in_dim(recipes, recipe, slot, 0),
             jnp.where(here & useful, j, members),
-            push,
+            subgradient,
             barred | (jnp.arange(size) == j),
-            delicate | _is_delicate(recipe),
+            ill_conditioned | _is_ill_conditioned(recipe),
         )
         segment = _Segment(
             segment.level,
-            segment.coef + (fit - segment.level * pull) * recipe,
-            segment.velocity + pull * recipe,
+            segment.coef + (fit - segment.level * rotated) * recipe,
+            segment.velocity + rotated * recipe,
             segment.unfitted - fit * row,
-            segment.shrinkage + pull * row,
+            segment.shrinkage + rotated * row,
             segment.offset - fit * overlap,
-            segment.slope + pull * overlap,
+            segment.slope + rotated * overlap,
         )
-        return plan(state._replace(active=active, segment=segment), ~active.delicate)
+        return plan(state._replace(active=active, segment=segment), ~active.ill_conditioned)
 
     def going(state: _State) -> Array:
         return (state.record.filled < len(levels)) & (state.steps < most_steps)
@@ -194,13 +194,13 @@ def follow(columns: Array, y: Array, penalty: Array, levels: Array, root: bool =
     return Path(coef, rows < record.filled, unfitted, segment.shrinkage)
 
 
-def _is_delicate(recipes: Array) -> Array:
+def _is_ill_conditioned(recipes: Array) -> Array:
     return jnp.abs(recipes).max() > jnp.finfo(recipes.dtype).eps ** -0.15
 
 
 def _without(active: _Active, slot: Array) -> _Active:
     """Reflect the basis so that only one row needs the column in `slot`, and clear that row."""
-    gone, size = jnp.arange(len(active.push)) == slot, len(active.barred)
+    gone, size = jnp.arange(len(active.subgradient)) == slot, len(active.barred)
     needs = active.recipes[:, slot] * (slot >= 0)
     mirror = needs + gone * jnp.copysign(jnp.linalg.norm(needs), needs[slot])
     weight = jnp.where(slot >= 0, 2 / jnp.sum(mirror**2), 0)
@@ -211,26 +211,28 @@ def _without(active: _Active, slot: Array) -> _Active:
     recipes = jnp.where(gone, 0, reflected(active.recipes))
     members = jnp.where(gone, size, active.members)
     barred = (active.barred & (slot < 0)).at[members].set(True, mode="drop")
-    push = jnp.where(gone, 0, active.push)
-    return _Active(reflected(active.basis), recipes, members, push, barred, _is_delicate(recipes))
+    subgradient = jnp.where(gone, 0, active.subgradient)
+    return _Active(
+        reflected(active.basis), recipes, members, subgradient, barred, _is_ill_conditioned(recipes)
+    )
 
 
 def _recomputed(columns: Array, y: Array, active: _Active, segment: _Segment) -> _Segment:
     """The segment from the data, with each solve refined."""
-    basis, recipes, members, push = active[:4]
+    basis, recipes, members, subgradient = active[:4]
     chosen = columns.at[members].get(mode="clip")  # `recipes` ignores the empty slots
-    pull = matmul(recipes, push)
-    pull += matmul(recipes, push - matmul(chosen, matmul(pull, basis)))
-    shrinkage = matmul(pull, basis)
+    rotated = matmul(recipes, subgradient)  # the subgradient in the coordinates of the basis
+    rotated += matmul(recipes, subgradient - matmul(chosen, matmul(rotated, basis)))
+    shrinkage = matmul(rotated, basis)
 
     def misfit(coef: Array) -> Array:
-        return matmul(basis, y - matmul(coef, chosen)) - segment.level * pull
+        return matmul(basis, y - matmul(coef, chosen)) - segment.level * rotated
 
     def solved(rows: Array, coef: Array) -> Array:
-        square = matmul(rows, chosen.T) * (push != 0) + jnp.diag(push == 0)
+        square = matmul(rows, chosen.T) * (subgradient != 0) + jnp.diag(subgradient == 0)
         return coef + in_turn(jnp.linalg.solve, square, misfit(coef))
 
-    coef = jnp.where(push != 0, segment.coef, 0)
+    coef = jnp.where(subgradient != 0, segment.coef, 0)
     for _ in range(2):
         coef += matmul(misfit(coef), recipes)
     # Huge recipes magnify the rounding of the misfit.
@@ -239,4 +241,6 @@ def _recomputed(columns: Array, y: Array, active: _Active, segment: _Segment) ->
     unfitted = y - matmul(matmul(basis, y), basis)
     unfitted -= matmul(matmul(basis, unfitted), basis)
     correlations = matmul(columns, unfitted), matmul(columns, shrinkage)
-    return _Segment(segment.level, coef, matmul(pull, recipes), unfitted, shrinkage, *correlations)
+    return _Segment(
+        segment.level, coef, matmul(rotated, recipes), unfitted, shrinkage, *correlations
+    )

@@ -32,7 +32,7 @@ class Local(NamedTuple):
 
     slopes: Callable[[Array], Array]
     root: Array  # rootᵀroot is the Hessian in x
-    blur: Array | float  # how far the slopes move, in units of eps, when the margins are rounded
+    slope_error: Array | float  # from rounding the margins, in units of eps
 
 
 def minimise(design: Array, start: Point, near: Callable[[Array], Local]) -> Point:
@@ -44,8 +44,8 @@ def minimise(design: Array, start: Point, near: Callable[[Array], Local]) -> Poi
         local = near(margins)
         slopes = local.slopes(margins)
         gradient = matmul(slopes, design)
-        terms = matmul(jnp.abs(slopes) + local.blur, sizes)
-        # Next to a cusp the last digits may be out of reach.
+        terms = matmul(jnp.abs(slopes) + local.slope_error, sizes)
+        # Where the curvature is unbounded, the gradient may never get as low as its rounding.
         near_enough = jnp.abs(gradient).max() <= tolerance**0.7 * terms.max()
         done = (jnp.abs(gradient).max() <= tolerance * terms.max()) | near_enough & (steps > 20)
         root = triangle(local.root) if len(local.root) > _TALL * len(x) else local.root

@@ -150,7 +150,7 @@ def _robust(data: Data, given: Array | None, tuning: Array, loss: str) -> Robust
         median = jnp.nanmedian(jnp.where(data.weights > 0, jnp.abs(residual), jnp.nan))
         return jnp.maximum(median / NORMAL_MEDIAN, rounding(x))
 
-    def trust(z: Array) -> Array:
+    def irls_weight(z: Array) -> Array:
         """ρ′(z)/z for residuals in units of the corner."""
         z = jnp.clip(jnp.abs(z), limits.eps, limits.max)
         return jnp.maximum(jax.grad(ROBUST[loss].function)(z) / z, 0)
@@ -159,9 +159,9 @@ def _robust(data: Data, given: Array | None, tuning: Array, loss: str) -> Robust
         x, last, _, steps = carry
         residual = fixed - matmul(design, x)
         scale = lax.stop_gradient(noise(residual, x))
-        # The fit and a median can chase each other for ever, unless the median lags.
+        # The fit and the median can cycle for ever, so after many steps the median is damped.
         lag = jnp.where(steps < 30, 0, (last - scale) * (1 - 30 / (steps + 30)))
-        root = jnp.sqrt(trust(residual / (corner * (scale + lag))))
+        root = jnp.sqrt(irls_weight(residual / (corner * (scale + lag))))
         factors = factorise(root[:, None] * design)
         step = factors.solve(root * residual)
         move = jnp.maximum(jnp.abs(matmul(design, step)).max(), jnp.abs(lag))
@@ -172,7 +172,7 @@ def _robust(data: Data, given: Array | None, tuning: Array, loss: str) -> Robust
 
     def gradient(x: Array) -> Array:
         residual = target - matmul(rows, x)
-        slopes = residual * trust(residual / (tuning * noise(residual, x)))
+        slopes = residual * irls_weight(residual / (tuning * noise(residual, x)))
         return jnp.where(kept, matmul(slopes, rows), x)
 
     zero = jnp.zeros_like(corner)
@@ -181,6 +181,6 @@ def _robust(data: Data, given: Array | None, tuning: Array, loss: str) -> Robust
     x = implicit(gradient, x)
     residual = target - matmul(rows, x)
     scale = noise(residual, x)
-    counted = trust(residual / (tuning * scale)) * (data.weights > 0)
+    counted = irls_weight(residual / (tuning * scale)) * (data.weights > 0)
     valid = (tuning > 0) & (scale > 0)
     return data.finish(RobustFit, matmul(whitener, x), status, valid, scale=scale, weights=counted)

@@ -49,7 +49,7 @@ def _concave(unit: Unit, strength: Array, q: float) -> tuple[Array, Array]:
     """Each tangent to the penalty lies above it, so each weighted lasso lowers the objective."""
 
     def tangent(coef: Array) -> tuple[Unit, Array]:
-        """A coefficient at zero meets an infinite slope, and stays."""
+        """A coefficient at zero stays there, because the penalty has an infinite slope."""
         alive = coef != 0
         slopes = strength * jnp.abs(jnp.where(alive, coef, 1)) ** (q - 1)
         return unit._replace(columns=unit.columns * alive[:, None]), slopes
@@ -87,7 +87,8 @@ def _convex(unit: Unit, strength: Array, q: float) -> tuple[Array, Array]:
     point = newton.minimise_powers(design, jnp.pad(-unit.y, (0, size)), min(q, 2), near)
     # The smoothing hides a coefficient too small to move the residual, which gives it directly.
     coef = point.margins[height:]
-    pull = unit.correlations(unit.residual(coef))
-    tiny = jnp.sign(pull) * (jnp.abs(pull) / strength) ** (1 / (q - 1))
-    hidden = jnp.abs(tiny) + jnp.abs(coef) < jnp.finfo(coef.dtype).eps ** 0.5 * jnp.abs(pull)
+    correlations = unit.correlations(unit.residual(coef))
+    tiny = jnp.sign(correlations) * (jnp.abs(correlations) / strength) ** (1 / (q - 1))
+    least = jnp.finfo(coef.dtype).eps ** 0.5 * jnp.abs(correlations)
+    hidden = jnp.abs(tiny) + jnp.abs(coef) < least
     return jnp.where(hidden, tiny, coef), point.status

@@ -84,7 +84,7 @@ def _ridge_by_qr(data: Data, lam: Array) -> Regression:
     shift = matmul(target * empty, matrix) / jnp.where(lam > 0, lam, jnp.inf)
     widened = jnp.hstack([matrix, jnp.sqrt(lam) * jnp.eye(len(matrix), dtype=lam.dtype)])
     solved = least_squares(widened, target * ~empty - matmul(matrix, shift))
-    status = succeeded(~solved.spoilt, Status.ILL_CONDITIONED)
+    status = succeeded(~solved.fell_back, Status.ILL_CONDITIONED)
     return data.finish(Regression, solved.coef[:size] + shift, status, is_penalty(lam))
 
 
@@ -151,7 +151,7 @@ def _ridge_path(data: Data, lams: Array) -> RidgePath:
     gain, shrinkage = 1 / (values + damped), damped / (values + damped)
     projection = matmul(target, u)
     coef = matmul(gain * projection, vt) * (norms > 0)
-    # Residuals and 1 − leverage as sums of what no λ can fit and what this λ gives up.
+    # The residuals and 1 − leverage each have a part at λ = 0, and a part that λ adds.
     share = data.weights / data.weights.sum()
     slack = 1 - jnp.sum(u * u, 1) - share * data.intercept
     free = slack > tolerance

@@ -135,19 +135,19 @@ def _walk(kinks: Kinks, cost: Array) -> _Walk:
         return _Walk(basis, inverse, residual, walk.slopes, walk.excess, walk.pivots + 1)
 
     def run(carry: tuple[_Walk, Array]) -> tuple[_Walk, Array]:
-        """Recompute what the updates have blurred, then pivot for a while."""
+        """Recompute what has gathered rounding error in the updates, then pivot for a while."""
         walk = carry[0]
         inverse = in_turn(jnp.linalg.inv, rows[walk.basis])
         x = matmul(inverse, target[walk.basis])
         x += matmul(inverse, target[walk.basis] - matmul(rows[walk.basis], x))
         residual = target - matmul(rows, x)
-        blur = matmul(jnp.abs(inverse), lengths[walk.basis] * jnp.abs(x).max())
-        error = 4 * limits.eps * (jnp.abs(target) + matmul(magnitudes, blur)) + least
+        x_error = matmul(jnp.abs(inverse), lengths[walk.basis] * jnp.abs(x).max())
+        error = 4 * limits.eps * (jnp.abs(target) + matmul(magnitudes, x_error)) + least
         tied = jnp.clip(walk.residual, -error * scramble, error * scramble)
         residual = jnp.where(jnp.abs(residual) > error, residual, tied).at[walk.basis].set(0)
-        pull = matmul(jnp.abs(_sides(kinks, residual)), magnitudes) + jnp.abs(cost)
-        pull += matmul(jnp.abs(walk.slopes), magnitudes[walk.basis])
-        noise = jnp.full(size, 4 * limits.eps * pull.max())
+        slope_sizes = matmul(jnp.abs(_sides(kinks, residual)), magnitudes) + jnp.abs(cost)
+        slope_sizes += matmul(jnp.abs(walk.slopes), magnitudes[walk.basis])
+        noise = jnp.full(size, 4 * limits.eps * slope_sizes.max())
         start = priced(walk._replace(inverse=inverse, residual=residual), noise)
         last = jnp.minimum(start.pivots + max(50, size), most_pivots)
         walk = lax.while_loop(

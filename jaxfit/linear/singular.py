@@ -34,7 +34,7 @@ def _tall(matrix: Array, transpose: bool) -> tuple[Array, Array, Array]:
     """U, the values and V, for columns that fall in size."""
     if not on_cpu():  # cuSOLVER's SVD is accurate only beside the largest value
         return _jacobi(matrix)
-    # Past 25 columns, the default divides and conquers, which loses them too.
+    # Past 25 columns, LAPACK's default is divide and conquer, which also loses the small values.
     algorithm = lax.linalg.SvdAlgorithm.QR if matrix.shape[1] > 25 else None
     given = matrix.T if transpose else matrix
     left, values, right = lax.linalg.svd(given, full_matrices=False, algorithm=algorithm)
@@ -61,7 +61,8 @@ def _jacobi(matrix: Array) -> tuple[Array, Array, Array]:
         jnp.hstack([matrix.T, jnp.eye(size, dtype=matrix.dtype)]), ((0, size % 2), (0, 0))
     )
     half, tolerance = len(work) // 2, 2 * count**0.5 * limits.eps
-    seats = np.r_[0, np.roll(np.arange(1, len(work)), 1)]  # all but the first move round a table
+    # In this round-robin order, every pair of columns meets once in a sweep.
+    next_order = np.r_[0, np.roll(np.arange(1, len(work)), 1)]
 
     def rotate(work: Array, _: None) -> tuple[Array, Array]:
         lengths = norm(work[:, :count], 1)
@@ -76,10 +77,11 @@ def _jacobi(matrix: Array) -> tuple[Array, Array, Array]:
         slope = 2 * cosine * ratio / (gap + jnp.hypot(gap, 2 * cosine * ratio))
         slope = jnp.where(oblique, jnp.where(b < a, -slope, slope), 0)[:, None]
         pair = jnp.vstack([first - slope * second, (second + slope * first)[::-1]])
-        return (pair * lax.rsqrt(1 + jnp.vstack([slope, slope[::-1]]) ** 2))[seats], oblique.any()
+        cosines = lax.rsqrt(1 + jnp.vstack([slope, slope[::-1]]) ** 2)
+        return (pair * cosines)[next_order], oblique.any()
 
     def sweep(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        work, moved = lax.scan(rotate, carry[0], length=len(seats) - 1)
+        work, moved = lax.scan(rotate, carry[0], length=len(next_order) - 1)
         return work, moved.any(), carry[2] + 1
 
     start = work, jnp.array(True), jnp.array(0)

@@ -54,13 +54,13 @@ class Unit(NamedTuple):
     def follow(self, levels: Array, root: bool = False) -> Path:
         return follow(*lax.stop_gradient((self.columns, self.y, 1 / self.norms, levels)), root)
 
-    def tracked(self, coef: Array, pull: Callable[[Array], Array]) -> Array:
-        """`coef`, with derivatives from the balance of correlation and `pull` on its support."""
+    def tracked(self, coef: Array, penalty_slope: Callable[[Array], Array]) -> Array:
+        """`coef`, with derivatives from correlation = `penalty_slope` on its support."""
         sign = jnp.sign(lax.stop_gradient(coef))
 
         def balance(w: Array) -> Array:
             w, stray = jnp.where(sign != 0, w, 0), w
-            excess = self.correlations(self.residual(w)) - sign * pull(w)
+            excess = self.correlations(self.residual(w)) - sign * penalty_slope(w)
             return jnp.where(sign != 0, excess, stray)
 
         return implicit(balance, coef)
@@ -118,17 +118,17 @@ def _rounding(coef: Array) -> Array:
 def certify(unit: Unit, coef: Array, limits: Array) -> tuple[Array, Array]:
     """Check the optimality conditions against the data, trusting nothing from the path."""
     residual, rounding = unit.residual(coef), _rounding(coef)
-    pull = unit.correlations(residual)
-    violation = jnp.abs(pull - jnp.sign(coef) * limits) - jnp.where(coef == 0, limits, 0)
+    correlations = unit.correlations(residual)
+    violation = jnp.abs(correlations - jnp.sign(coef) * limits) - jnp.where(coef == 0, limits, 0)
     optimal = jnp.all(violation <= rounding + jnp.finfo(coef.dtype).eps ** 0.5 * limits, -1)
-    shrink = _feasible_share(pull, limits + rounding)
-    gap = jnp.sum(limits * jnp.abs(coef) - shrink[:, None] * coef * pull, -1)
+    shrink = _feasible_share(correlations, limits + rounding)
+    gap = jnp.sum(limits * jnp.abs(coef) - shrink[:, None] * coef * correlations, -1)
     return optimal, jnp.maximum(gap, 0) + (1 - shrink) ** 2 * jnp.sum(residual**2, -1) / 2
 
 
-def _feasible_share(pull: Array, limits: Array) -> Array:
+def _feasible_share(correlations: Array, limits: Array) -> Array:
     """The factor that brings a dual point with these correlations within `limits`."""
-    return 1 / jnp.max(jnp.abs(pull) / limits, -1, initial=1)
+    return 1 / jnp.max(jnp.abs(correlations) / limits, -1, initial=1)
 
 
 def elastic_net(
@@ -232,8 +232,8 @@ def _min_norm(data: Data, p: float) -> Regression:
         return jnp.where(misses & (status != Status.MAX_STEPS), Status.INFEASIBLE, status)
 
     if p == 2:
-        coef, spoilt, *_ = least_squares(design, target)
-        return data.finish(Regression, coef, judged(coef, _verdict(True, ~spoilt)))
+        coef, fell_back, *_ = least_squares(design, target)
+        return data.finish(Regression, coef, judged(coef, _verdict(True, ~fell_back)))
     unit = Unit.of(design, target)
     path, limits = unit.follow(jnp.zeros(1, target.dtype)), 1 / unit.norms
     coef = unit.restore(unit.tracked(path.coef[0], jnp.zeros_like))

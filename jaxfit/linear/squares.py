@@ -105,18 +105,20 @@ def summarise(
     length = lp_norm(matmul(matrix, solved.coef) - target)
     freedom = data.points - solved.rank - data.intercept
     noise = length / jnp.sqrt(jnp.where(freedom > 0, freedom, jnp.nan))
-    spread, unknown = noise * solved.whitener, solved.dependent
-    offset = jnp.append(matmul(data.centre, spread), noise / jnp.sqrt(data.weights.sum()))
+    covariance_root, unknown = noise * solved.whitener, solved.dependent
+    offset = jnp.append(matmul(data.centre, covariance_root), noise / jnp.sqrt(data.weights.sum()))
     hidden = _hides_intercept(data, matrix, solved)
     return data.finish(
         LeastSquares,
         solved.coef,
         status,
         valid,
-        basic=solved.spoilt,
-        stderr=jnp.where(unknown, jnp.inf, lp_norm(spread, 2, 1)),
+        basic=solved.fell_back,
+        stderr=jnp.where(unknown, jnp.inf, lp_norm(covariance_root, 2, 1)),
         intercept_stderr=jnp.where(hidden, jnp.inf, lp_norm(offset) * data.intercept),
-        covariance=jnp.where(unknown | unknown[:, None], jnp.nan, matmul(spread, spread.T)),
+        covariance=jnp.where(
+            unknown | unknown[:, None], jnp.nan, matmul(covariance_root, covariance_root.T)
+        ),
         **scores(data, length, solved.rank),
     )
 

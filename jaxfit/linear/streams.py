@@ -158,7 +158,7 @@ def _estimates(rows: Array, terms: Array) -> Array:
     flat = jnp.pad(rows, ((0, 0), (0, 0), (0, 1))).reshape(len(rows), -1)
     triangles, targets = jnp.split(flat[:, :-size].reshape(rows.shape), [size], -1)
     pivots = rows[..., 0]
-    # A faded pivot is tiny beside its column, but not beside the terms that made it.
+    # Forgetting can make a sound pivot tiny, so compare it with the terms that made it.
     clear = pivots > jnp.finfo(rows.dtype).eps ** 0.33 * terms
     clear |= pivots > 100 * rank_tolerance(rows.dtype) * jnp.abs(triangles).max(1)
 
@@ -212,7 +212,7 @@ def recursive(
         [1.0, 2.0, 4.0]
     """
     numbers = as_array(forgetting, "forgetting", 0), as_array(lam, "lam", 0)
-    # A stream cannot be centred: its means lie in the future.
+    # A stream cannot be centred, because its means are not known until it ends.
     settings: Any = {"constant": bool(intercept), "history": bool(history)}
     return regress(_recursive, A, y, *numbers, weights=weights, every_row=True, **settings)
 

@@ -125,7 +125,7 @@ def _binned(p: Array, q: Array, edges: Array, floor: Array) -> tuple[Array, Arra
 
     def counts(a: Array) -> Array:
         left, right = (jnp.searchsorted(edges, a, side) for side in ("left", "right"))
-        # A value so common that it is several edges gets the bin between them to itself.
+        # If several edges are equal, the values equal to them get a bin of their own.
         return jnp.bincount(right - (right > left + 1), length=len(edges) + 1).astype(floating(p))
 
     P, Q = counts(p), counts(q)

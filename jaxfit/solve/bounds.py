@@ -102,7 +102,7 @@ def _is_none(value: Any) -> bool:
 def _like(x0: Any, side: Any, default: float) -> Any:
     """One side of the bounds, broadcast to the structure and shapes of `x0`."""
 
-    def spread(bound: Any, leaf: Any) -> Any:
+    def broadcast(bound: Any, leaf: Any) -> Any:
         if bound is None or isinstance(bound, list | tuple):
             bound = jax.tree.map(lambda b: default if b is None else b, bound, is_leaf=_is_none)
             bound = (
@@ -114,11 +114,11 @@ def _like(x0: Any, side: Any, default: float) -> Any:
         return (jnp if isinstance(bound, Array) else np).broadcast_to(bound, leaf.shape)
 
     def fill(part: Any, bound: Any) -> Any:
-        return jax.tree.map(functools.partial(spread, bound), part)
+        return jax.tree.map(functools.partial(broadcast, bound), part)
 
     try:
         if isinstance(x0, np.ndarray | Array):
-            return spread(side, x0)
+            return broadcast(side, x0)
         if type(x0) in (list, tuple) and (
             isinstance(side, list | tuple) or np.shape(side) == (len(x0),)
         ):

@@ -86,7 +86,7 @@ def advance(
     # The minimum of the interpolating parabola, cut ever harder as rejections mount.
     factor = jnp.fmin(jnp.fmax(expected / (2 * (expected - fall)), 0.1), 0.5)
     shorter = state.length * factor * jnp.exp2(-state.rejections.astype(value.dtype) / 2)
-    # Stopping at the first bound on the way lets that bound take hold.
+    # Stop at the first bound on the way, so that it can become active.
     room = problem.room(state.x, state.direction)
     shorter = jnp.where(room < state.length, jnp.maximum(shorter, room), shorter)
     state = select(accepted, moved, state._replace(length=shorter, rejections=state.rejections + 1))

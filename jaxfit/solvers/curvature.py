@@ -49,7 +49,7 @@ class Curvature(NamedTuple):
             directions = matmul(vectors.T, basis)
             scale = jnp.sqrt(jnp.max(jnp.abs(values))) * free
             noise = jnp.abs(x) * jnp.abs(values).min()
-        # A slope that an ulp of x could cause is no slope, however flat its direction.
+        # Ignore a slope that rounding x could cause, even in a very flat direction.
         slopes = jnp.sum(directions * gradient, 1)
         real = jnp.abs(slopes) > 2 * epsilon(x) * norm(directions * noise, 1)
         floor = rank_tolerance(x.dtype) * jnp.max(jnp.abs(values))
@@ -91,7 +91,7 @@ def _krylov(product: Callable[[Array], Array], gradient: Array, free: Array) -> 
 
     def extend(carry: tuple[Array, Array], k: Array) -> tuple[tuple[Array, Array], Array]:
         basis, wanted = carry
-        # An arbitrary vector finds the negative curvature that symmetry hides from the gradient.
+        # By symmetry the gradient may miss a direction of negative curvature, so add any vector.
         arbitrary = jnp.sin((k + 1) * jnp.arange(1, free.size + 1, dtype=basis.dtype) ** 1.5) * free
         pair = jnp.stack([wanted, arbitrary])
         before = norm(pair, 1)

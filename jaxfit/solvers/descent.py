@@ -143,7 +143,8 @@ class Descent(ABC):
         slack = _slack(problem, state)
         gain = (actual + slack) / (state.predicted + slack)
         gain = jnp.where(finite & (state.predicted > 0), gain, -1)
-        # Poles and plateaus lie at zero and on bounds, so a step there must be well predicted.
+        # Models often have poles or plateaus at zero and on bounds, so a step across zero or onto a
+        # bound is taken only if it was well predicted.
         crosses = (jnp.sign(state.trial) * jnp.sign(state.x) < 0).any(0)
         good = jnp.where(crosses, jnp.abs(gain - 1) < _RISKY_MISS, gain > _LEAST_GAIN)
         for bound in problem.bounds or ():
@@ -151,8 +152,8 @@ class Descent(ABC):
         accepted = jax.lax.optimization_barrier(first | good)  # or each use recomputes it
         gain = jnp.where(accepted, gain, -1)
         control = self.adapt(state, gain, state.predicted > slack)
-        # D forgets, so that it can follow a column over many decades. It does not for a parameter
-        # whose whole effect is as small as r: there the curvature that J omits dominates.
+        # D may halve in each step, to follow a column down over many decades. It stays for a
+        # parameter whose whole effect is as small as r, where the curvature that J omits dominates.
         strong = state.scale * jnp.abs(state.trial) > 3 * candidate.norms[-1]
         moved = (
             state.trial,
@@ -164,7 +165,7 @@ class Descent(ABC):
         x, least, model, scale = select(accepted, moved, stayed)
         improved = first | (1 - (least / state.least_norm) ** 2 > slack)
         # A step that the damping kept far shorter than it could be says nothing about a stall.
-        timid = (
+        overdamped = (
             accepted
             & (state.predicted < 0.01 * state.newton.offset**2)
             & (control != state.control)
@@ -177,7 +178,7 @@ class Descent(ABC):
             scale=scale,
             control=jnp.where(first, self.first_control(x, model), control).astype(x.dtype),
             rejections=jnp.where(accepted, 0, state.rejections + 1),
-            idle=state.idle + ~timid,
+            idle=state.idle + ~overdamped,
         )
         return state, improved
 
@@ -261,7 +262,7 @@ class Descent(ABC):
         move = newton.step * step_unit(model)
         progress = improved | (offset < 0.9 * state.least_offset)
         idle = jnp.where(progress, 0, state.idle)
-        # One huge term's rounding must not excuse the rest, so try any step that x can resolve.
+        # One huge term can make the rounding look large, so first try any step that changes x.
         tried = (idle >= 2) | jnp.all(jnp.abs(move) <= 64 * eps * jnp.abs(x), 0)
         converged = (offset <= self.tolerance * noise) | tried & (
             offset <= rounding(problem, state)
@@ -277,7 +278,7 @@ class Descent(ABC):
             # Where J is singular at a minimum, ‖Pr‖ stays large as the gradient vanishes.
             level = model.gradient**2 <= _LEVEL * _slack(problem, state)
             flat = jnp.all(~free | level | trail.at_extremum(x, model, state.scale))
-            # Huge, cancelling terms flatten the gradient too, on the way to infinity.
+            # The gradient is also small where parameters grow without limit and cancel each other.
             moderate = rounding(problem, state, ulps=1e-3) <= eps * (size + problem.magnitude)
             converged |= stalled & flat & moderate
             doubt = jnp.all(model.norms[:-1] == 0) & (size > 0), Status.PLATEAU

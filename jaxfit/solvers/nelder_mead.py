@@ -24,7 +24,7 @@ class SimplexState(NamedTuple):
     values: Array  # (p + 1,)
     anchor: Array  # the best point at the last restart
     anchor_value: Array
-    fruitless: Array  # restarts in a row that came back to their anchor
+    idle_restarts: Array  # restarts in a row that came back to their anchor
 
 
 @pytree_class
@@ -63,19 +63,19 @@ class NelderMead(Minimiser):
         collapsed = level | negligible(state.simplex - x, x, extent, self.tolerance)
         returned = negligible(x - state.anchor, x, extent, 10 * self.tolerance)
         returned |= state.anchor_value - value <= slack(value)
-        fruitless = jnp.where(
-            collapsed, jnp.where(returned, state.fruitless + 1, 0), state.fruitless
+        idle_restarts = jnp.where(
+            collapsed, jnp.where(returned, state.idle_restarts + 1, 0), state.idle_restarts
         )
         simplex, values, stuck = _replace_worst(problem, state.simplex, state.values)
 
         def rebuild(state: SimplexState) -> tuple[Array, Array]:
             shrunk = x + (1 - 1 / max(size, 2)) * (state.simplex - x)
-            points = jnp.where(collapsed, _fresh(problem, state, fruitless), shrunk)
+            points = jnp.where(collapsed, _fresh(problem, state, idle_restarts), shrunk)
             return points, jax.vmap(problem.cost)(points)
 
         simplex, values = only_when(collapsed | stuck, rebuild, (simplex, values), state)
         best, steps = values.argmin(), state.steps + 1
-        ended = (fruitless > min(size, 8)) & (values[best] >= value - slack(value))
+        ended = (idle_restarts > min(size, 8)) & (values[best] >= value - slack(value))
         ended &= state.status == Status.RUNNING  # under `vmap`, a finished lane would probe on
 
         def probe(x: Array) -> tuple[Array, ...]:
@@ -103,7 +103,7 @@ class NelderMead(Minimiser):
             values=values,
             anchor=jnp.where(collapsed, x, state.anchor),
             anchor_value=jnp.where(collapsed, value, state.anchor_value),
-            fruitless=jnp.where(beaten, 0, fruitless),
+            idle_restarts=jnp.where(beaten, 0, idle_restarts),
         )
 
 
@@ -127,11 +127,11 @@ def _replace_worst(problem: Objective, simplex: Array, values: Array) -> tuple[A
     return simplex, jnp.where(is_worst, value, values), ~(good | use_other)
 
 
-def _fresh(problem: Objective, state: SimplexState, fruitless: Array) -> Array:
+def _fresh(problem: Objective, state: SimplexState, idle_restarts: Array) -> Array:
     """A right-angled simplex at x: along the axes at first, and mirrored at random later."""
     x, size = state.x, unit(state.extent)
     # One restart has a common scale, in case a parameter began too small to matter.
-    size = jnp.where(fruitless == 1, jnp.maximum(size.max(), 1), size)
+    size = jnp.where(idle_restarts == 1, jnp.maximum(size.max(), 1), size)
     normal = jnp.sin(state.steps * jnp.arange(1, x.size + 1, dtype=x.dtype) ** 1.5)
     edges = jnp.eye(x.size, dtype=x.dtype) - 2 * jnp.outer(normal, normal) / unit(
         jnp.sum(normal**2)

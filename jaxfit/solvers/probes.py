@@ -1,4 +1,4 @@
-"""What values alone can say against a point where a search without derivatives has ended."""
+"""Tests, from function values alone, of the point where a search without derivatives has ended."""
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ def edge_and_plateau(problem: Objective, x: Array, value: Array, extent: Array) 
     moves = lengths[..., None] * unit(extent)
     rises = _rises(problem, x, value, moves, x.size)
     near, middle, far = jnp.unstack(rises, axis=1)
-    # Unlike a minimum, a pole has done much of its rising within the shortest move.
+    # Beside a pole even the shortest move gives much of the rise, as it does not at a minimum.
     edge = jnp.any(near == np.inf) | (near.max() > middle.max() / 4 + slack(value))
     possible = (problem.clip(x + moves[1]) == x + moves[1]).T
     level = possible & (jnp.maximum(far, middle) <= slack(value))

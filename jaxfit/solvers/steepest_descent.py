@@ -89,7 +89,7 @@ class SteepestDescent(Minimiser):
             x, value, steps, status, extent, found.gradient, found.distance, least, idle
         )
 
-    def stands(self, state: SteepestState, polished: Array) -> Array:
+    def keeps_end(self, state: SteepestState, polished: Array) -> Array:
         """Whether the polish only confirmed the last point. Moving it would bend the last step."""
         room = _CONFIRMED * jnp.abs(state.x) + epsilon(state.x) ** 0.75 * state.extent
         return jnp.all(jnp.abs(polished - state.x) <= room)
