@@ -29,6 +29,7 @@ _LEAST_DRAWS = 256  # simulated rows
 _HARMLESS_BIAS, _HARMLESS_SHARE = 0.3, 0.05
 _MOST_SHARE = 0.5  # beyond this, the rows' fits are too far from the truth to simulate from
 _MOST_STEPS = 12
+_SEED = 0x9E3779B97F4A7C15  # unlike any with which a user may have simulated the data
 
 
 class Correction(NamedTuple):
@@ -118,7 +119,11 @@ def correction(rows: Rows, fitted: np.ndarray) -> Correction | None:
 def _solve(rows: Rows, equation: Callable[[np.ndarray], Equation], precision: float) -> Correction:
     """Newton's method, until the equation is within `precision` standard deviations of zero."""
     lower, upper = (side[0, rows.shared] for side in rows.problem.parameters.limits(np.arange(1)))
-    shared, inverse, spacing = rows.values[0, rows.shared], np.eye(rows.axes.shape[1]), 3 * precision
+    shared, inverse, spacing = (
+        rows.values[0, rows.shared],
+        np.eye(rows.axes.shape[1]),
+        3 * precision,
+    )
     units = np.linalg.norm(rows.axes, axis=1, keepdims=True) + ~rows.axes.any(1, keepdims=True)
     to_steps, stale = np.linalg.pinv(rows.axes / units) / units.T, True
     try:
@@ -212,7 +217,7 @@ def _simulated(rows: Rows, draws: int, depth: int) -> np.ndarray:
     """(depth, draws, rank): terms that sum to the score's bias, in data drawn from the fit, and
     then from the fit of those. The seed is fixed, so that a fit is repeatable.
     """
-    rng, noise, terms = np.random.default_rng(0), rows.problem.data.noise, []
+    rng, noise, terms = np.random.default_rng(_SEED), rows.problem.data.noise, []
     for part in rows.pieces(np.resize(rng.permutation(len(rows.values)), draws)):
         (curve, data, _), (x, _, sqrt_weights), levels = part.problem, part.points(), []
         sd = rows.noise_level / np.where(sqrt_weights > 0, sqrt_weights, 1)

@@ -95,7 +95,9 @@ class GlobalFit:
         return every, rank
 
     def factors(self, rows: np.ndarray, values: np.ndarray) -> RowFactors:
-        return RowFactors.at(self.executor, self.options.noise, self.own + self.shared, rows, values)
+        return RowFactors.at(
+            self.executor, self.options.noise, self.own + self.shared, rows, values
+        )
 
     def with_shared(self, values: np.ndarray, shared: Any) -> np.ndarray:
         values = values.copy()
