@@ -141,7 +141,7 @@ def _solve(rows: Rows, equation: Callable[[np.ndarray], Equation], precision: fl
             widening = directions * np.sqrt(np.maximum(sizes, 1))
             if (length := np.linalg.norm(np.linalg.solve(widening, step))) < precision:
                 return Correction(shared, widening)
-            stale = length > 2
+            stale = bool(length > 2)
     except np.linalg.LinAlgError:
         pass
     return _failure(rows)
