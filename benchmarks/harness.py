@@ -10,19 +10,26 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxfit.backend import tiering, turns
+from jaxfit.backend.compile import forget
+
 COLUMNS = "Work", "jaxfit", "First call", "Fastest peer", "Ratio", "Repaid after", "Other peers"
-_ROUNDS, _ROUND_SECONDS = 3, 0.15
+_ROUNDS, _ROUND_SECONDS, _WARMING_SECONDS = 3, 0.15, 3
 
 
 class Timing(NamedTuple):
     value: Any
-    cold: float  # the first call, with any compilation
+    warming: list[float]  # each call from the first until the last compilation
     warm: float
+
+    @property
+    def cold(self):
+        return self.warming[0]
 
 
 def timings(*calls):
     """The calls take turns, so a slow spell of the machine hits all. Each keeps its best round."""
-    first, rounds = [_once(call) for call in calls], [[] for _ in calls]
+    first, rounds = [_warmed(call) for call in calls], [[] for _ in calls]
     for _ in range(_ROUNDS):
         for call, medians in zip(calls, rounds, strict=True):
             seconds = []
@@ -35,6 +42,34 @@ def timings(*calls):
 
 def timed(call):
     return timings(call)[0]
+
+
+def _warmed(call):
+    """The first answer, and the time of each call until none is interpreted, as a user meets them.
+
+    After a few seconds one call stands for a great many, so whatever would be compiled now is.
+    """
+    before = tiering.interpreted_calls()
+    value, first = _once(call)
+    seconds, hurry = [first], False
+    while not hurry and before != (before := tiering.interpreted_calls()):
+        hurry = sum(seconds) > _WARMING_SECONDS
+        with turns.expecting(1e9 if hurry else 1):
+            seconds.append(_once(call)[1])
+    return value, seconds
+
+
+def _repaid(own, count, peer, fits):
+    """The number of fits beyond which we are ahead for good, at `count` and `fits` to a call."""
+    if (saved := peer.warm / fits - own.warm / count) <= 0:
+        return math.inf
+    done = count * np.arange(1, len(own.warming) + 1)
+    owed = np.cumsum(own.warming) - (peer.cold - peer.warm + peer.warm * done / fits)
+    if not (owed > 0).any():
+        # A smaller job would still have paid for the first call.
+        return (own.cold - own.warm - (peer.cold - peer.warm)) / saved
+    last = np.flatnonzero(owed > 0)[-1]
+    return done[last] + owed[last] / saved
 
 
 def _once(call):
@@ -50,15 +85,14 @@ def compare(work, ours, peers, check, count=1):
         peers: Calls by name, or `(call, fits)` for a loop that does only the first few.
         check: Given our answer and a peer's, it raises if they differ.
     """
-    jax.clear_caches()
+    forget()
     peers = {name: p if isinstance(p, tuple) else (p, count) for name, p in peers.items()}
     own, *others = timings(ours, *(call for call, _ in peers.values()))
     each, ranked, repaid = own.warm / count, [], 0
     for (name, (_, fits)), peer in zip(peers.items(), others, strict=True):
         check(own.value, peer.value)
         ranked.append((peer.warm / fits, name))
-        saved, owed = peer.warm / fits - each, own.cold - own.warm - (peer.cold - peer.warm)
-        repaid = max(repaid, owed / saved if saved > 0 else math.inf)
+        repaid = max(repaid, _repaid(own, count, peer, fits))
     (least, name), *rest = sorted(ranked)
     row(
         *(

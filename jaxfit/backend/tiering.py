@@ -38,7 +38,7 @@ class _Era:
     def __init__(self, mode: str) -> None:
         if mode not in get_args(Mode):
             raise ValueError(f"the mode must be one of {get_args(Mode)}, not {mode!r}")
-        self.mode = mode
+        self.mode, self.interpreted = mode, 0
 
 
 _era = _Era(os.environ.get("JAXFIT_MODE", "auto"))
@@ -65,6 +65,11 @@ def mode(name: Mode) -> Iterator[None]:
         yield
     finally:
         _era = _Era(previous)
+
+
+def interpreted_calls() -> int:
+    """How many calls have been interpreted since the mode was set."""
+    return _era.interpreted
 
 
 def forced() -> bool | None:
@@ -181,6 +186,7 @@ class Tiered:
         with np.errstate(all="ignore"):
             results = account.block.run(meter, *map(to_host, leaves, jaxpr.invars))
         account.spent += meter.spent + _EACH_CALL
+        _era.interpreted += 1
         results = [np.array(result, order="C") for result in results]
         if not self._on_host:
             pairs = zip(results, jaxpr.out_avals, strict=True)
