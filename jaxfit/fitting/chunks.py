@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxfit.arrays import as_pytree
 from jaxfit.backend.devices import fetched, on_all_cores, on_cpu
@@ -36,9 +36,12 @@ def map_per_fit(function: Callable[[Any], Any], tree: Any) -> Any:
     return jax.tree.map(lambda a: function(a) if is_per_fit(a) else a, tree, is_leaf=is_per_fit)
 
 
-def at_row(tree: Any, row: Array) -> Any:
+def at_row(tree: Any, row: Array | int) -> Any:
     """One fit's view of `tree`."""
-    return map_per_fit(lambda array: array.values[row], tree)
+    if not isinstance(row, Array):
+        return map_per_fit(lambda array: array.values[row], tree)
+    pick = functools.partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
+    return map_per_fit(lambda array: pick(array.values, row), tree)  # quicker to trace
 
 
 def at_rows(tree: Any, rows: Any) -> Any:

@@ -6,7 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from jaxfit.backend.interpreter.rules import CALL, Step, require, rule, shape_in, shape_out
+from jaxfit.backend.interpreter.rules import (
+    CALL,
+    Step,
+    dtype_of,
+    require,
+    rule,
+    shape_in,
+    shape_out,
+)
 
 _COMBINE = {
     "scatter-add": np.add,
@@ -93,8 +101,13 @@ def _gather(
     rows, locate = _locator(equation, slice_sizes, axes.start_index_map, paired)
     order = _windows_last(axes.offset_dims, len(shape))
     gathered, back = [shape[axis] for axis in order], np.argsort(order).tolist()
-    fills = mode.name == "FILL_OR_DROP"
+    fills, size = mode.name == "FILL_OR_DROP", math.prod(shape)
     require(fill_value is not None or not fills, equation)
+
+    whole_rows = (1, *shape_in(equation)[1:]), (0,), (), sorted(order)
+    form = tuple(slice_sizes), axes.start_index_map, axes.operand_batching_dims, order
+    if form == whole_rows and not fills and dtype_of(equation.invars[1]).kind == "i":
+        return Step(f"{{0}}.take({{1}}, 0, mode='clip').reshape({shape})[()]", 2 * CALL + size / 2)
 
     def gather(x: Any, indices: Any) -> Any:
         positions, fitted = locate(indices)
@@ -103,7 +116,7 @@ def _gather(
             found[~fitted] = fill_value
         return found.reshape(gathered).transpose(back)
 
-    return Step(gather, 14 * CALL + math.prod(shape) * (0.5 + 5 / max(rows[1], 1)))
+    return Step(gather, 14 * CALL + size * (0.5 + 5 / max(rows[1], 1)))
 
 
 @rule("scatter", *_COMBINE)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxfit.backend.compile import Work, cached, compiled
+from jaxfit.backend.compile import Work, cached, compiled, is_hot
 from jaxfit.backend.devices import core_count, fetched, free_memory, on_cpu, put, worker_count
 from jaxfit.drivers.tiles import map_tiled, run_tiled
 from jaxfit.fitting.checks import Scores
@@ -104,8 +104,9 @@ class RowExecutor(ABC):
             controls = PerFit(pack_controls(problem, options, rows[part], starts[part]))
             return Arguments(settings, controls, points._replace(inputs=points.inputs + captured))
 
-        size = _chunk_size(len(rows), tiling, options.careful)
-        map_chunks(build(kernel, tiling), arguments, out, tiling.capacity, size=size, finish=finish)
+        program = build(kernel, tiling)
+        size = _chunk_size(len(rows), tiling, options.careful, is_hot(program))
+        map_chunks(program, arguments, out, tiling.capacity, size=size, finish=finish)
         out[~good] = np.nan
         return good
 
@@ -122,11 +123,13 @@ class RowExecutor(ABC):
         return Tiling(length, lanes, capacity, self.work)
 
 
-def _chunk_size(count: int, tiling: Tiling, careful: bool) -> int:
-    """Equal chunks, in a whole number of rounds over the cores."""
+def _chunk_size(count: int, tiling: Tiling, careful: bool, hot: bool) -> int:
+    """Equal chunks, in a whole number of rounds over the cores. The interpreter uses only one."""
     if not on_cpu():
         return tiling.capacity  # a full chunk needs no padding
-    workers = min(worker_count(), math.ceil(count / min(4 * tiling.lanes, tiling.capacity)))
+    workers = min(
+        worker_count() if hot else 1, math.ceil(count / min(4 * tiling.lanes, tiling.capacity))
+    )
     size = math.ceil(count / (workers * math.ceil(count / (workers * tiling.capacity))))
     return min(size, 16 * tiling.lanes) if careful else size  # or Ctrl-C could wait for minutes
 
