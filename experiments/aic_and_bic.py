@@ -19,7 +19,7 @@ OTHERS = {
 def run(figure, rng, datasets=1000):
     key = jax.random.key(rng.integers(2**31))
     y = timeseries.simulate(key, 100, ar=[0.2, 0.5], intercept=-4, sigma2=2, batch=datasets)
-    fits = timeseries.select_order(y, ORDERS).fits
+    fits = jax.device_get(timeseries.select_order(y, ORDERS).fits)
     scores = {"AIC": np.asarray(fits.aic), "BIC": np.asarray(fits.bic)}  # (datasets, orders)
     picks = {name: np.eye(3)[np.nanargmin(score, 1)].mean(0) for name, score in scores.items()}
 

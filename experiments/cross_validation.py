@@ -4,7 +4,6 @@ x² at 200 points of [0, 4] has noise of 0.2, and is split 70/20/10. The book av
 noise draws; true folds reuse one. Extrapolation is measured on (4, 8].
 """
 
-import jax
 import numpy as np
 
 import jaxfit as jf
@@ -33,8 +32,9 @@ def run(figure, rng):
     figure.set_size_inches(9.4, 5.4)
     panels, models = figure.subplots(2, 3, sharey="row").T, {}
     for (terms, errors), (name, method) in zip(panels, METHODS.items(), strict=True):
-        fits = jax.lax.map(lambda row, method=method: method(*row), rows, batch_size=4)
-        coef = np.asarray(fits.coef) + np.outer(fits.intercept, np.eye(21)[0])
+        fits = [*map(method, *rows)]
+        coef = np.array([fit.coef for fit in fits])
+        coef[:, 0] += np.array([fit.intercept for fit in fits])
         before = np.array([part.mean(0) for part in np.split(coef, starts)])
         after = np.array([linear.threshold(A, y, 0.2, coef=c, weights=train).coef for c in before])
         far = np.linalg.norm([before, after] @ BEYOND.T - FAR**2, axis=-1) / np.linalg.norm(FAR**2)

@@ -3,7 +3,6 @@
 There are three weights and 400 measurements, with noise of 0.2.
 """
 
-import jax
 import numpy as np
 
 import jaxfit as jf
@@ -15,7 +14,7 @@ def run(figure, rng):
     y = A @ steady + noise
     stream = np.asarray(jf.linear.recursive(A, y, 1.0, history=True).history)
     # The batch answer after each sample gives no weight to the later ones.
-    batch = jax.lax.map(lambda seen: jf.linear.lstsq(A, y, weights=seen).coef, np.tri(400))
+    batch = [jf.linear.lstsq(A, y, weights=seen).coef for seen in np.tri(400)]
     difference = abs(stream - np.asarray(batch)).max(1)
 
     drifting = steady + np.outer(np.sin(time / 60), [1.0, 0.0, 0.0])

@@ -23,6 +23,7 @@ NAMES = """regression_to_the_mean choice_of_norm steepest_descent two_wells spar
 six_regressions pareto_front cross_validation kl_divergence aic_and_bic basis_functions
 bias_and_variance growing_regressors system_identification recursive_least_squares
 tradeoff_curve gauss_newton_ranging function_approximation maximum_likelihood""".split()
+SLOWEST = "aic_and_bic"
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
@@ -73,8 +74,6 @@ def plain(value):
 def configure(device):
     # The data are small, so optimising the compiled code would cost more than it saves.
     jax.config.update("jax_disable_most_optimizations", True)
-    if jax.__version_info__ < (0, 11):  # whose newer code generator takes twice as long
-        os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
     if device == "cpu":
         jax.config.update("jax_platforms", "cpu")
 
@@ -121,6 +120,7 @@ def main(file=None):
     workers = min(len(names), os.cpu_count(), 4) if jax.default_backend() == "cpu" else 1
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(workers, spawn, configure, (options.device,)) as pool:
+        names = sorted(names, key=lambda name: name != SLOWEST)  # so that it holds up no other
         findings = zip(names, (pool.map if workers > 1 else map)(task, names), strict=True)
         for name, finding in tqdm(findings, total=len(names), disable=len(names) == 1, unit="run"):
             tqdm.write(f"{name}: {options.out / name}.png")

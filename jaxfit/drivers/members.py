@@ -21,7 +21,7 @@ from jaxfit.backend.tracing.program import from_jaxpr
 from jaxfit.backend.tracing.sizes import sizes
 from jaxfit.drivers.progress import progress
 
-# jaxlib 0.10 hands a larger batch of them to its thread pool, where two at once deadlock.
+# jaxlib hands a larger batch of them to its thread pool, where two at once deadlock.
 _MOST_FACTORING = 1 << 14
 _SECONDS = 0.2  # of one call, after which progress shows and Ctrl-C takes effect
 _limiting = threading.Lock()

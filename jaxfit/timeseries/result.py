@@ -80,9 +80,7 @@ class Arima(Outcome, Criteria):
         """`(low, high)`, between which each value falls with probability `level`."""
         if not is_traced(level) and not 0 < level < 1:
             raise ValueError(f"level must lie between 0 and 1, such as 0.95, not {level!r}")
-        mean, stderr = self._ahead(h)
-        reach = stderr * ndtri(jnp.asarray((1 + level) / 2, stderr.dtype))
-        return mean - reach, mean + reach
+        return _interval(*self._ahead(h), level)
 
     def ljung_box(self, lags: int = 10) -> Array:
         """The p-value for uncorrelated residuals. A small one asks for more terms.
@@ -90,8 +88,7 @@ class Arima(Outcome, Criteria):
         Q = n(n + 2)Σrₖ²/nₖ, where rₖ is the autocorrelation of `residuals / residual_stderr`
         over its nₖ pairs, is χ² with `lags` − p − q degrees of freedom. NaN if there are none.
         """
-        terms = jnp.count_nonzero(self.ar, -1) + jnp.count_nonzero(self.ma, -1)
-        return _ljung_box(self.residuals / self.residual_stderr, terms, whole(lags, "lags", 1))
+        return _ljung_box(self, whole(lags, "lags", 1))
 
     def __str__(self) -> str:
         if self.status.ndim or is_traced(self.status):
@@ -127,8 +124,16 @@ def _forecast(end: End, mean: Array, sigma: Array, d: int, h: int) -> tuple[Arra
     return path.astype(sigma.dtype), sigma * jnp.sqrt(variances).astype(sigma.dtype)
 
 
-@jit(2)
-def _ljung_box(z: Array, terms: Array, lags: int) -> Array:
+@jit()
+def _interval(mean: Array, stderr: Array, level: Array) -> tuple[Array, Array]:
+    reach = stderr * ndtri(jnp.asarray((1 + level) / 2, stderr.dtype))
+    return mean - reach, mean + reach
+
+
+@jit(1)
+def _ljung_box(fit: Arima, lags: int) -> Array:
+    terms = jnp.count_nonzero(fit.ar, -1) + jnp.count_nonzero(fit.ma, -1)
+    z = fit.residuals / fit.residual_stderr
     seen = ~jnp.isnan(z)
     n, z = seen.sum(-1), jnp.where(seen, z - jnp.nanmean(z, -1, keepdims=True), 0)
 

@@ -6,15 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxfit.backend.interpreter.rules import (
-    CALL,
-    Step,
-    dtype_of,
-    require,
-    rule,
-    shape_in,
-    shape_out,
-)
+from jaxfit.backend.interpreter.rules import CALL, Step, require, rule, shape_in, shape_out
 
 _COMBINE = {
     "scatter-add": np.add,
@@ -72,12 +64,13 @@ def _locator(
     shape, batch = shape_in(equation), shape_in(equation, 1)[:-1]
     # Trailing axes that the window spans are moved in one piece, which is far quicker.
     cut = [axis for axis in range(len(shape)) if sizes[axis] != shape[axis] or shape[axis] == 1]
-    rank = 1 + max([-1, *indexed, *cut])
+    rank = 1 + max([-1, *cut])
+    last = np.array([shape[axis] - sizes[axis] for axis in indexed], np.intp)
     rows = math.prod(shape[:rank]), math.prod(shape[rank:])
     shape, sizes = shape[:rank], sizes[:rank]
     strides = np.array([math.prod(shape[axis + 1 :]) for axis in range(len(shape))], np.intp)
-    last = np.array([shape[axis] - sizes[axis] for axis in indexed], np.intp)
-    grids, steps = np.indices(batch, sparse=True), strides[list(indexed)]
+    steps = np.array([strides[axis] if axis < rank else 0 for axis in indexed], np.intp)
+    grids = np.indices(batch, sparse=True)
     corners = sum(grids[other] * strides[axis] for axis, other in paired)
     offsets = np.ravel(sum(map(np.multiply, np.indices(sizes, sparse=True), strides)))
 
@@ -101,13 +94,8 @@ def _gather(
     rows, locate = _locator(equation, slice_sizes, axes.start_index_map, paired)
     order = _windows_last(axes.offset_dims, len(shape))
     gathered, back = [shape[axis] for axis in order], np.argsort(order).tolist()
-    fills, size = mode.name == "FILL_OR_DROP", math.prod(shape)
+    fills = mode.name == "FILL_OR_DROP"
     require(fill_value is not None or not fills, equation)
-
-    whole_rows = (1, *shape_in(equation)[1:]), (0,), (), sorted(order)
-    form = tuple(slice_sizes), axes.start_index_map, axes.operand_batching_dims, order
-    if form == whole_rows and not fills and dtype_of(equation.invars[1]).kind == "i":
-        return Step(f"{{0}}.take({{1}}, 0, mode='clip').reshape({shape})[()]", 2 * CALL + size / 2)
 
     def gather(x: Any, indices: Any) -> Any:
         positions, fitted = locate(indices)
@@ -116,7 +104,7 @@ def _gather(
             found[~fitted] = fill_value
         return found.reshape(gathered).transpose(back)
 
-    return Step(gather, 14 * CALL + size * (0.5 + 5 / max(rows[1], 1)))
+    return Step(gather, 14 * CALL + math.prod(shape) * (0.5 + 5 / max(rows[1], 1)))
 
 
 @rule("scatter", *_COMBINE)

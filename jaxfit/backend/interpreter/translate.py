@@ -25,6 +25,7 @@ SUBROUTINE = "jaxfit_subroutine"  # the name of a call that is translated apart,
 
 _SCALAR = 100  # the cost of an operator on scalars
 _MOST_FOLDED = 20 * CALL  # a costlier constant is left for the meter to count
+_MOST_UNROLLED = 6  # steps of a short loop, in which what depends on the counter is then folded
 _LARGE = 1024  # elements; such an array is freed after its last use, so its memory stays in cache
 
 # Hints to the compiler and to differentiation, which return their operands.
@@ -164,6 +165,12 @@ class _Writer:
             return [self._constant(np.int32(next(fitting)))]
         if name == "cond" and operands[0].name in self.globals:
             return self._inline(params["branches"][self.globals[operands[0].name]], operands[1:])
+        if name == "scan" and params["length"] <= _MOST_UNROLLED and _only_carries(equation):
+            first = len(operands) - len(equation.outvars)
+            fixed, carry = operands[:first], operands[first:]
+            for _ in range(params["length"]):
+                carry = self._inline(params["jaxpr"], fixed + carry)
+            return carry
         if name == "device_put" and not any(params["devices"]):
             return operands
         return self._on_whole_arrays(equation, self._whole(operands, equation.invars))
@@ -245,6 +252,13 @@ class _Writer:
             self.known[key] = name = f"g{next(self.numbers)}"
             self.globals[name] = value
         return self.known[key]
+
+
+def _only_carries(scan: Any) -> bool:
+    """Whether a scan has a short body, and neither reads nor fills a stack."""
+    body = scan.params["jaxpr"]
+    pairs = zip([*scan.invars, *scan.outvars], [*body.invars, *body.outvars], strict=True)
+    return len(body.eqns) < 50 and all(a.aval.ndim == b.aval.ndim for a, b in pairs)
 
 
 def _listed(values: Sequence[_Value]) -> str:

@@ -33,7 +33,12 @@ def test_scans_and_their_derivatives(length):
             return (carry[1], rate * carry[0] + x.sum()), (x, carry[0] * x, 1, rate)
 
         scans = [lax.scan(step, (1.0, rate), xs, reverse=reverse) for reverse in (False, True)]
-        return scans[1][0][1], (scans, lax.scan(lambda c, _: (c * rate, c), 1.0, length=length))
+        counted = lax.fori_loop(0, length, lambda i, a: a * rate + i, jnp.ones(2))
+        return scans[1][0][1], (
+            scans,
+            counted,
+            lax.scan(lambda c, _: (c * rate, c), 1.0, length=length),
+        )
 
     xs = drawn(np.random.default_rng(0), (length, 2))
     assert_agree(jax.value_and_grad(function, (0, 1), has_aux=True), (0.7, xs), ulps=64)
