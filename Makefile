@@ -1,4 +1,4 @@
-PYTHON ?= python$(shell cat .python-version)
+PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadfile
@@ -14,10 +14,12 @@ experiments: $(VENV)/with-base
 test: $(VENV)/with-test
 	$(PYTEST) -m "not thorough"
 
-# What a new version of Python or JAX is likeliest to break.
+# What a new version of Python is likeliest to break.
 test-short: $(VENV)/with-test
-	$(PYTEST) -m "not thorough" tests/backend tests/fitting/test_fit.py tests/test_package.py
+	$(PYTEST) -m "not thorough" tests/backend/tracing tests/backend/test_forks.py \
+		tests/backend/test_tiering.py tests/fitting/test_fit.py tests/test_package.py
 
+# The wide sweeps, and then the rest with everything compiled, and the fits all interpreted.
 test-all: $(VENV)/with-test
 	$(PYTEST)
 	$(PYTEST) -m "not thorough" --mode compile

@@ -43,6 +43,7 @@ def mode_of_module(request, every_compilation):
     """Each module counts its work from zero, so its answers do not depend on the others."""
     with tiering.mode(request.config.getoption("--mode")):
         yield
+    assert not jax.config.read("jax_disable_most_optimizations")
     if len(every_compilation) > 300:  # thousands would exhaust the process's memory mappings
         every_compilation.clear()
         forget()

@@ -21,6 +21,19 @@ jax.config.update("jax_num_cpu_devices", 2)  # refused once any array has been m
     assert done.returncode == 0, done.stderr
 
 
+def test_a_first_fit_waits_for_no_device_and_no_slow_import():
+    done = run("""
+import sys, numpy as np, jaxfit
+from jax._src import xla_bridge
+x = np.linspace(0, 4, 30)
+y = 2 * np.exp(-x) + np.cos(50 * x) / 100
+jaxfit.fit("a*exp(-k*x)", x, y, [1, 2]), jaxfit.fit_batch("a*exp(-k*x)", x, [y, 2 * y], [1, 2])
+assert not xla_bridge._backends
+assert not {"scipy.special", "jax.scipy.special", "jaxfit.solvers.newton"} & set(sys.modules)
+""")
+    assert done.returncode == 0, done.stderr
+
+
 def test_the_front_door_says_when_float64_is_off():
     done = run("import jaxfit; jaxfit.fit('a*x', [1, 2], [2, 4])", JAX_ENABLE_X64="0")
     assert "64-bit mode is off" in done.stderr

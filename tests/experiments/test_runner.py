@@ -18,6 +18,7 @@ def main(monkeypatch, tmp_path):
         monkeypatch.setattr(sys, "argv", ["experiments", "--out", str(tmp_path), *arguments])
         runner.main()
 
+    monkeypatch.setattr(runner, "configure", lambda device: None)  # or other tests would inherit it
     return call
 
 
