@@ -29,7 +29,7 @@ x = np.linspace(0, 4, 30)
 y = 2 * np.exp(-x) + np.cos(50 * x) / 100
 jaxfit.fit("a*exp(-k*x)", x, y, [1, 2]), jaxfit.fit_batch("a*exp(-k*x)", x, [y, 2 * y], [1, 2])
 assert not xla_bridge._backends
-assert not {"scipy.special", "jax.scipy.special", "jaxfit.solvers.newton"} & set(sys.modules)
+assert not {"scipy.special", "jax.scipy.special", "jaxfit.solvers.multistart"} & set(sys.modules)
 """)
     assert done.returncode == 0, done.stderr
 

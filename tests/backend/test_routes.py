@@ -37,7 +37,7 @@ def intervals(method, **options):
 
 
 def ensemble():
-    sets = jf.ensemble.Ensemble(jax.random.key(0), jnp.sin, X, 0.3, 20)
+    sets = jf.ensemble.Ensemble(np.zeros(2, np.uint32), jnp.sin, X, 0.3, 20)
     return sets.bias_variance(lambda x, y: jf.linear.polyfit(x, y, 2), X).variance
 
 
