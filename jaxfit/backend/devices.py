@@ -5,6 +5,7 @@ import functools
 import itertools
 import os
 import pickle
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
@@ -19,6 +20,7 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 _ASSUMED_CORES = 16
+_POOL = "jaxfit_pool"
 _MOST_ON_HOST = 1 << 16  # points
 _chosen: ContextVar[tuple[Any, ...]] = ContextVar("devices", default=())
 _host_will_do: ContextVar[bool] = ContextVar("host_will_do", default=True)
@@ -132,7 +134,7 @@ def share_count() -> int:
 
 @functools.cache
 def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(core_count(), thread_name_prefix="jaxfit")
+    return ThreadPoolExecutor(core_count(), thread_name_prefix=_POOL)
 
 
 forks.in_child(_pool.cache_clear)
@@ -145,8 +147,9 @@ def on_all_cores(work: Callable[[T], U], items: Iterable[T]) -> list[U]:
     transfers overlap another's computation.
     """
     items, devices = list(items), _local()
-    if len(items) == 1:
-        return [work(items[0])]
+    # A model may itself fit, and a thread of the pool would wait for ever on the pool.
+    if len(items) == 1 or threading.current_thread().name.startswith(_POOL):
+        return [*map(work, items)]
     queue, placed = turns.Queue(len(items)), _placed(work)
 
     def in_turn(number: int, device: Any) -> Any:

@@ -42,6 +42,12 @@ def test_two_processes_and_then_the_death_of_one():
     assert code != 0 and "finished\n" not in first
 
 
+def test_work_on_all_cores_may_itself_ask_for_all_cores():
+    counts = range(2, 3 + core_count())
+    found = on_all_cores(lambda count: on_all_cores(abs, range(count)), counts)
+    assert found == [[*range(count)] for count in counts]
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 def test_an_interrupt_abandons_the_work_that_has_not_begun():
     begun, released, waiting = [], threading.Event(), threading.main_thread().ident

@@ -37,6 +37,12 @@ def test_the_switch_comes_at_the_same_call_however_slow_the_machine(monkeypatch)
     assert history() == first
 
 
+def test_a_program_with_high_level_operations_becomes_hot_too():
+    program = compiled(lambda x: jnp.searchsorted(x, x))
+    history = [was_interpreted(program(np.arange(3000.0))) for _ in range(200)]
+    assert history[0] and not history[-1]
+
+
 def test_a_long_call_is_given_up_and_compiled():
     program = counter()
     assert program(10**7)[0] == 10**7 and is_hot(program)
