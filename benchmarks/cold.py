@@ -95,10 +95,10 @@ def compared(work, seconds):
 
 
 def lag(work, counts, ours, name, peer):
-    behind = counts[ours > peer]
-    lead = "always" if not behind.size else f"beyond {behind.max():,}"
-    lead = "never" if ours[-1] > peer[-1] else lead
-    row(work, duration(max(0.0, (ours - peer).max())), f"{name}; jaxfit is ahead {lead}")
+    behind = counts[:-1][(ours > peer)[:-1]]
+    lead = "from the start" if not behind.size else f"from {counts[counts > behind.max()][0]:,}"
+    verdict = f"jaxfit stays ahead {lead}" if ours[-1] <= peer[-1] else "jaxfit ends behind"
+    row(work, duration(max(0.0, (ours - peer).max())), f"{name}; {verdict}")
 
 
 def draw(loops, batches):
@@ -114,7 +114,7 @@ def draw(loops, batches):
     ax.set(xlabel="number of fits", ylabel="seconds, with imports and compilation")
     ax.set_title("A new process fits peaks of 64 points (dotted lines are extrapolated)", size=10)
     ax.yaxis.set_major_formatter("{x:,g}")
-    ax.xaxis.set_major_formatter("{x:,.0f}")
+    ax.set_xticks(COUNTS, [f"{count:,}" for count in COUNTS], size=9)
     ax.spines[["right", "top"]].set_visible(False)
     ax.legend(frameon=False)
     figure.savefig(PICTURE)

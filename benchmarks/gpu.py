@@ -65,7 +65,7 @@ def large(points=POINTS):
     x, y = jax.device_get((x, PEAK.function(jnp)(x, *PEAK.truth) + noise))
     timing = timed(lambda: ours(jf.fit, PEAK.model, x, y, PEAK.start))
     require_same(timing.value[0], PEAK.truth, np.array(timing.value[1]), 5)
-    row(f"one fit of {points:,} points, from the host", *map(duration, timing[1:]))
+    row(f"one fit of {points:,} points, from the host", *map(duration, (timing.cold, timing.warm)))
 
 
 def ensemble(members=MEMBERS):
@@ -82,7 +82,9 @@ def ensemble(members=MEMBERS):
     hat = design @ np.linalg.solve(design.T @ design + 0.5 * np.eye(design.shape[1]), design.T)
     exact = 0.3**2 * np.mean(np.sum(hat**2, 1))
     require_same(timing.value.variance, exact, exact, 5 / members**0.5)
-    row(f"bias and variance over {members:,} ridge fits", *map(duration, timing[1:]))
+    row(
+        f"bias and variance over {members:,} ridge fits", *map(duration, (timing.cold, timing.warm))
+    )
 
 
 def main():

@@ -37,8 +37,7 @@ def compiled(function: Callable[..., Any], work: Work = "plain") -> Callable[...
     Bulk work repays a slower compilation, and the drivers spread it over the cores. Brief work
     has the same form, but is too short to repay that.
     """
-    effort = 0.4 if work in ("tiny", "brief") else 1
-    return _tiered(_tuned(function, work), function, on_host=True, effort=effort)
+    return _tiered(_tuned(function, work), function, on_host=True)
 
 
 def is_hot(program: Callable[..., Any]) -> bool:

@@ -101,10 +101,10 @@ def plain_jaxpr(traced: Any) -> Any:
 class _Account:
     """A traced program, and what interpreting it has cost."""
 
-    def __init__(self, jaxpr: Any, effort: float) -> None:
+    def __init__(self, jaxpr: Any) -> None:
         names = [equation.primitive.name for equation in equations(jaxpr.eqns)]
         self.block, self.calls_back = Block(jaxpr), "pure_callback" in names
-        self.budget = _BUDGET + _BUDGET_PER_EQUATION * effort * len(names)
+        self.budget = _BUDGET + _BUDGET_PER_EQUATION * len(names)
         self.era, self.spent = _era, 0.0
 
     def limit(self) -> float:
@@ -132,7 +132,6 @@ class Tiered:
         function: What to trace for the interpreter.
         static, names: The positions and the names of the static arguments.
         on_host: Interpreted results stay NumPy's arrays.
-        effort: The time to compile `jitted`, beside that under XLA's own settings.
     """
 
     def __init__(
@@ -142,10 +141,9 @@ class Tiered:
         static: tuple[int, ...] = (),
         names: tuple[str, ...] = (),
         on_host: bool = False,
-        effort: float = 1,
     ) -> None:
         self.jitted, self._function, self._on_host = jitted, function, on_host
-        self._static, self._names, self._effort = static, names, effort
+        self._static, self._names = static, names
         self._hot: dict[Any, _Era] = {}
         self._plain: Any = None
 
@@ -182,7 +180,7 @@ class Tiered:
         require(len(devices) <= 1, "arrays on several devices")
         require(all(dtype_of(v) == v.aval.dtype for v in jaxpr.outvars), "keys as results")
         if (account := _accounts.get(jaxpr)) is None:
-            account = _accounts[jaxpr] = _Account(jaxpr, self._effort)
+            account = _accounts[jaxpr] = _Account(jaxpr)
         meter = Meter(account.limit())
         meter.foresee(account.block.cost)  # before a large argument is converted
         with np.errstate(all="ignore"):

@@ -7,6 +7,7 @@ import pytest
 
 PROGRAM = """
 import multiprocessing, jax.numpy as jnp, numpy as np, jaxfit as jf
+from jaxfit.backend import turns
 
 x, many = np.linspace(0, 4, 50), np.linspace(0, 4, 100_001)[1:]
 y, model = 2 * np.exp(-0.5 * x), "a*exp(-k*x)"
@@ -28,9 +29,8 @@ def call(name):
     except RuntimeError as error:
         return 'get_context("spawn")' in str(error)
 
-for _ in range(2000):
-    call("compiled in the parent")
-call("threads"), CALLS["eager"]()
+with turns.expecting(1e9):
+    call("compiled in the parent"), call("threads"), CALLS["eager"]()
 with multiprocessing.get_context("fork").Pool(1) as pool:
     print(pool.map_async(call, CALLS).get(100))
 """
