@@ -24,8 +24,9 @@ from jaxfit.fitting.problem import Problem, pose
 from jaxfit.fitting.results.fitted import FitWarning
 from jaxfit.fitting.results.report import failure_counts
 from jaxfit.fitting.results.result import FitError, FitResult
+from jaxfit.fitting.strategy.findings import Findings
 from jaxfit.fitting.strategy.shared import GlobalFit, shared_names
-from jaxfit.fitting.strategy.steps import solve
+from jaxfit.fitting.strategy.steps import SearchMode, estimate, unknown_starts
 from jaxfit.solvers import LevenbergMarquardt
 from jaxfit.status import Status
 
@@ -46,6 +47,7 @@ def fit(
     tied: Mapping[str, str] | None = None,
     loss: str = "l2",
     noise: Noise | None = None,
+    search: SearchMode = "auto",
     nan_policy: str = "raise",
     max_steps: int = LevenbergMarquardt.max_steps,
     devices: Any = None,
@@ -68,6 +70,8 @@ def fit(
             `"huber"`, `"soft_l1"`, `"cauchy"` or `"bisquare"`, whose scale is `sigma` or is
             estimated from the data.
         noise: In place of `loss`, a noise model such as `jf.noise.Binomial(trials)`.
+        search: `"auto"` searches for a start that is missing, and again if the fit fails or its
+            residuals leave it in doubt. `False` stays with the given start. `True` always searches.
         nan_policy: `"raise"`, or `"omit"` to leave out points with a NaN. Masks are honoured.
         max_steps: The most trial steps in one attempt.
         devices: As in `fit_batch`. The points of a large fit are divided among them.
@@ -82,7 +86,7 @@ def fit(
         >>> round(result.params["k"], 9)
         0.5
     """
-    _require_settings(max_steps)
+    _require_settings(max_steps, search)
     problem, traced = pose(
         model,
         x,
@@ -97,7 +101,8 @@ def fit(
         noise=noise,
         nan_policy=nan_policy,
     )
-    points, free = problem.data.points(), len(problem.parameters.free)
+    points, free, findings = problem.data.points(), len(problem.parameters.free), Findings()
+    _require_starts(problem, search)
     with using(devices, points.y):
         executor = executor_for_one(problem, points)
         if (count := executor.likelihood_terms()[0]) < free:
@@ -105,8 +110,9 @@ def fit(
                 f"y has {count} usable points, fewer than the {free} free parameters: "
                 "add data, or fix some parameters"
             )
-        found = solve(executor, SolveOptions(problem.data.noise, max_steps=max_steps, check=True))
-    result = FitResult(traced, problem.parameters, found, Record(problem.data))
+        options = SolveOptions(problem.data.noise, max_steps=max_steps, check=True)
+        found = estimate(executor, options, search, findings)
+    result = FitResult(traced, problem.parameters, found, Record(problem.data), findings)
     if problem.curve.needs_check:
         _require_faithful(result, problem, points.inputs)
     if found.status[0]:
@@ -128,6 +134,7 @@ def fit_batch(
     tied: Mapping[str, str] | None = None,
     loss: str = "l2",
     noise: Noise | None = None,
+    search: SearchMode = "auto",
     nan_policy: str = "raise",
     max_steps: int = LevenbergMarquardt.max_steps,
     shared: str | Sequence[str] = (),
@@ -153,7 +160,7 @@ def fit_batch(
         >>> maps.params["k"].round(6).tolist()
         [[0.5, 1.0], [1.5, 2.0]]
     """
-    _require_settings(max_steps)
+    _require_settings(max_steps, search)
     if (dtype := np.dtype(dtype)) not in (np.float32, np.float64):
         raise ValueError(f"dtype must be float64 or float32, not {dtype}")
     problem, traced = pose(
@@ -178,14 +185,15 @@ def fit_batch(
             f"y has {length} points on its last axis, fewer than the {own} free "
             "parameters: add data, or fix some parameters"
         )
-    record = Record(data)
+    _require_starts(problem, search)
+    record, findings = Record(data), Findings()
     options = SolveOptions(data.noise, max_steps=max_steps, tolerance=_BATCH_TOLERANCE, check=True)
 
     def solve_rows(rows: Problem) -> Estimates:
         if dtype == np.float64 or traced.untraced:
-            return solve(BatchExecutor(rows), options)
+            return estimate(BatchExecutor(rows), options, search, findings)
         curve = parameters.substituted(traced.trace(dtype), len(traced.names), traced.shapes, dtype)
-        return solve(Float32Executor(rows, curve), options)
+        return estimate(Float32Executor(rows, curve), options, search, findings)
 
     with using(devices, data.y.values):
         if shared:
@@ -193,7 +201,7 @@ def fit_batch(
         else:
             found = solve_slices(problem, solve_rows)
     found.discard_failures()
-    result = FitResult(traced, parameters, found, record, shared, rank)
+    result = FitResult(traced, parameters, found, record, findings, shared, rank)
     if found.converged.any() and (problem.curve.needs_check or not record.in_memory):
         witness = data.rows(slice(result._strongest, result._strongest + 1))
         result._witness = witness = witness.map(lambda c: c._replace(values=np.array(c.values)))
@@ -207,7 +215,17 @@ def fit_batch(
     return result
 
 
-def _require_settings(max_steps: int) -> None:
+def _require_starts(problem: Problem, search: SearchMode) -> None:
+    if search is False and (missing := unknown_starts(problem)):
+        names = ", ".join(problem.parameters.names[i] for i in missing)
+        raise ValueError(
+            f"search=False needs a start for {names}: give it in p0, or allow a search"
+        )
+
+
+def _require_settings(max_steps: int, search: SearchMode) -> None:
+    if not (isinstance(search, bool) or search == "auto"):
+        raise ValueError(f'search must be "auto", True or False, not {search!r}')
     if not jax.config.jax_enable_x64:  # type: ignore[attr-defined]
         raise ValueError(
             "fitting needs float64, but JAX's 64-bit mode is off: unset JAX_ENABLE_X64, or call "

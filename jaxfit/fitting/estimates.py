@@ -13,7 +13,7 @@ from jaxfit.status import Status
 # Compiled code writes the scalars, the vectors, the correlation and the scores, in that order.
 _SCALARS = "status", "steps", "norm", "rounding", "rank", "noise"
 _VECTORS = "x", "unit_stderr", "column_norms"
-_FROM_HOST = "origin", "beaten", "points", "constant"
+_FROM_HOST = "origin", "beaten", "misfit", "points", "constant"
 _LAST = (*Scores._fields, *_FROM_HOST)
 FIELDS = (*_SCALARS, *_VECTORS, "correlation", *_LAST)
 
@@ -75,6 +75,7 @@ class Estimates:
     explained = _Field()
     origin = _Field()  # an `Origin`
     beaten = _Field()  # whether a search found a far lower minimum, which was not taken
+    misfit = _Field()  # what takes the place of `norm` in comparing fits that are no likelihood
     points = _Field()  # how many were fitted
     constant = _Field()  # the part of the log-likelihood that no parameter changes
 

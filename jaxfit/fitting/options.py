@@ -4,15 +4,17 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from jaxfit.fitting.chunks import take
 from jaxfit.fitting.data.dataset import Points
 from jaxfit.fitting.estimates import Estimates
 from jaxfit.fitting.noise import Noise
+from jaxfit.fitting.parameters import ParameterMap
 from jaxfit.fitting.problem import Problem
 from jaxfit.solvers import LevenbergMarquardt
 
 
 class SolveOptions(NamedTuple):
-    """How to attempt some fits. The first three select a compiled program, and the rest do not."""
+    """How to attempt some fits. The first three, and whether any are held, select a program."""
 
     noise: Noise  # whose loss to minimise, which on the way need not be the problem's own
     careful: bool = False  # use QR and decide the rank, in place of the normal equations
@@ -22,6 +24,17 @@ class SolveOptions(NamedTuple):
     damping: float = LevenbergMarquardt.damping  # of the first step
     tuning: np.ndarray | None = None  # for each fit of the problem, what the noise model takes
     check: bool = False  # score the residuals at the end
+    held: np.ndarray | None = None  # (fits, independent parameters): those that keep their start
+
+    def limits(
+        self, parameters: ParameterMap, rows: np.ndarray, starts: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The lower and upper bounds of each of `rows`, which meet at a parameter that is held."""
+        low, high = parameters.limits(rows)
+        if self.held is None:
+            return low, high
+        held = take(self.held, rows)
+        return np.where(held, starts, low), np.where(held, starts, high)
 
 
 class Executor(Protocol):

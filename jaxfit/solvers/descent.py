@@ -378,4 +378,6 @@ def _normal_equations_suffice(
     smallest = limits.tiny**0.5 / limits.eps
     inflation = diagonal(newton.inverse)
     sound = (inflation >= 0) & (inflation < limits.eps**-0.55) & (state.model.norms[:-1] > smallest)
+    if problem.bounds is not None:  # a parameter that cannot move needs no slope
+        sound |= problem.bounds[0] == problem.bounds[1]
     return sound.all(0) & (state.model.norms[-1] + rounding(problem, state) > smallest)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from jaxfit.arrays import namespace
+from jaxfit.fitting.chunks import PerFit
 from jaxfit.fitting.columns import Column, as_rows, column, raise_fault
 from jaxfit.fitting.model import Layout, Shape, broadcasts
 from jaxfit.fitting.noise import Noise
@@ -71,6 +72,13 @@ class Dataset(NamedTuple):
         """Some fits of a data set from `rows`."""
         data = self.map(lambda source: source.take(rows))
         return data._replace(batch=data.y.values.shape[:1])
+
+    def inputs(self, rows: Any = slice(None)) -> list[Any]:
+        """The variables of one fit, or of some fits of a batch, as `Curve.evaluate` takes them."""
+        return [
+            as_input(source.take(rows) if self.batch else source, bool(self.batch))
+            for source in self.x
+        ]
 
     def points(self, on_fault: OnFault = raise_fault) -> Points:
         """Check the values, and give each point its weight."""
@@ -153,6 +161,12 @@ def is_out_of_order(x: Any) -> bool:
     """Whether x both rises and falls along its last axis."""
     later, earlier = x[..., 1:], x[..., :-1]
     return bool(namespace(x).count_nonzero(later < earlier) and (later > earlier).any())
+
+
+def as_input(source: Column, batched: bool) -> Any:
+    """A variable of one fit, or one from `as_rows`, as a curve's `evaluate` takes it."""
+    values = np.asarray(source.filled(), float)
+    return values if not batched else values[0] if source.shared else PerFit(values)
 
 
 def ignore_fault(source: Column, bad: np.ndarray, what: str, remedy: str) -> None:

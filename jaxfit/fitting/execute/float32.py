@@ -35,7 +35,8 @@ class Float32Executor(BatchExecutor):
 
     def run(self, options: SolveOptions, rows: np.ndarray, starts: np.ndarray) -> Estimates:
         # Outliers would hide a robust fit's noise from the tests of float32.
-        if options.careful or not options.max_steps or options.noise.resists_outliers:
+        exacting = options.careful or options.held is not None or not options.max_steps
+        if exacting or options.noise.resists_outliers:
             return super().run(options, rows, starts)
         constants = put((self.curve.scalars, self.curve.captured))
 

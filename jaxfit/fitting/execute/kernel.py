@@ -40,8 +40,8 @@ def pack_controls(
 ) -> np.ndarray:
     """One vector for each fit: its start, any tuning of the loss, and any bounds."""
     parts = [starts] if options.tuning is None else [starts, options.tuning[rows]]
-    if problem.parameters.bounds is not None:
-        parts.extend(problem.parameters.limits(rows))
+    if problem.parameters.bounds is not None or options.held is not None:
+        parts.extend(options.limits(problem.parameters, rows, starts))
     return np.concatenate(parts, 1) if parts[1:] else starts
 
 
@@ -68,7 +68,7 @@ class Kernel(NamedTuple):
             program=problem.curve.program,
             size=len(problem.parameters.names),
             free=problem.parameters.free,
-            bounded=problem.parameters.bounds is not None,
+            bounded=problem.parameters.bounds is not None or options.held is not None,
             noise=options.noise.for_kernel(),
             careful=options.careful,
             finite_difference_fallback=options.finite_difference_fallback,

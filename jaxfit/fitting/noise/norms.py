@@ -30,6 +30,7 @@ class LeastNorm(Gaussian):
         rough, restart = self.similar.solve(local, rows, starts), local.parameters.with_free
         starts = np.where(rough.converged[:, None], restart(starts, rough.x), starts)
         found = local.solve(self, rows, starts)
+        found.misfit = found.norm
         found.norm = local.evaluate(LEAST_SQUARES, rows, restart(starts, found.x)).norm
         found.scores[:] = np.where(rough.converged[:, None], rough.scores, np.nan)
         return found

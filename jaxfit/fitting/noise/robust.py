@@ -37,6 +37,7 @@ class _Statistics(NamedTuple):
     median: np.ndarray  # of |r|
     largest_value: np.ndarray  # of the weighted model
     points: np.ndarray
+    sizes: np.ndarray  # Σ|r|
     squares: np.ndarray  # Σr²
     influence: np.ndarray  # Σψ²
     curvature: np.ndarray  # Σψ′
@@ -50,7 +51,7 @@ class Robust(Gaussian):
 
     name: str = "huber"  # type: ignore[assignment]
     is_likelihood, reweights, resists_outliers = False, True, True
-    effort, tuning_size, residual_sum_count = 2, len(_Tuning._fields), 5
+    effort, tuning_size, residual_sum_count = 2, len(_Tuning._fields), 6
 
     @property
     def schemes(self) -> tuple[str, ...]:
@@ -86,7 +87,7 @@ class Robust(Gaussian):
     def residual_sums(self, r: Array, y: Array, used: Array, tuning: Array) -> list[Array]:
         _, slope, curvature = self._derivatives(r, _Tuning(*tuning).cutoff)
         curvature = jnp.where(used, curvature, 0)
-        terms = r * r, slope * slope, curvature, curvature * curvature, used & (y == 0)
+        terms = abs(r), r * r, slope * slope, curvature, curvature * curvature, used & (y == 0)
         return [term.sum() for term in terms]
 
     def solve(self, local: LocalSolver, rows: np.ndarray, starts: np.ndarray) -> Estimates:
@@ -221,6 +222,7 @@ class _ScaleIteration:
             found.unit_stderr *= np.maximum(lost / 3, 1)
         found.noise = np.where(mean > 0, np.maximum(noise, 1e-300), np.inf)
         found.norm = np.sqrt(statistics.squares)
+        found.misfit = statistics.sizes / np.sqrt(points)
         # The median is 37% efficient, and as many outliers as are usual raise it by up to 30%.
         excess = np.log(np.maximum(statistics.median, 1e-300) / NORMAL_MEDIAN)
         spare = np.maximum(points - 2 * found.rank, 0)

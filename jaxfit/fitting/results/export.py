@@ -39,6 +39,7 @@ def fields(result: Any) -> dict[str, Any]:
     """What is exported, in arrays that lead with the batch's axes."""
     found = {"model": str(result._traced.model), "loss": result.loss, "fixed": list(result.fixed)}
     found |= {name: getattr(result, name) for name in (*_BY_NAME, "covariance", *_STATISTICS)}
+    found["checks"] = result.checks
     codes, places = np.unique(result.status, return_inverse=True)
     names = np.array([Status(code).name for code in codes], object)
     return found | {"status": names[places.reshape(np.shape(result.status))]}

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxfit.criteria import Criteria, fingerprint
-from jaxfit.fitting.chunks import PerFit, take
+from jaxfit.fitting.checks import LIMITS
+from jaxfit.fitting.chunks import take
 from jaxfit.fitting.columns import Column, as_rows
-from jaxfit.fitting.data.dataset import Dataset, ignore_fault
+from jaxfit.fitting.data.dataset import Dataset, as_input, ignore_fault
 from jaxfit.fitting.data.record import FitData, Record
 from jaxfit.fitting.data.variables import variables
 from jaxfit.fitting.estimates import Estimates
@@ -19,7 +20,10 @@ from jaxfit.fitting.noise import Noise
 from jaxfit.fitting.opaque import opaque_curve
 from jaxfit.fitting.parameters import ParameterMap
 from jaxfit.fitting.problem import TracedModel
+from jaxfit.fitting.strategy.findings import Findings
 from jaxfit.status import Status
+
+_OVERWHELMING = 5  # a score for structure
 
 
 class FitWarning(RuntimeWarning):
@@ -41,6 +45,7 @@ class Fitted(Criteria):
     _parameters: ParameterMap
     _estimates: Estimates  # with one row for each fit, whatever the batch's shape
     _record: Record
+    _findings: Findings
     shared: tuple[str, ...] = ()
     _shared_rank: int = 0  # the independent shared parameters, which `rank` leaves out
     _witness: Dataset | None = None  # the row `_strongest`, if the rest may become unreadable
@@ -106,6 +111,23 @@ class Fitted(Criteria):
     def undetermined(self) -> dict[str, Any]:
         """Whether the data leave each parameter free to take other values."""
         return self._by_name(np.isinf(self._unit_stderr))
+
+    @cached_property
+    def checks(self) -> dict[str, Any]:
+        """Whether the residuals contradict each assumption of the fit. The report says more.
+
+        `"structure"` is a pattern that the model does not describe. `"uneven"` is noise whose size
+        changes along the curve. `"scatter"` is more or less noise than `sigma` or counts imply.
+        """
+        found, noise = self._estimates, self._noise
+        scores = {
+            "structure": found.structure,
+            # What the model has missed would pass for uneven noise, and counts state their own.
+            "uneven": np.where(found.structure > _OVERWHELMING, 0, found.uneven)
+            * noise.takes_weights,
+            "scatter": abs(found.scatter) * noise.known_scale,
+        }
+        return {k: self._shaped(found.converged & (a > LIMITS[k])) for k, a in scores.items()}
 
     @cached_property
     def status(self) -> Any:
@@ -293,7 +315,7 @@ class Fitted(Criteria):
     ) -> tuple[Curve, list[Any]]:
         if self._batch:
             columns = [as_rows(source, self._batch) for source in columns]
-        inputs, traced = [_as_input(c, bool(self._batch)) for c in columns], self._traced
+        inputs, traced = [as_input(c, bool(self._batch)) for c in columns], self._traced
         shapes = tuple([source.values.shape[bool(self._batch) :] for source in columns])
         curve, fitted_form = traced.curve, (layout, shapes) == (traced.layout, traced.shapes)
         if curve is None or part or traced.untraced or not fitted_form:
@@ -345,7 +367,7 @@ class Fitted(Criteria):
         now = self._curve_of(model, data.layout, data.x)
         curve = self._parameters.substituted(now, len(traced.names), shapes)
         _, y, sqrt_weights = data.points(ignore_fault)
-        inputs = [_as_input(source, bool(self._batch)) for source in data.x]
+        inputs = data.inputs()
         fitted = curve.evaluate(self._values[[row]], inputs).reshape(curve.shape)
         with np.errstate(all="ignore"):
             factors = 1.0 if sqrt_weights is None else sqrt_weights
@@ -392,8 +414,3 @@ class Fitted(Criteria):
 
     def _count(self, value: Any) -> Any:
         return self._shaped(np.where(np.isnan(value), 0, value).astype(int)[()])
-
-
-def _as_input(source: Column, batched: bool) -> Any:
-    values = source.filled().astype(float, copy=False)
-    return values if not batched else values[0] if source.shared else PerFit(values)

@@ -68,7 +68,7 @@ def confidence_intervals(
         widths = critical[:, None] * result._stderr
         ends = np.stack([estimates - widths, estimates + widths], 1)
     elif method == "profile":
-        ends, beaten = _profile(result, critical)
+        ends, beaten = _profile(result, critical, level)
         failed |= beaten
     else:
         ends = _bootstrap(result, level, resample, count, seed)
@@ -182,10 +182,10 @@ def _require_errors(result: Fitted, what: str) -> None:
         )
 
 
-def _profile(result: Fitted, critical: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _profile(result: Fitted, critical: np.ndarray, level: float) -> tuple[np.ndarray, np.ndarray]:
     if not result._noise.is_likelihood:
         raise ValueError(f'loss={result.loss!r} has no likelihood to profile: use "bootstrap"')
-    ends, lost, better = profile(Sample(result), critical)
+    ends, lost, better = profile(Sample(result), critical, level)
     if (beaten := np.isfinite(better).all(1)).any():
         values = better[beaten][0, result._places].tolist()
         start = dict(zip(result._parameters.names, values, strict=True))

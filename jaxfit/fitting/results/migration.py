@@ -47,6 +47,7 @@ def _restored(kind: type, parcel: pickling.Parcel, given: dict[str, Any]) -> Any
         "parameters": {**old._asdict(), "missing": old.missing or ()},
         "estimates": estimates,
         "record": new,
+        "findings": {"exchangeable": [], "lower": None},
         "shared": given["shared"],
         "shared_rank": given["_shared_rank"],
         "witness": None,

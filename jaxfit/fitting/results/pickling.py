@@ -7,6 +7,8 @@ from jaxfit.fitting.estimates import FIELDS, Estimates
 from jaxfit.fitting.parameters import ParameterMap
 from jaxfit.fitting.problem import TracedModel
 from jaxfit.fitting.results.fitted import Fitted
+from jaxfit.fitting.search.anatomy import Exchange
+from jaxfit.fitting.strategy.findings import Findings
 
 
 def reduced(result: Fitted) -> tuple[Any, ...]:
@@ -17,6 +19,10 @@ def reduced(result: Fitted) -> tuple[Any, ...]:
         "parameters": result._parameters._asdict(),
         "estimates": {name: getattr(result._estimates, name) for name in FIELDS},
         "record": result._record,
+        "findings": {
+            "exchangeable": sorted(map(tuple, result._findings.exchangeable)),
+            "lower": result._findings.lower,
+        },
         "shared": result.shared,
         "shared_rank": result._shared_rank,
         "witness": result._witness,
@@ -28,11 +34,13 @@ def restored(kind: type, parcel: "Parcel", fields: dict[str, Any]) -> Any:
     estimates = Estimates.zeros(*fields["estimates"]["x"].shape)
     for name, values in fields["estimates"].items():
         setattr(estimates, name, values)
+    findings = fields["findings"]
     return kind(
         parcel.traced._replace(**fields["traced"]),
         ParameterMap(**fields["parameters"]),
         estimates,
         fields["record"],
+        Findings({Exchange(*each) for each in findings["exchangeable"]}, lower=findings["lower"]),
         fields["shared"],
         fields["shared_rank"],
         fields["witness"],

@@ -9,6 +9,7 @@ import numpy as np
 from jaxfit.fitting.chunks import pieces
 from jaxfit.fitting.estimates import Estimates
 from jaxfit.fitting.results.sample import Sample, limits
+from jaxfit.fitting.strategy.breaks import Scan
 from jaxfit.status import Status
 
 _OUTWARDS = np.array([0.3, 0.55, 0.7, 0.8, 0.9, 1, 1.1, 1.25, 1.4, 1.7, 2.2, 3])
@@ -18,7 +19,9 @@ _OPEN = 1e6  # Wald half-widths
 _ROUNDS, _TOLERANCE = 60, 1e-5
 
 
-def profile(sample: Sample, critical: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def profile(
+    sample: Sample, critical: np.ndarray, level: float
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The ends and which were not found, both (fits, 2, parameters), and any better estimates."""
     result = sample.result
     ranges, estimates, stderr = limits(result), result._all_values, result._stderr
@@ -31,10 +34,22 @@ def profile(sample: Sample, critical: np.ndarray) -> tuple[np.ndarray, np.ndarra
     ends = np.stack([estimates - widths, estimates + widths], 1)
     wanted = np.isfinite(ends) & (ranges != estimates[:, None]) & ~exact[:, None, None]
     lost, better = np.zeros(ends.shape, bool), np.full(estimates.shape, np.nan)
+    for i in sample.breaks:
+        wanted[..., result._places[i]] = False
+        for rows in pieces(np.flatnonzero(found.converged), sample.y.shape[1]):
+            ends[rows, :, result._places[i]] = _around_break(sample.scan(rows, i), level)
     for group in pieces(np.argwhere(wanted), 16 * (sample.y.shape[1] + found.size**2)):
         where = tuple(group.T)
         ends[where], lost[where] = _Walks(sample, group, widths, critical, better).run()
     return ends, lost, better
+
+
+def _around_break(scan: Scan, level: float) -> np.ndarray:
+    """The outer ends of the gaps that are within the limit for a change point (Siegmund, 1988)."""
+    within = scan.rise <= -2 * np.log(1 - np.sqrt(level))
+    return np.c_[
+        np.where(within, scan.low, np.inf).min(1), np.where(within, scan.high, -np.inf).max(1)
+    ]
 
 
 class _Walks:

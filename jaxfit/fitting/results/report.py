@@ -8,17 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxfit.fitting.estimates import Origin
 from jaxfit.fitting.noise import LEAST_SQUARES
+from jaxfit.fitting.results import remarks
 from jaxfit.fitting.results.fitted import Fitted
 from jaxfit.status import Status
 
 _STRONG_CORRELATION = 0.95
 _QUANTILES = 0.5, 0.05, 0.95
-_ORIGINS = {
-    Origin.SEARCH: "The start was found by a search.",
-    Origin.RESCUE: "The given start failed, and a search rescued the fit.",
-}
 
 
 class _Grid(NamedTuple):
@@ -81,10 +77,11 @@ def _single_parts(result: Fitted) -> Iterator[str | _Grid]:
         f"Converged in {result.steps} steps, on {result.points:,} points "
         f"with {result.dof:,} degrees of freedom."
     )
-    if origin := _ORIGINS.get(result._estimates.origin[0]):
-        yield origin
+    yield from remarks.on_origins(result)
     yield _Grid(("parameter", "value", "std. error", ""), [_row(result, n) for n in result.names])
     yield from _statistics(result)
+    yield from remarks.on_checks(result)
+    yield from remarks.on_other_answers(result)
     if any(result.undetermined.values()):
         yield "The data do not fix an undetermined parameter: fix it, remove it, or centre x."
     if any(result.at_bound.values()):
@@ -140,13 +137,14 @@ def _tie(result: Fitted, name: str) -> list[str]:
 def _batch_parts(result: Fitted) -> Iterator[str | _Grid]:
     success = result.success
     yield f"{success.sum():,} of {success.size:,} fits converged; batch shape {success.shape}."
-    if rescued := np.sum(result._estimates.origin == Origin.RESCUE):
-        yield f"A search rescued {rescued:,} whose given start failed."
+    yield from remarks.on_origins(result)
     yield from failure_counts(result.status)
     if success.any():
         header = "parameter", "median", "5%", "95%", "median error", ""
         yield _Grid(header, [_batch_row(result, name) for name in result.names])
         yield from _statistics(result) if result.shared else ()
+        yield from remarks.on_checks(result)
+        yield from remarks.on_other_answers(result)
 
 
 def _batch_row(result: Fitted, name: str) -> tuple[str, ...]:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxfit.fitting.results import export, intervals, pickling, report
+from jaxfit.fitting.results import export, intervals, pickling, report, sandwich
 from jaxfit.fitting.results.fitted import Fitted
 from jaxfit.fitting.results.sample import Sample
 
@@ -30,6 +30,7 @@ class FitResult(Fitted):
     confidence_intervals = intervals.confidence_intervals
     band = intervals.band
     derived = intervals.derived
+    sandwich_stderr = sandwich.sandwich_stderr
     to_dict = export.to_dict
     to_frame = export.to_frame
     __repr__ = report.as_text

@@ -1,5 +1,6 @@
 """A result's model and data as rows of numbers, and further fits of them as a batch."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,7 +20,11 @@ from jaxfit.fitting.noise.constrained import Constrained
 from jaxfit.fitting.options import SolveOptions
 from jaxfit.fitting.problem import Problem
 from jaxfit.fitting.results.fitted import Fitted
+from jaxfit.fitting.search.anatomy import Anatomy
+from jaxfit.fitting.strategy.absence import absent_parameters
+from jaxfit.fitting.strategy.breaks import Scan, breaks_of, scan
 from jaxfit.fitting.strategy.local import Local
+from jaxfit.fitting.strategy.sampling import fit_from
 from jaxfit.fitting.ties import Ties
 
 # A function of the parameters is held by a residual in units of this part of its error. It then
@@ -55,6 +60,32 @@ class Sample:
         self.y, self.fitted = np.where(self.used, [y.reshape(rows), fitted], 0)
         self.additive = not np.ndim(self.noise.variance(self.fitted[:1]))
 
+    @functools.cached_property
+    def breaks(self) -> list[int]:
+        """The independent parameters at which the curve jumps."""
+        first = np.array([self.result._strongest])
+        return [*breaks_of(self._own_data(first).problem, self.result._values[first])]
+
+    @functools.cached_property
+    def absent(self) -> np.ndarray:
+        """For each fit, the independent parameters of the parts that were left out."""
+        result = self.result
+        if not np.isinf(result._estimates.unit_stderr).any():
+            return np.zeros(result._values.shape, bool)
+        anatomy = Anatomy.of(self._own_data(np.array([result._strongest])).problem)
+        return absent_parameters(anatomy, result._estimates)
+
+    @property
+    def pinned(self) -> np.ndarray:
+        """For each fit, the independent parameters that no slope can move."""
+        return self.absent | np.isin(np.arange(self.absent.shape[1]), self.breaks)
+
+    def scan(self, owners: np.ndarray, i: int) -> Scan:
+        """The fits of `owners` with their break `i` in each gap between points."""
+        options = _near(self.noise, 1e-3, self.absent[owners])
+        rows, values = np.arange(len(owners)), self.result._values[owners]
+        return scan(self._own_data(owners), options, rows, values, i)
+
     def jacobian(self, rows: np.ndarray) -> np.ndarray:
         """The derivatives of the curve over `sd`: shape (fits, free parameters, points)."""
         result = self.result
@@ -74,8 +105,8 @@ class Sample:
             x, sd = [*x, PerFit(picks)], np.take_along_axis(sd, picks, 1)
         wrapper = _picked if picks is not None else _flat if len(self.curve.shape) != 1 else None
         executor = self._executor(wrapper, x, y, sd, take(self.used, owners), owners)
-        local = Local(executor, executor.problem.parameters, _near(self.noise, tolerance))
-        return local.fit(np.arange(len(owners)), self.result._values[owners])
+        options = _near(self.noise, tolerance, self.absent[owners])
+        return fit_from(executor, options, np.arange(len(owners)), self.result._values[owners])
 
     def hold(
         self,
@@ -108,29 +139,21 @@ class Sample:
             x, wrapper = [*x, PerFit(chosen)], _WithParameter(parameters.ties)
             noise = Constrained(noise.for_kernel())
         values = starts[:, result._places]
-        bounds = np.where(
-            chosen[:, None, result._places] > 0,
-            values[:, None],
-            np.stack(parameters.limits(owners), 1),
-        )
-        executor = self._executor(wrapper, x, y, sd, used, owners, bounds)
+        options = _near(noise, tolerance, (chosen[:, result._places] > 0) | self.pinned[owners])
+        executor = self._executor(wrapper, x, y, sd, used, owners)
         if quick:
-            found = executor.run(_near(noise, tolerance)._replace(max_steps=30), rows, values)
+            found = executor.run(options._replace(max_steps=30), rows, values)
         else:
-            found = Local(executor, executor.problem.parameters, _near(noise, tolerance)).fit(
-                rows, values
-            )
+            found = Local(executor, executor.problem.parameters, options).fit(rows, values)
         return found, parameters.expand(parameters.with_free(values, found.x))
 
+    def _own_data(self, owners: np.ndarray) -> BatchExecutor:
+        y, sd, used = (take(a, owners) for a in (self.y, self.sd, self.used))
+        wrapper = _flat if len(self.curve.shape) != 1 else None
+        return self._executor(wrapper, at_rows(self.x, owners), y, sd, used, owners)
+
     def _executor(
-        self,
-        wrapper: Any,
-        x: list[Any],
-        y: Any,
-        sd: Any,
-        used: Any,
-        owners: np.ndarray,
-        bounds: Any = None,
+        self, wrapper: Any, x: list[Any], y: Any, sd: Any, used: Any, owners: np.ndarray
     ) -> BatchExecutor:
         """A batch of these arrays, whose first axes broadcast over `owners`."""
         parameters, curve = self.result._parameters.rows(owners)._replace(invalid=None), self.curve
@@ -148,7 +171,6 @@ class Sample:
         # These are responses already, so no noise model has anything to check or convert.
         measured = Column("y", np.broadcast_to(y, shape), mask)
         data = Dataset(inputs, measured, sigma, LEAST_SQUARES, batch=shape[:1])
-        parameters = parameters if bounds is None else parameters._replace(bounds=bounds)
         return BatchExecutor(Problem(curve, data, parameters))
 
 
@@ -163,9 +185,9 @@ def limits(result: Fitted) -> np.ndarray:
     return ranges
 
 
-def _near(noise: Any, tolerance: float) -> SolveOptions:
+def _near(noise: Any, tolerance: float, held: np.ndarray) -> SolveOptions:
     """These fits start close to their answers, so they need little damping."""
-    return SolveOptions(noise, tolerance=tolerance, damping=1e-6)
+    return SolveOptions(noise, tolerance=tolerance, damping=1e-6, held=held if held.any() else None)
 
 
 def _flat(model: Callable[..., Array], values: Any, x: Any) -> Array:

@@ -49,7 +49,7 @@ def hints(signal: np.ndarray, x: Sequence[np.ndarray | None], roles: Sequence[Ro
         if role.is_location and found.places[v] is None:
             found.places[v] = np.take_along_axis(values, _largest(abs(signal)), 1)
         elif role.is_frequency and found.tones[v] is None:
-            found.tones[v] = _tones(np.broadcast_to(values, signal.shape), signal)
+            found.tones[v] = tones(np.broadcast_to(values, signal.shape), signal)[0]
     return found
 
 
@@ -165,7 +165,8 @@ def _largest(values: np.ndarray) -> np.ndarray:
     return np.argpartition(values, -count)[:, np.arange(_HINTS) % count - count]
 
 
-def _tones(x: np.ndarray, signal: np.ndarray) -> np.ndarray:
+def tones(x: np.ndarray, signal: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The angular rates of the highest peaks in each row's spectrum, and their powers."""
     used = np.isfinite(x)
     points = np.maximum(used.sum(1, keepdims=True) - 1, 1)
     first = np.fmin.reduce(x, 1, keepdims=True)
@@ -176,4 +177,5 @@ def _tones(x: np.ndarray, signal: np.ndarray) -> np.ndarray:
     grid = np.bincount(bins[used], signal[used], len(x) * size).reshape(-1, size)
     power = abs(np.fft.rfft(grid))
     power[:, 1:-1] *= (power[:, 1:-1] >= power[:, :-2]) & (power[:, 1:-1] >= power[:, 2:])
-    return _largest(power) * 2 * np.pi / (size * step)
+    peaks = _largest(power)
+    return peaks * 2 * np.pi / (size * step), np.take_along_axis(power, peaks, 1) ** 2

@@ -1,108 +1,175 @@
-"""Among answers that fit equally, the one that people would write.
+"""Among answers that fit equally, the one nearest the start, or else the one that people write.
 
-Each change is a guess at a symmetry of the model, and is kept only where the fit is no worse.
+Each change is a guess at a symmetry of the model, and is kept only where the curve stays the same.
 """
 
 import itertools
-from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from jaxfit.backend.tracing.roles import Role
 from jaxfit.fitting.chunks import take
+from jaxfit.fitting.noise import LEAST_SQUARES
+from jaxfit.fitting.options import SolveOptions
+from jaxfit.fitting.search.anatomy import Anatomy, Exchange, Part
 from jaxfit.fitting.search.candidates import Axis
 from jaxfit.fitting.search.table import SearchTable
 
-_MOST_FLIPPED = 3
+_MOST_FLIPPED, _MOST_TRIED = 3, 8
+_POLISH = SolveOptions(LEAST_SQUARES, max_steps=40, tolerance=1e-3)
 
 
-def conventional(
-    table: SearchTable,
-    rows: np.ndarray,
-    values: np.ndarray,
-    roles: Sequence[Role],
-    axes: Sequence[Axis],
-    parts: Sequence[Sequence[int]],
-    linear: Sequence[int],
-) -> np.ndarray:
-    """`values` with low frequencies, positive signs, small phases, and like `parts` in order.
+class Conventions:
+    """Relabels the `values` of some `rows` of a table.
 
-    Signs and order follow any starts that were given, so a rescued row matches its neighbours.
+    Signs, order and angles follow any starts that were given. Otherwise frequencies are low, signs
+    positive, angles small, and like parts in rising order.
+
+    Attributes:
+        values: The independent parameters of each row, as they now stand.
+        exchangeable: The exchanges that were seen to leave a curve as it was.
     """
-    values, parameters = values.copy(), table.problem.parameters
-    given = ~np.isin(np.arange(len(parameters.names)), parameters.missing)
-    start, (low, high) = np.where(given, take(parameters.start, rows), 0), parameters.limits(rows)
-    signs = np.where(start < 0, -1, 1)
 
-    def offer(changed: np.ndarray, wanted: np.ndarray) -> None:
-        wanted = wanted & ((low <= changed) & (changed <= high)).all(1)
-        if (chosen := np.flatnonzero(wanted)).size:
-            old, new = (table.residuals(rows[chosen], v[chosen]) for v in (values, changed))
-            size = np.linalg.norm(old, axis=1) + 1e-4 * table.magnitude(rows[chosen])
-            same = chosen[np.linalg.norm(new - old, axis=1) <= 1e-5 * size]
-            values[same] = changed[same]
+    def __init__(self, table: SearchTable, rows: np.ndarray, values: np.ndarray) -> None:
+        self.table, self.rows, self.values = table, rows, values.copy()
+        self.anatomy, parameters = Anatomy.of(table.problem), table.problem.parameters
+        self.given = ~np.isin(np.arange(len(parameters.names)), parameters.missing)
+        self.start = np.where(self.given, take(parameters.start, rows), 0)
+        self.signs = np.where(self.start < 0, -1, 1)
+        self.low, self.high = parameters.limits(rows)
+        self.exchangeable: set[Exchange] = set()
 
-    for part in parts:
-        phases = [i for i in part if roles[i].is_phase and i not in linear][:1]
-        turn = np.zeros(values.shape[1])
-        turn[phases] = [2 * np.pi * roles[i].factor for i in phases]
-        for i in part:
-            if roles[i].is_frequency and i not in linear:
-                axis, factor, power = axes[roles[i].variable or 0], roles[i].factor, -roles[i].power
-                rate, sampling = (values[:, i] / factor) ** power, 2 * np.pi / axis.gap[:, 0]
-                folded = np.round(rate / sampling) * sampling
-                turns = folded * axis.quantiles[:, 0] / (2 * np.pi)
-                for sign in 1, -1:
-                    changed = values + sign * np.outer(turns, turn)
-                    changed[:, i] = factor * (rate - folded) ** power
-                    offer(changed, abs((values[:, i] / factor) ** power) > sampling / 2)
+    def apply(self, axes: list[Axis] | None = None) -> np.ndarray:
+        """The new values. Given the `axes` of the variables, aliased frequencies are folded."""
+        if not len(self.rows):
+            return self.values
+        anatomy = self.anatomy
+        for part in anatomy.parts:
+            turn = np.zeros(len(anatomy.turns))
+            angles = [i for i in part if anatomy.turns[i]][:1]
+            turn[angles] = anatomy.turns[angles]
+            for i in part:
+                if axes and anatomy.roles[i].is_frequency and i not in anatomy.linear:
+                    self._fold(i, axes[anatomy.roles[i].variable or 0], turn)
+            self._flip(part, turn)
+        for exchange in anatomy.exchanges:
+            self._order(exchange, everywhere=False)
+        # Every exchange sorts one pair, so this many rounds sort them all.
+        for exchange in sorted(self.exchangeable) * max(1, len(anatomy.parts) - 1):
+            self._order(exchange, everywhere=True)
+        for i in anatomy.angles:
+            self._wrap(i)
+        return self.values
 
-        # A width's or frequency's sign matters more than an amplitude's.
-        weight = np.zeros(values.shape[1])
-        weight[list(part)] = [1 if i in linear else 0 if roles[i].shifts else 4 for i in part]
+    def _fold(self, i: int, axis: Axis, turn: np.ndarray) -> None:
+        """Take a frequency below half of the sampling rate."""
+        factor, power = self.anatomy.roles[i].factor, -self.anatomy.roles[i].power
+        rate, sampling = (self.values[:, i] / factor) ** power, 2 * np.pi / axis.gap[:, 0]
+        folded = np.round(rate / sampling) * sampling
+        turns = folded * axis.quantiles[:, 0] / (2 * np.pi)
+        for sign in 1, -1:
+            changed = self.values + sign * np.outer(turns, turn)
+            changed[:, i] = factor * (rate - folded) ** power
+            self._offer(changed, abs((self.values[:, i] / factor) ** power) > sampling / 2)
+
+    def _flip(self, part: Part, turn: np.ndarray) -> None:
+        """Change signs, with half a turn of any angle, and let the linear parameters follow."""
+        anatomy = self.anatomy
+        shape = [i for i in part if i not in anatomy.linear]
+        amplitudes = np.isin(np.arange(len(turn)), part) & ~np.isin(np.arange(len(turn)), shape)
+
+        def faults(values: np.ndarray, which: np.ndarray) -> np.ndarray:
+            return (values * self.signs < 0) @ which.astype(int)
+
         for count in range(1, _MOST_FLIPPED + 1):
-            for flipped in itertools.combinations(part, count):
-                for shift in (0, 0.5)[: 1 + len(phases)]:
-                    changed = values + shift * turn
-                    changed[:, flipped] *= -1
-                    offer(changed, (changed * signs < 0) @ weight < (values * signs < 0) @ weight)
-        for i in np.flatnonzero(weight > 1).tolist() if linear else ():  # a step, from its far end
-            if (wrong := (values * signs)[:, i] < 0).any():
-                changed = values.copy()
-                changed[:, i] *= -1
-                changed[wrong] = _matched(table, rows[wrong], values[wrong], changed[wrong], linear)
-                offer(changed, wrong)
-        for i in phases:
-            turns = np.round(values[:, i] / turn[i])
-            offer(values - np.outer(turns, turn), turns != 0)
+            for flipped in itertools.combinations(shape, count):
+                changed = self.values.copy()
+                changed[:, flipped] *= -1
+                fewer = faults(changed, anatomy.signed) < faults(self.values, anatomy.signed)
+                for shift in (0, 0.5)[: 1 + turn.any()]:
+                    fewer &= ~self._offer(changed + shift * turn, fewer, match=True)
+        if turn.any():
+            changed = np.where(amplitudes, -self.values, self.values + turn / 2)
+            self._offer(changed, faults(changed, amplitudes) < faults(self.values, amplitudes))
 
-    for first, second in [*itertools.combinations(parts, 2)] * (len(parts) - 1):
-        keys = [k for k, i in enumerate(first) if i not in linear and i not in second]
-        if len(first) == len(second) and keys:
-            key = max(
-                keys, key=lambda k: (roles[first[k]].is_location, roles[first[k]].is_frequency)
-            )
-            changed = values.copy()
-            changed[:, [*first, *second]] = values[:, [*second, *first]]
-            i, j = first[key], second[key]
-            here, there = (
-                np.where(given[k], start[:, k], values[:, [i, j]].mean(1)) for k in (i, j)
-            )
-            offer(changed, (values[:, i] > values[:, j]) != (here > there))
-    return values
+    def _order(self, exchange: Exchange, everywhere: bool) -> None:
+        """Put a pair in order. Unless that is `everywhere`, only see whether it can be done."""
+        (first, second, (i, j)), values = exchange, self.values
+        changed = values.copy()
+        changed[:, first + second] = values[:, second + first]
+        here, there = (
+            np.where(self.given[k], self.start[:, k], values[:, [i, j]].mean(1)) for k in (i, j)
+        )
+        wanted = (values[:, i] > values[:, j]) != (here > there)
+        if not everywhere:
+            wanted = np.arange(len(values)) % -(-len(values) // _MOST_TRIED) == 0
+            wanted &= abs(values[:, i] - values[:, j]) > 1e-3 * abs(values[:, i])
+        # Two widths of an ellipse trade places with a quarter turn.
+        turns = [0, self.anatomy.turns / 4] if len(first) == 1 and self.anatomy.turns.any() else [0]
+        for turn in turns:
+            options = {"match": True, "polish": exchange.key} if len(first) == 1 else {}
+            same = self._offer(changed + turn, wanted, keep=everywhere, **options)
+            if same.any():
+                self.exchangeable.add(exchange)
+            wanted &= ~same
 
+    def _wrap(self, i: int) -> None:
+        """Bring an angle to within half of its period of its start. That may be half a turn."""
+        unit = self.anatomy.turns[i] / (2 * np.pi)
+        for repeats in 1, 2:
+            # Sine and cosine reduce a huge angle exactly, which subtracting turns does not.
+            away = np.exp(1j * repeats * self.values[:, i] / unit)
+            away *= np.exp(-1j * repeats * self.start[:, i] / unit)
+            changed = self.values.copy()
+            changed[:, i] = self.start[:, i] + np.angle(away) * unit / repeats
+            self._offer(changed, abs(changed[:, i] - self.values[:, i]) > unit)
 
-def _matched(
-    table: SearchTable,
-    rows: np.ndarray,
-    values: np.ndarray,
-    changed: np.ndarray,
-    linear: Sequence[int],
-) -> np.ndarray:
-    """`changed`, with the `linear` parameters that bring its curve closest to that of `values`."""
-    steps = np.eye(values.shape[1])[list(linear), None] * abs(values[:, linear]).max(1)[:, None]
-    curves = np.stack([table.residuals(rows, v) for v in (changed, values, *changed + steps)], 2)
-    gap, columns = np.split(
-        np.nan_to_num(curves[..., 1:] - curves[..., :1], posinf=0, neginf=0), [1], 2
-    )
-    return changed + np.einsum("rk,krp->rp", (np.linalg.pinv(columns) @ gap)[..., 0], steps)
+    def _offer(
+        self,
+        changed: np.ndarray,
+        wanted: np.ndarray,
+        *,
+        match: Any = False,
+        polish: Any = None,
+        keep: bool = True,
+    ) -> np.ndarray:
+        """Which of the `wanted` rows have the same curve when `changed`. Those are changed.
+
+        To bring that about, `match` solves for the linear parameters. `polish` fits all of them,
+        and names two that must then stay in their new order.
+        """
+        same = np.zeros(len(wanted), bool)
+        if not (chosen := np.flatnonzero(wanted)).size:
+            return same
+        table, rows, new = self.table, self.rows[chosen], changed[chosen]
+        old = table.residuals(rows, self.values[chosen])
+        size = np.linalg.norm(old, axis=1) + 1e-4 * table.magnitude(rows)
+
+        def is_same(values: np.ndarray, tolerance: float) -> np.ndarray:
+            inside = ((self.low[chosen] <= values) & (values <= self.high[chosen])).all(1)
+            gap = np.linalg.norm(table.residuals(rows, values) - old, axis=1)
+            return inside & (gap <= tolerance * size)
+
+        if match and self.anatomy.linear:
+            new = self._matched(rows, old, new)
+        same[chosen] = is_same(new, 1e-5)
+        if polish and not same.any():
+            i, j = polish
+            ends = table.problem.parameters.with_free(new, table.run(_POLISH, rows, new).x)
+            stayed = (ends[:, i] - ends[:, j]) * (new[:, i] - new[:, j]) > 0
+            new, same[chosen] = ends, is_same(ends, 1e-3) & stayed
+        if keep:
+            self.values[same] = new[same[chosen]]
+        return same
+
+    def _matched(self, rows: np.ndarray, residuals: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """`values`, with the linear parameters that come closest to leaving those `residuals`."""
+        linear = list(self.anatomy.linear)
+        steps = np.eye(values.shape[1])[linear, None] * abs(values[:, linear]).max(1)[:, None]
+        points = np.concatenate([values, *values + steps])
+        base, *moved = np.split(
+            self.table.residuals(np.tile(rows, len(linear) + 1), points), len(linear) + 1
+        )
+        columns = np.nan_to_num(np.stack(moved, 2) - base[..., None], posinf=0, neginf=0)
+        gap = np.nan_to_num(residuals - base, posinf=0, neginf=0)[..., None]
+        return values + np.einsum("rk,krp->rp", (np.linalg.pinv(columns) @ gap)[..., 0], steps)

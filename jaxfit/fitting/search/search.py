@@ -4,14 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxfit.backend.tracing.affine import affine_inputs
-from jaxfit.backend.tracing.roles import roles
 from jaxfit.fitting.chunks import PerFit, take
 from jaxfit.fitting.estimates import Estimates
 from jaxfit.fitting.noise import LEAST_SQUARES
 from jaxfit.fitting.options import SolveOptions
+from jaxfit.fitting.search.anatomy import Anatomy
 from jaxfit.fitting.search.candidates import Axis, Draws, Hints, Scales, hints
-from jaxfit.fitting.search.conventions import conventional
+from jaxfit.fitting.search.conventions import Conventions
 from jaxfit.fitting.search.screening import Linear
 from jaxfit.fitting.search.table import SearchTable
 from jaxfit.status import Status
@@ -20,7 +19,7 @@ from jaxfit.status import Status
 _PER_JOB, _SHARED = 64, 1024
 _LEAST_JOBS = 1, 1, 2, 16  # for a row, by the number of parameters to draw
 _MOST_JOBS, _JOBS_FOR_ALL = 128, 1024  # in one round: for a row, and for a small batch
-_FEW_ROWS, _MANY_ROWS = 16, 256
+FEW_ROWS, _MANY_ROWS = 16, 256
 _MOST_ROUNDS = 24
 _DESCENT = SolveOptions(LEAST_SQUARES, max_steps=40, tolerance=1e-3)
 
@@ -31,26 +30,20 @@ class Search:
     Attributes:
         values: All parameters at that point, or the table's start where none was finite.
         reached: The solve that reached it.
+        exchangeable: As in `Conventions`.
     """
 
     def __init__(self, table: SearchTable, missing: tuple[int, ...]) -> None:
-        (curve, _, parameters), count = table.problem, len(table.y)
-        names, free, bounds = parameters.names, parameters.free, parameters.bounds
+        parameters, count = table.problem.parameters, len(table.y)
+        anatomy, free, bounds = Anatomy.of(table.problem), parameters.free, parameters.bounds
         self.table, self.rows, self.options = table, np.arange(count), _DESCENT
-        self.linear = tuple(sorted(affine_inputs(curve.program, free)))
-        self.drawn = [i for i in missing if i not in self.linear]
-        self.roles, terms = roles(curve.program, curve.scalars, len(names), len(table.inputs))
-        self.solved = Linear(self.linear, any(term.isdisjoint(self.linear) for term in terms))
-        # A part is a set of drawn parameters that act together, with their amplitudes.
-        parts: dict[frozenset[int], frozenset[int]] = {}
-        for term in terms:
-            if drawn := term.intersection(self.drawn):
-                parts[drawn] = parts.get(drawn, drawn) | term.intersection(missing)
-        self.parts = sorted(
-            sorted(part)
-            for drawn, part in parts.items()
-            if not any(drawn < other for other in parts)
+        self.linear, self.roles, self.parts = (
+            anatomy.linear,
+            anatomy.roles,
+            anatomy.parts_of(missing),
         )
+        self.drawn = [i for i in missing if i not in self.linear]
+        self.solved = Linear(self.linear, any(t.isdisjoint(self.linear) for t in anatomy.terms))
         self.periodic = any(self.roles[i].is_frequency for i in self.drawn)
         self.start = parameters.starts(self.rows)
         self.values, self.score = self.start.copy(), np.full(count, np.inf)
@@ -83,14 +76,13 @@ class Search:
             rows = rows[idle[rows] < patience]
             if rows.size:
                 signal = np.nan_to_num(self.table.residuals(rows, self.values[rows]))
-                enough = 0 if simple else 2 if len(self.rows) <= _FEW_ROWS else len(self.parts) > 1
+                enough = 0 if simple else 2 if len(self.rows) <= FEW_ROWS else len(self.parts) > 1
                 going = (idle[rows] < enough) | ~self._explained(rows, signal)
                 rows, signal = rows[going], signal[going]
         found = np.flatnonzero(self.score < np.inf)
-        axes = self.scales.rows(found).axes
-        self.values[found] = conventional(
-            self.table, found, self.values[found], self.roles, axes, self.parts, self.linear
-        )
+        conventions = Conventions(self.table, found, self.values[found])
+        self.values[found] = conventions.apply(self.scales.rows(found).axes)
+        self.exchangeable = conventions.exchangeable
         self.reached.steps = self.steps
 
     def _screen(self, rows: np.ndarray, number: int, signal: np.ndarray | None) -> np.ndarray:
@@ -140,10 +132,10 @@ class Search:
         if signal is not None:
             return hints(signal, [None if x is None else take(x, rows) for x in self.x], wanted)
         whole = self.table.whole or self.table
-        y = take(whole.per_point(whole.y), rows)
-        level = np.nansum(y, 1, keepdims=True) / np.isfinite(y).sum(1, keepdims=True)
         x = [None if (a := whole.per_point(raw)) is None else take(a, rows) for raw in whole.inputs]
-        return hints(np.nan_to_num(y - level), x, wanted)
+        return hints(
+            whole.centred(np.nan_to_num(take(whole.per_point(whole.y), rows)), rows), x, wanted
+        )
 
     def _descend(self, rows: np.ndarray, finalists: np.ndarray) -> None:
         """Run the finalists, and any best point that is still on its way. Keep the lowest."""

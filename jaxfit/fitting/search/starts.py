@@ -4,31 +4,54 @@ import numpy as np
 
 from jaxfit.fitting.estimates import Estimates
 from jaxfit.fitting.options import Executor
+from jaxfit.fitting.search.anatomy import Exchange
+from jaxfit.fitting.search.bins import folded_means
+from jaxfit.fitting.search.candidates import tones
 from jaxfit.fitting.search.search import Search
 from jaxfit.fitting.search.table import SearchTable
 
-_CHUNK_POINTS = 1 << 20
 
-
+@np.errstate(all="ignore")
 def find_starts(
-    executor: Executor, rows: np.ndarray, missing: tuple[int, ...]
+    executor: Executor, rows: np.ndarray, missing: tuple[int, ...], exchangeable: set[Exchange]
 ) -> tuple[list[np.ndarray], Estimates]:
-    """Starts to try in turn, and the least-squares solves that found them."""
+    """Starts to try in turn, and the least-squares solves that found them.
+
+    Any exchange that is seen to leave the curve as it is, is added to `exchangeable`.
+    """
     _, data, parameters = executor.problem
-    values, reached = (
-        np.empty((len(rows), len(parameters.names))),
-        Estimates.zeros(len(rows), len(parameters.free)),
-    )
-    length = data.y.values.size // executor.problem.fit_count
-    chunks = -(-len(rows) // max(1, _CHUNK_POINTS // length))
-    for chunk in np.array_split(np.arange(len(rows)), chunks):
-        table, valid = SearchTable.of(executor, rows[chunk])
-        if data.noise.resists_outliers:
+    values = np.empty((len(rows), len(parameters.names)))
+    reached = Estimates.zeros(len(rows), len(parameters.free))
+    for chunk, table, valid in SearchTable.over(executor, rows):
+        if data.noise.resists_outliers and not table.reduced:
             table.remove_spikes()
-        with np.errstate(all="ignore"):
-            search = Search(table, missing)
-            search.run(np.flatnonzero(valid))
+        search = Search(table, missing)
+        search.run(np.flatnonzero(valid))
+        search = _with_faint_tone(search, missing)
         values[chunk], reached[chunk] = search.values, search.reached
+        exchangeable |= search.exchangeable
     errors = parameters.with_free(np.zeros(1), reached.unit_stderr * reached.noise[:, None])
     guesses = data.noise.first_guesses(values, list(search.linear), errors)
     return [guess.clip(*parameters.limits(rows)) for guess in guesses], reached
+
+
+def _with_faint_tone(search: Search, missing: tuple[int, ...]) -> Search:
+    """If the search of a sample has left a tone in the whole record, search means in its phase."""
+    whole, problem = search.table.whole, search.table.problem
+    if not (whole and search.periodic and (line := whole.as_line())):
+        return search
+
+    def model(x: np.ndarray, values: np.ndarray) -> np.ndarray:
+        curve = problem.curve._replace(shape=x.shape)
+        return curve.evaluate(values, [x, *whole.points.inputs[1:]])[0]
+
+    x, y, weights = line
+    left = y - model(x, search.values)
+    rates, powers = tones(x[None], (weights * left)[None])
+    if not powers.max() > (np.log(len(x)) + 6) * np.sum((weights * left) ** 2):
+        return search
+    means = folded_means(x, left, weights, rates.flat[powers.argmax()])
+    means = means._replace(y=means.y + model(means.inputs[0], search.values))
+    second = Search(SearchTable.padded(problem, whole.with_constants(means), whole), missing)
+    second.run(np.arange(1))
+    return second if weights @ (y - model(x, second.values)) ** 2 < weights @ left**2 else search

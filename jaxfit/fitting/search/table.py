@@ -1,13 +1,22 @@
 """Checked rows of data in memory, on which a search screens and runs its candidates."""
 
 import functools
-from typing import Any, Self
+from collections.abc import Iterator
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxfit.backend.tracing.reuse import padded_length
-from jaxfit.fitting.chunks import PerFit, at_rows, map_chunks, power_of_two, take, with_fit_axis
+from jaxfit.fitting.chunks import (
+    PerFit,
+    at_row,
+    at_rows,
+    map_chunks,
+    power_of_two,
+    take,
+    with_fit_axis,
+)
 from jaxfit.fitting.data.dataset import Points
 from jaxfit.fitting.execute.rows import RowExecutor, Tiling
 from jaxfit.fitting.execute.single import as_points, flat
@@ -15,9 +24,12 @@ from jaxfit.fitting.execute.stream import stratified
 from jaxfit.fitting.model import broadcasts
 from jaxfit.fitting.options import Executor
 from jaxfit.fitting.problem import Problem
+from jaxfit.fitting.search.anatomy import Anatomy
+from jaxfit.fitting.search.bins import adaptive_means
 from jaxfit.fitting.search.screening import Linear, evaluator, screener
 
 _MOST_POINTS, _EXTREMES = 1 << 11, 32
+_CHUNK_POINTS = 1 << 20
 
 
 class SearchTable(RowExecutor):
@@ -26,7 +38,10 @@ class SearchTable(RowExecutor):
     Attributes:
         inputs, y, sqrt_weights: The points, each with a first axis that broadcasts over the fits.
         whole: All of the points, if these are only a sample of one large fit.
+        reduced: Whether these are a sample or means, from which any spikes have gone already.
     """
+
+    reduced = False
 
     def __init__(
         self, problem: Problem, points: Points, whole: "SearchTable | None" = None
@@ -39,37 +54,70 @@ class SearchTable(RowExecutor):
         self.work = "bulk" if problem.data.batch else "brief"
 
     @classmethod
-    def of(cls, executor: Executor, rows: np.ndarray) -> tuple[Self, np.ndarray]:
-        """The table of some of an executor's rows, and which of them have good data."""
-        (points, valid), problem = executor.read(rows), executor.problem
-        problem = problem._replace(parameters=problem.parameters.rows(rows))
-        if problem.data.batch or not problem.curve.pointwise:
-            return cls(problem, points), valid
-        return cls._of_one_curve(problem, points), valid
+    def over(
+        cls, executor: Executor, rows: np.ndarray
+    ) -> Iterator[tuple[np.ndarray, "SearchTable", np.ndarray]]:
+        """Tables of an executor's `rows`: each with its places among them, and which are good."""
+        problem = executor.problem
+        length = problem.data.y.values.size // problem.fit_count
+        long = problem.curve.any_length and length > 4 * _MOST_POINTS
+        alone = long if problem.data.batch else problem.curve.pointwise
+        count = len(rows) if alone else -(-len(rows) // max(1, _CHUNK_POINTS // length))
+        for chunk in np.array_split(np.arange(len(rows)), count):
+            points, valid = executor.read(rows[chunk])
+            own = problem._replace(parameters=problem.parameters.rows(rows[chunk]))
+            table = cls._of_one_curve(own, points) if alone and valid[0] else cls(own, points)
+            yield chunk, table, valid
 
     @classmethod
-    def _of_one_curve(cls, problem: Problem, points: Points) -> Self:
-        """Flat and padded. If the points are many, a sample with those that stand out most."""
-        y, curve = points.y.values[0], problem.curve
-        sqrt_weights = np.broadcast_to(
-            1.0 if points.sqrt_weights is None else points.sqrt_weights, y.shape
-        )
-        columns = [flat(a, y.shape) for a in (*points.inputs, *curve.captured)]
-        columns += [y.reshape(-1), sqrt_weights.reshape(-1)]
+    def _of_one_curve(cls, problem: Problem, points: Points) -> "SearchTable":
+        """Flat and padded. Many points become their means over bins, or else a sample."""
+        (inputs, y, sqrt_weights), curve = at_row(points, 0), problem.curve
+        sqrt_weights = np.broadcast_to(1.0 if sqrt_weights is None else sqrt_weights, y.shape)
+        columns = [flat(np.asarray(a), y.shape) for a in (*inputs, *curve.captured)]
+        columns += [np.asarray(a).reshape(-1) for a in (y, sqrt_weights)]
         problem = problem._replace(curve=curve._replace(captured=[]))
-        whole: SearchTable | None = None
-        picks = np.flatnonzero(sqrt_weights)
-
-        def table(columns: list[np.ndarray]) -> Any:
-            points = as_points(columns)
-            return cls(problem, points._replace(y=PerFit(points.y[None])), whole)
-
-        if len(picks) > _MOST_POINTS:
-            whole, level = table(columns), y.reshape(-1)[picks]
+        if not (used := columns[-1] > 0).all():
+            columns = [a[used] if a.ndim else a for a in columns]
+        if (count := len(columns[-1])) <= _MOST_POINTS:
+            return cls.padded(problem, as_points(columns))
+        whole = cls(problem, as_points(columns)._replace(y=PerFit(columns[-2][None])))
+        if problem.data.noise.resists_outliers:
+            whole.remove_spikes()
+        if (line := whole.as_line()) and not Anatomy.of(problem).periodic:
+            table = cls.padded(problem, whole.with_constants(adaptive_means(*line)))
+        else:
+            level = columns[-2] = whole.y[0]
             extreme = np.argpartition(abs(level - level.mean()), -_EXTREMES)[-_EXTREMES:]
-            picks = picks[np.union1d(extreme, stratified(len(picks), _MOST_POINTS - _EXTREMES)[0])]
-        spare = padded_length(len(picks)) - len(picks)
-        return table([np.pad(a[picks], (0, spare)) if a.ndim else a for a in columns])
+            picks = np.union1d(extreme, stratified(count, _MOST_POINTS - _EXTREMES)[0])
+            table = cls.padded(
+                problem, as_points(a[picks] if a.ndim else a for a in columns), whole
+            )
+        table.reduced = True
+        return table
+
+    @classmethod
+    def padded(cls, problem: Problem, points: Points, whole: Any = None) -> "SearchTable":
+        """The table of one fit's flat `points`."""
+        inputs, y, sqrt_weights = points
+        spare = padded_length(len(y)) - len(y)
+        *inputs, y, sqrt_weights = (
+            np.pad(a, (0, spare)) if a.ndim else a for a in (*inputs, y, sqrt_weights)
+        )
+        return cls(problem, Points(inputs, PerFit(y[None]), sqrt_weights), whole)
+
+    def as_line(self) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
+        """x, y and the weights of one flat fit in the order of x, if x is all that varies."""
+        x, *others = self.points.inputs or [self.y[0, 0]]
+        if not x.ndim or any(a.ndim for a in others):
+            return None
+        order = np.argsort(x) if (x[1:] < x[:-1]).any() else slice(None)
+        weights = self.points.sqrt_weights[order]
+        return x[order], self.y[0, order], (weights / weights.max()) ** 2
+
+    def with_constants(self, means: Points) -> Points:
+        """The means of `as_line`, with the model's other inputs."""
+        return means._replace(inputs=means.inputs + self.points.inputs[1:])
 
     @property
     def shares_all_but_y(self) -> bool:
@@ -121,10 +169,13 @@ class SearchTable(RowExecutor):
         return np.broadcast_to(array, (len(array), *self.y.shape[1:])).reshape(len(array), -1)
 
     @functools.cached_property
+    def _weights(self) -> np.ndarray:
+        """The roots of the weights, flat."""
+        return self._flat(np.ones(1) if self.sqrt_weights is None else self.sqrt_weights)
+
+    @functools.cached_property
     def _magnitudes(self) -> np.ndarray:
-        y = self.per_point(self.y) * (
-            1 if self.sqrt_weights is None else self._flat(self.sqrt_weights)
-        )
+        y = self.per_point(self.y) * self._weights
         return np.sqrt(np.nansum(y * y, 1))
 
     @functools.cached_property
@@ -143,6 +194,18 @@ class SearchTable(RowExecutor):
         tiling = Tiling(self.length, min(capacity, 32), capacity, self.work)
         program = evaluator(self.problem.curve.program, tiling)
         return self._map(program, rows, capacity, self.length, PerFit(values))
+
+    def centred(self, values: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """Values at each point of `rows`, less their weighted mean, and then weighted."""
+        weights = take(self._weights, rows)
+        shares = (weights / weights.max(1, keepdims=True)) ** 2
+        mean = np.sum(shares * values, 1, keepdims=True) / shares.sum(1, keepdims=True)
+        return weights * (values - mean)
+
+    def curve(self, rows: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """The model of each row at its `values`, and zero at the points left out."""
+        residuals = self.residuals(rows, values) / take(self._weights, rows)
+        return np.nan_to_num(residuals + take(self.per_point(self.y), rows))
 
     def screen(self, rows: np.ndarray, linear: Linear, candidates: Any) -> np.ndarray:
         """For each row, the least sum of squares among its candidates, and then that candidate.

@@ -25,6 +25,12 @@ class Local:
         """Solve under the problem's own noise model."""
         return self.options.noise.solve(self, rows, starts)
 
+    def rough(self, rows: np.ndarray, starts: np.ndarray) -> Estimates:
+        """One attempt, unless the loss has numbers of its own to find."""
+        if self.options.noise.is_likelihood:
+            return self.executor.run(self.options, rows, starts)
+        return self.fit(rows, starts)
+
     def evaluate(self, noise: Noise, rows: np.ndarray, starts: np.ndarray) -> Estimates:
         return self.executor.run(SolveOptions(noise, max_steps=0), rows, starts)
 
@@ -79,7 +85,9 @@ class _Review:
     ) -> None:
         self.local, self.careful, self.rows, self.starts = local, careful, rows, starts
         free = self.free = list(local.parameters.free)
-        self.low, self.high = (side[:, free] for side in local.parameters.limits(rows))
+        self.low, self.high = (
+            side[:, free] for side in careful.limits(local.parameters, rows, starts)
+        )
         # The factors are unequal, so that no two parameters are moved alike.
         self.factors = 1 + 0.5 * (np.arange(1, len(free) + 1) * 0.618 % 1)
 

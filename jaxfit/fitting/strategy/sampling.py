@@ -5,6 +5,7 @@ import numpy as np
 from jaxfit.fitting.estimates import Estimates
 from jaxfit.fitting.noise import LEAST_SQUARES
 from jaxfit.fitting.options import Executor, SolveOptions
+from jaxfit.fitting.strategy.breaks import breaks_of, fit_across_breaks
 from jaxfit.fitting.strategy.local import Local
 
 # Standard errors are tiny at this size, and each further digit costs a pass over the data.
@@ -15,6 +16,8 @@ def fit_from(
     executor: Executor, options: SolveOptions, rows: np.ndarray, starts: np.ndarray
 ) -> Estimates:
     """The minimum that each of `starts` leads to."""
+    if breaks_of(executor.problem, starts):
+        return fit_across_breaks(executor, options, rows, starts)
     parameters, samples = executor.problem.parameters, executor.samples()
     if samples:
         options = options._replace(tolerance=_TOLERANCE)

@@ -1,35 +1,65 @@
-"""The steps of every fit, on any executor: find a start, solve, and rescue what failed."""
+"""The steps of every fit, on any executor."""
+
+from typing import Literal
 
 import numpy as np
 
 from jaxfit.backend.tracing.affine import affine_inputs
 from jaxfit.fitting.estimates import Estimates, Origin
 from jaxfit.fitting.options import Executor, SolveOptions
+from jaxfit.fitting.problem import Problem
 from jaxfit.fitting.search.starts import find_starts
+from jaxfit.fitting.strategy.absence import leave_out_absent_parts
+from jaxfit.fitting.strategy.breaks import breaks_of
+from jaxfit.fitting.strategy.doubt import reconsider
+from jaxfit.fitting.strategy.findings import Findings
+from jaxfit.fitting.strategy.labels import follow_the_start, make_rows_agree
 from jaxfit.fitting.strategy.sampling import fit_from
 from jaxfit.solvers import LevenbergMarquardt
 from jaxfit.status import Status
 
+SearchMode = bool | Literal["auto"]
 
-def solve(executor: Executor, options: SolveOptions) -> Estimates:
-    """The estimates of every fit of the executor's problem."""
-    parameters, rows = executor.problem.parameters, np.arange(executor.problem.fit_count)
-    searched = _must_be_searched(executor) if parameters.missing and rows.size else ()
-    if searched:
-        found = _from_search(executor, options, rows, searched)
-    else:
-        found = fit_from(executor, options, rows, _given_starts(executor, rows))
-    if searched != parameters.free and not found.uneventful:
-        _rescue(executor, options, found)
+
+def estimate(
+    executor: Executor, options: SolveOptions, search: SearchMode, findings: Findings
+) -> Estimates:
+    """The checked and labelled estimates of every fit of the executor's problem."""
+    parameters = executor.problem.parameters
+    found = solve(executor, options, search is not False, findings)
+    if search is not False:
+        reconsider(executor, options, found, findings, always=search is True)
+        leave_out_absent_parts(executor, options, found)
+    if parameters.missing != parameters.free:
+        follow_the_start(executor, options, found, findings)
+    elif len(found) > 1:
+        make_rows_agree(executor, options, found, findings)
     found.points, found.constant = executor.likelihood_terms()
     return found
 
 
-def _must_be_searched(executor: Executor) -> tuple[int, ...]:
+def solve(
+    executor: Executor, options: SolveOptions, rescue: bool = True, findings: Findings | None = None
+) -> Estimates:
+    """Find any missing starts, fit from there, and `rescue` what fails with a search."""
+    parameters, rows = executor.problem.parameters, np.arange(executor.problem.fit_count)
+    searched, findings = (
+        unknown_starts(executor.problem) if rows.size else (),
+        findings or Findings(),
+    )
+    if searched:
+        found = _from_search(executor, options, rows, searched, findings)
+    else:
+        found = fit_from(executor, options, rows, _given_starts(executor, rows))
+    if rescue and searched != parameters.free and not found.uneventful:
+        _rescue(executor, options, found, findings)
+    return found
+
+
+def unknown_starts(problem: Problem) -> tuple[int, ...]:
     """The missing starts, unless all of them enter linearly, so that the first step finds them."""
-    curve, _, parameters = executor.problem
-    linear = affine_inputs(curve.program, parameters.free)
-    return () if linear.issuperset(parameters.missing) else parameters.missing
+    missing, free = problem.parameters.missing, problem.parameters.free
+    return missing and (() if affine_inputs(problem.curve.program, free) >= {*missing} else missing)
 
 
 def _given_starts(executor: Executor, rows: np.ndarray) -> np.ndarray:
@@ -44,9 +74,13 @@ def _given_starts(executor: Executor, rows: np.ndarray) -> np.ndarray:
 
 
 def _from_search(
-    executor: Executor, options: SolveOptions, rows: np.ndarray, missing: tuple[int, ...]
+    executor: Executor,
+    options: SolveOptions,
+    rows: np.ndarray,
+    missing: tuple[int, ...],
+    findings: Findings,
 ) -> Estimates:
-    (first, *others), reached = find_starts(executor, rows, missing)
+    (first, *others), reached = find_starts(executor, rows, missing, findings.exchangeable)
     found = fit_from(executor, options, rows, first)
     found.steps += np.nan_to_num(reached.steps)
     found.origin = Origin.SEARCH
@@ -55,16 +89,21 @@ def _from_search(
     return found
 
 
-def _rescue(executor: Executor, options: SolveOptions, found: Estimates) -> None:
+def _rescue(
+    executor: Executor, options: SolveOptions, found: Estimates, findings: Findings
+) -> None:
     """Search over all parameters for the fits that failed, or that needed a start nobody chose."""
     wanted = _is_doubtful(found) & (found.status != Status.SIGNAL_REJECTED)
     if options.max_steps < LevenbergMarquardt.max_steps:  # the caller wants it to stop there
         wanted &= found.status != Status.MAX_STEPS
     if not (rows := np.flatnonzero(wanted)).size:
         return
-    guesses, reached = find_starts(executor, rows, executor.problem.parameters.free)
+    guesses, reached = find_starts(
+        executor, rows, executor.problem.parameters.free, findings.exchangeable
+    )
     promising = np.isfinite(reached.norm)
-    if not options.noise.reweights and options.noise.smooth and len(found) > 1:
+    alike = not (options.noise.reweights or breaks_of(executor.problem)) and len(found) > 1
+    if alike and options.noise.smooth:
         # The search minimised the same loss. Where it did no better, a fit would only fail slowly.
         promising &= reached.converged & ~(reached.norm > found.norm[rows] * (1 + 1e-3))
     for starts in guesses:

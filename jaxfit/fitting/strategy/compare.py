@@ -1,0 +1,42 @@
+"""How much better one fit of some data is than another."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxfit.fitting.estimates import Estimates
+from jaxfit.fitting.noise import Noise
+from jaxfit.fitting.options import Executor, SolveOptions
+
+# Noise alone seldom lets χ² fall by this much, even at the best of thousands of places.
+FAR_LOWER = 25
+
+
+class Comparison(NamedTuple):
+    """Compares fits of some rows."""
+
+    noise: Noise
+    spare: np.ndarray  # each row's points, less the free parameters
+
+    @classmethod
+    def of(cls, executor: Executor, options: SolveOptions, rows: np.ndarray) -> "Comparison":
+        """For rows that the executor has run."""
+        points = np.broadcast_to(executor.likelihood_terms()[0], executor.problem.fit_count)
+        return cls(options.noise, points[rows] - len(executor.problem.parameters.free))
+
+    def rise(self, higher: Estimates, lower: Estimates) -> np.ndarray:
+        """By how much χ² is greater in the first fit of each row than in the second."""
+        return self.between(misfit(self.noise, higher), misfit(self.noise, lower))
+
+    @np.errstate(all="ignore")
+    def between(self, higher: np.ndarray, lower: np.ndarray) -> np.ndarray:
+        """`rise` for misfits whose last axis is the rows. The lower gives the noise level."""
+        if not self.noise.takes_weights:  # counts state their own
+            return higher**2 - lower**2
+        return np.maximum(self.spare, 1) * ((higher / lower) ** 2 - 1)
+
+
+def misfit(noise: Noise, found: Estimates) -> np.ndarray:
+    """The norm of the residuals, or its like under a loss that resists outliers. NaN if unknown."""
+    size = found.norm if noise.is_likelihood else np.where(found.converged, found.misfit, np.nan)
+    return np.maximum(size, 100 * found.rounding)

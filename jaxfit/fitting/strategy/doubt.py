@@ -1,0 +1,153 @@
+"""Searching for a better minimum where a fit converged, but its residuals are not noise.
+
+A search costs tens of fits, and precise data nearly always show some structure. So a fit that
+misses only slightly is searched only until a search has shown that the model can do no better.
+"""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxfit.fitting.checks import LIMITS
+from jaxfit.fitting.estimates import Estimates, Origin
+from jaxfit.fitting.options import Executor, SolveOptions
+from jaxfit.fitting.search.anatomy import Anatomy
+from jaxfit.fitting.search.search import FEW_ROWS
+from jaxfit.fitting.search.starts import find_starts
+from jaxfit.fitting.search.table import SearchTable
+from jaxfit.fitting.strategy.compare import FAR_LOWER, Comparison
+from jaxfit.fitting.strategy.findings import Findings
+from jaxfit.fitting.strategy.sampling import fit_from
+
+# With fewer points to spare than this, structure is hard to see, so a poor fit is itself a doubt.
+_FEW_POINTS, _LEAST_EXPLAINED = 30, 0.8
+_SLIGHT, _SAMPLE = 0.5, 4  # a severity; rows
+
+
+@dataclass
+class _Experience:
+    excused: float = 0  # the severity up to which searches of this model have found nothing
+
+
+def reconsider(
+    executor: Executor, options: SolveOptions, found: Estimates, findings: Findings, always: bool
+) -> None:
+    """Search where a converged fit is in doubt, or `always`, and take what is clearly better."""
+    suspect = (found.structure > LIMITS["structure"]) | (found.explained < _LEAST_EXPLAINED)
+    if options.noise.known_scale:
+        suspect |= found.scatter > LIMITS["scatter"]
+    if not (always or np.count_nonzero(suspect)):
+        return
+    anatomy, (curve, _, parameters) = Anatomy.of(executor.problem), executor.problem
+    # A row of a large batch got a lighter search than it would have had alone.
+    searched = (found.origin == Origin.RESCUE) | (parameters.missing == parameters.free)
+    rows = np.flatnonzero(
+        (suspect | always) & found.converged & ~(searched & (len(found) <= FEW_ROWS))
+    )
+    if not rows.size or anatomy.linear == parameters.free:
+        return
+    if always:
+        _search(executor, options, found, rows, findings, always)
+        return
+    severity = _severity(anatomy, found[rows])
+    doubtful = _is_doubtful(
+        Comparison.of(executor, options, rows), found[rows], severity, len(found)
+    )
+    experience = _experience(curve.program, parameters.free)
+    order = np.argsort(severity)
+    order = order[doubtful[order] & (severity[order] > experience.excused)]
+    rows, severity = rows[order], severity[order]
+    slight = np.count_nonzero(severity <= _SLIGHT)
+    tried = np.ones(len(rows), bool)
+    tried[:slight] = np.isin(np.arange(slight), np.linspace(slight - 1, 0, _SAMPLE).astype(int))
+    fruitful = _search(executor, options, found, rows[tried], findings)
+    least = severity[tried][fruitful].min(initial=np.inf)
+    if (barren := severity[tried & (severity < min(least, _SLIGHT))]).size:
+        experience.excused = min(2 * barren.max(), (barren.max() + least) / 2, _SLIGHT)
+    _search(executor, options, found, rows[~tried & (severity > experience.excused)], findings)
+
+
+@functools.lru_cache(maxsize=256)
+def _experience(*model: Any) -> _Experience:
+    return _Experience()
+
+
+@np.errstate(all="ignore")
+def _severity(anatomy: Anatomy, found: Estimates) -> np.ndarray:
+    """The norm of the residuals, over that of what the curve or its weakest part explains."""
+    severity = np.sqrt(1 / found.explained - 1)
+    for part in anatomy.parts:
+        if places := [anatomy.free.index(i) for i in part if i in anatomy.linear]:
+            strength = np.nan_to_num(abs(found.x[:, places]) / found.unit_stderr[:, places])
+            severity = np.fmax(severity, found.norm / strength.max(1))
+    return np.nan_to_num(severity, nan=np.inf)
+
+
+def _is_doubtful(
+    comparison: Comparison, found: Estimates, severity: np.ndarray, among: int
+) -> np.ndarray:
+    """Which of these suspect fits, `among` so many, have more against them than chance gives."""
+    score = np.fmax(found.structure, found.scatter * comparison.noise.known_scale)
+    # A grave misfit is seldom chance, and neither is one that most rows show.
+    chance = np.where(severity > 1, 0, math.log(among / len(found)) * 2 + math.log(among) / 2)
+    unexplained = (comparison.spare < _FEW_POINTS) & (found.explained < _LEAST_EXPLAINED)
+    return unexplained | (score > np.sqrt(LIMITS["structure"] ** 2 + chance))
+
+
+def _search(
+    executor: Executor,
+    options: SolveOptions,
+    found: Estimates,
+    rows: np.ndarray,
+    findings: Findings,
+    always: bool = False,
+) -> np.ndarray:
+    """Search `rows`, and say which have a far lower minimum. `always` takes any that is lower."""
+    if not rows.size:
+        return np.zeros(0, bool)
+    parameters, own = executor.problem.parameters, found[rows]
+    (starts, *others), _ = find_starts(executor, rows, parameters.free, findings.exchangeable)
+    new = fit_from(executor, options, rows, starts)
+    for starts in others:
+        if (again := np.flatnonzero(new.unfinished)).size:
+            new.keep_better(again, fit_from(executor, options, rows[again], starts[again]), None)
+    gain = np.where(new.converged, Comparison.of(executor, options, rows).rise(own, new), 0)
+    far_lower, chosen = gain > FAR_LOWER, np.isin(own.origin, [Origin.GIVEN, Origin.MOVED])
+    taken = np.where(chosen & (not always), far_lower, gain > 1e-3)
+    contested = taken & chosen & (new.structure > LIMITS["structure"]) & (not always)
+    if contested.any():
+        taken[contested] = ~_deserves_to_stay(
+            executor, rows[contested], own[contested], new[contested]
+        )
+    new.origin = np.where(chosen, Origin.BETTER, own.origin)
+    found.replace(rows, new, taken)
+    if (beaten := far_lower & ~taken).any():
+        found.beaten[rows[beaten]] = True
+        if findings.lower is None:
+            findings.lower = parameters.with_free(starts, new.x)[beaten][0]
+    return far_lower
+
+
+@np.errstate(all="ignore")
+def _deserves_to_stay(
+    executor: Executor, rows: np.ndarray, own: Estimates, rival: Estimates
+) -> np.ndarray:
+    """Whether each fit explains half as much as its `rival`, or is a real feature at its start."""
+    parameters, stays = executor.problem.parameters, own.explained > rival.explained / 2
+    for chunk, table, _ in SearchTable.over(executor, rows):
+        each, start = np.arange(len(chunk)), parameters.starts(rows[chunk])
+        fitted = parameters.with_free(start, own.x[chunk])
+        start = np.where(np.isin(np.arange(start.shape[1]), parameters.missing), fitted, start)
+        drawn, curve = (
+            table.centred(table.curve(each, values), each) for values in (start, fitted)
+        )
+        # Differences between neighbours show the noise, whatever the fit has left unexplained.
+        steps = abs(np.diff(table.in_order(table.residuals(each, fitted), each)))
+        noise = np.ma.median(np.ma.masked_equal(steps, 0), 1).filled(0) / 0.954
+        size, likeness = np.linalg.norm(curve, axis=1), np.sum(drawn * curve, 1)
+        likeness /= size * np.linalg.norm(drawn, axis=1)
+        stays[chunk] |= (likeness > 0.3) & (size**2 > FAR_LOWER * noise**2)
+    return stays

@@ -1,0 +1,22 @@
+"""What a search learns about the model, beyond the estimates."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from jaxfit.fitting.search.anatomy import Exchange
+
+
+@dataclass
+class Findings:
+    """Kept from one slice of a batch to the next, and then for the report.
+
+    Attributes:
+        exchangeable: The parameters that were seen to give the same curve when exchanged.
+        typical: The independent parameters of a fit with whose labels the other rows agree.
+        lower: Those at a far lower minimum that was not taken, for the first fit that has one.
+    """
+
+    exchangeable: set[Exchange] = field(default_factory=set)
+    typical: np.ndarray | None = None
+    lower: np.ndarray | None = None
