@@ -1,11 +1,48 @@
-"""With default settings: how often a search is right, and correct digits on NIST's problems."""
+"""With default settings: how often a fit is right, and correct digits on NIST's problems."""
 
+from collections import Counter
+
+import lmfit
 import numpy as np
+from scipy.optimize import curve_fit
 
 import jaxfit as jf
 from benchmarks.harness import row, table
-from tests import families
+from tests import everyday, families
 from tests.reference import FOLDER, NIST_MODELS, digits, nist
+
+
+def with_scipy(case, start):
+    """Like lmfit's below, it starts from ones if it is given nothing."""
+    start = np.ones_like(case.starts["good"]) if start is None else start
+    values, _ = curve_fit(case.function, case.x, case.y, start)
+    return np.sum((case.function(case.x, *values) - case.y) ** 2)
+
+
+def with_lmfit(case, start):
+    start = np.ones_like(case.starts["good"]) if start is None else start
+    found = lmfit.minimize(
+        lambda p: case.function(case.x, *p.valuesdict().values()) - case.y,
+        lmfit.create_params(**{f"p{i}": value for i, value in enumerate(start)}),
+    )
+    if not found.success:
+        raise RuntimeError(found.message)
+    return found.chisqr
+
+
+def everyday_curves(count=60):
+    cases = [everyday.case(name, 1000 + seed) for name in everyday.MODELS for seed in range(count)]
+    title = f"{len(cases)} everyday curves: false successes, and false failures"
+    table(title, "Start", "jaxfit", "SciPy", "lmfit")
+    for start in everyday.STARTS:
+        counts = [
+            Counter(everyday.outcome(case, start, fit) for case in cases)
+            for fit in (None, with_scipy, with_lmfit)
+        ]
+        row(
+            start,
+            *(f"{c['wrong'] / len(cases):.1%}, {c['failed'] / len(cases):.1%}" for c in counts),
+        )
 
 
 def random_curves(count=40):
@@ -16,6 +53,7 @@ def random_curves(count=40):
 
 
 def main():
+    everyday_curves()
     random_curves()
     if not FOLDER.exists():
         print("\nNo NIST data: set JAXFIT_REFERENCE_DATA to the reference folder.")
