@@ -15,7 +15,6 @@ _SCALARS = "status", "steps", "norm", "rounding", "rank", "noise"
 _VECTORS = "x", "unit_stderr", "column_norms"
 _FROM_HOST = "origin", "beaten", "misfit", "points", "constant"
 _LAST = (*Scores._fields, *_FROM_HOST)
-FIELDS = (*_SCALARS, *_VECTORS, "correlation", *_LAST)
 
 
 class Origin(IntEnum):
@@ -131,6 +130,12 @@ class Estimates:
 
     def __setitem__(self, rows: Any, other: "Estimates") -> None:
         self.buffer[rows] = other.buffer
+
+    def lasting_fields(self) -> dict[str, np.ndarray]:
+        """What a result needs, by name, with its codes in one byte each."""
+        names = {*_SCALARS, *_VECTORS, "correlation", *_LAST} - {"explained", "misfit"}
+        codes = "status", "origin", "beaten"
+        return {n: getattr(self, n).astype(np.int8 if n in codes else float) for n in sorted(names)}
 
     def with_status(self, status: Array) -> Array:
         """The buffer with another status, in compiled code."""

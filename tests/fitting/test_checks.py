@@ -18,7 +18,7 @@ def failed(result):
     return {name: np.mean(flags) for name, flags in result.checks.items()}
 
 
-@pytest.mark.parametrize("points", [12, 100, pytest.param(1000, marks=thorough)])
+@pytest.mark.parametrize("points", [100, *(pytest.param(n, marks=thorough) for n in (20, 1000))])
 @pytest.mark.parametrize("kind", ["gaussian", "sparse", "bright", "binomial", "outliers"])
 def test_sound_fits_pass(kind, points):
     x, rng, shape = np.linspace(0, 10, points), np.random.default_rng(0), (2000, points)

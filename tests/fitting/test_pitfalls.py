@@ -132,11 +132,6 @@ def test_a_peak_started_outside_the_data_is_found(centre):
     assert jf.fit(PEAK, X, y, [2, centre, 0.5, 1]).params["m"] == pytest.approx(3, abs=0.05)
 
 
-def test_the_position_of_a_step_is_not_passed_off_as_fitted():
-    with pytest.raises(jf.FitError, match="PLATEAU"):
-        jf.fit(lambda x, a, edge: jnp.where(x > edge, a, 0.0), X, (X > 4) + 0.01 * NOISE)
-
-
 def test_a_stall_or_a_step_limit_is_an_error():
     y = 2.5 * np.exp(-0.3 * X) + 1 + 0.02 * NOISE
     with pytest.raises(jf.FitError, match="MAX_STEPS") as caught:

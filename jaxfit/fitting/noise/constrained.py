@@ -1,6 +1,7 @@
 """Another noise model, with one more point that is a constraint and not a measurement."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -14,6 +15,9 @@ class Constrained(Noise):
     """The loss of `measurements` on all points but the last, which adds its squared residual."""
 
     measurements: Noise
+
+    def variance(self, mean: Any) -> Any:
+        return self.measurements.variance(mean)
 
     def misfit(self, y: Array, sqrt_weights: Array | None, tuning: Array) -> Misfit:
         assert sqrt_weights is not None

@@ -123,9 +123,10 @@ class Fitted(Criteria):
         scores = {
             "structure": found.structure,
             # What the model has missed would pass for uneven noise, and counts state their own.
-            "uneven": np.where(found.structure > _OVERWHELMING, 0, found.uneven)
-            * noise.takes_weights,
-            "scatter": abs(found.scatter) * noise.known_scale,
+            "uneven": np.where(
+                noise.takes_weights & (found.structure < _OVERWHELMING), found.uneven, 0
+            ),
+            "scatter": np.where(noise.known_scale, abs(found.scatter), 0),
         }
         return {k: self._shaped(found.converged & (a > LIMITS[k])) for k, a in scores.items()}
 

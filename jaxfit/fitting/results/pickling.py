@@ -3,7 +3,7 @@
 import pickle
 from typing import Any, NoReturn
 
-from jaxfit.fitting.estimates import FIELDS, Estimates
+from jaxfit.fitting.estimates import Estimates
 from jaxfit.fitting.parameters import ParameterMap
 from jaxfit.fitting.problem import TracedModel
 from jaxfit.fitting.results.fitted import Fitted
@@ -17,7 +17,7 @@ def reduced(result: Fitted) -> tuple[Any, ...]:
     fields = {
         "traced": {name: getattr(traced, name) for name in ("names", "dimensions", "untraced")},
         "parameters": result._parameters._asdict(),
-        "estimates": {name: getattr(result._estimates, name) for name in FIELDS},
+        "estimates": result._estimates.lasting_fields(),
         "record": result._record,
         "findings": {
             "exchangeable": sorted(map(tuple, result._findings.exchangeable)),

@@ -28,7 +28,7 @@ def profile(
     found, noise = result._estimates, result._noise_level
     with np.errstate(all="ignore"):  # on a bound, start from the error with all others held
         alone = np.hypot.reduce(np.nan_to_num(result._slopes / found.column_norms[..., None]), 1)
-    widths = critical[:, None] * np.where(np.isnan(stderr), noise[:, None] * alone, stderr)
+        widths = critical[:, None] * np.where(np.isnan(stderr), noise[:, None] * alone, stderr)
     # Without noise there is only rounding to profile, and Wald's interval is exact.
     exact = noise * np.sqrt(found.points) <= 100 * found.rounding
     ends = np.stack([estimates - widths, estimates + widths], 1)

@@ -111,6 +111,28 @@ class Anatomy:
         shape = [i in self.free and i not in self.linear for i in range(len(self.roles))]
         return np.array(shape) & (self.turns == 0) & [not r.is_location for r in self.roles]
 
+    def moved_far(self, start: np.ndarray, x: np.ndarray) -> bool:
+        """Whether any fit could have changed a sign, an order or a turn on its way to `x`."""
+        places, weights, constants = self._limits_of_moves
+        reach = abs(start @ weights) + constants
+        return bool(np.count_nonzero(abs(x.take(places, 1) - start.take(self._moving, 1)) > reach))
+
+    @functools.cached_property
+    def _moving(self) -> np.ndarray:
+        return np.take(self.free, self._limits_of_moves[0])
+
+    @functools.cached_property
+    def _limits_of_moves(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each limit's place among the free parameters, and its size as |start·weights| + c."""
+        unit = np.eye(len(self.roles))
+        limits = [(i, unit[i], 0) for i in np.flatnonzero(self.signed).tolist()]
+        limits += [(i, 0 * unit[i], self.turns[i] / 2) for i in self.angles]
+        for i, j in (exchange.key for exchange in self.exchanges):
+            limits += [(k, (unit[i] - unit[j]) / 2, 0) for k in (i, j)]
+        places = np.array([self.free.index(i) for i, *_ in limits], int)
+        weights = np.reshape([limit[1] for limit in limits], (len(limits), len(unit))).T
+        return places, weights, np.array([limit[2] for limit in limits])
+
 
 def _alike(one: Role, other: Role) -> bool:
     same_units = np.array_equal(one.powers, other.powers)  # type: ignore[arg-type]

@@ -40,6 +40,10 @@ def folded_means(x: np.ndarray, y: np.ndarray, weights: np.ndarray, rate: float)
         np.bincount(group, weights * a) for a in (1, cycles // 1, cycles % 1, y)
     )
     mass, whole, part, mean = (a[mass > 0] for a in (mass, whole, part, mean))
-    # Each mean stands at its phase, in the cycle at the middle of its stretch.
-    places = x[0] + (np.round(whole / mass) + part / mass) * 2 * np.pi / rate
+    # Each mean stands at its phase in some cycle of its stretch. Even spacing would have aliases.
+    reach = cycles[-1] / _STRETCHES / 2
+    whole = np.round(whole / mass) + np.trunc(
+        np.random.default_rng(0).uniform(-reach, reach, mass.size)
+    )
+    places = x[0] + (whole + part / mass) * 2 * np.pi / rate
     return Points([places], mean / mass, np.sqrt(mass))

@@ -44,6 +44,9 @@ class Conventions:
         if not len(self.rows):
             return self.values
         anatomy = self.anatomy
+        for i in anatomy.angles:  # so many turns leave too few digits to compare two curves
+            lost = abs(self.values[:, i] - self.start[:, i]) > 1e6 * anatomy.turns[i]
+            self.values[lost, i] %= anatomy.turns[i]
         for part in anatomy.parts:
             turn = np.zeros(len(anatomy.turns))
             angles = [i for i in part if anatomy.turns[i]][:1]
@@ -115,14 +118,11 @@ class Conventions:
 
     def _wrap(self, i: int) -> None:
         """Bring an angle to within half of its period of its start. That may be half a turn."""
-        unit = self.anatomy.turns[i] / (2 * np.pi)
         for repeats in 1, 2:
-            # Sine and cosine reduce a huge angle exactly, which subtracting turns does not.
-            away = np.exp(1j * repeats * self.values[:, i] / unit)
-            away *= np.exp(-1j * repeats * self.start[:, i] / unit)
-            changed = self.values.copy()
-            changed[:, i] = self.start[:, i] + np.angle(away) * unit / repeats
-            self._offer(changed, abs(changed[:, i] - self.values[:, i]) > unit)
+            period, changed = self.anatomy.turns[i] / repeats, self.values.copy()
+            periods = np.round((self.values[:, i] - self.start[:, i]) / period)
+            changed[:, i] -= periods * period
+            self._offer(changed, periods != 0)
 
     def _offer(
         self,

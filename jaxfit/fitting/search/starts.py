@@ -41,17 +41,27 @@ def _with_faint_tone(search: Search, missing: tuple[int, ...]) -> Search:
     if not (whole and search.periodic and (line := whole.as_line())):
         return search
 
-    def model(x: np.ndarray, values: np.ndarray) -> np.ndarray:
-        curve = problem.curve._replace(shape=x.shape)
-        return curve.evaluate(values, [x, *whole.points.inputs[1:]])[0]
+    def linearised(x: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        inputs = [x, *whole.points.inputs[1:]]
+        curve, slopes = problem.curve._replace(shape=x.shape).linearise(values, inputs)
+        return curve[0], np.nan_to_num(slopes[0, list(search.linear)])
+
+    def refitted(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """With the amplitudes that suit the whole record, where a tone of noise has none."""
+        (curve, slopes), values = linearised(x, values), values.copy()
+        change = np.linalg.lstsq(
+            (slopes * weights**0.5).T, np.nan_to_num(y - curve) * weights**0.5
+        )[0]
+        values[:, search.linear] += change
+        return values, y - curve - change @ slopes
 
     x, y, weights = line
-    left = y - model(x, search.values)
+    values, left = refitted(search.values)
     rates, powers = tones(x[None], (weights * left)[None])
     if not powers.max() > (np.log(len(x)) + 6) * np.sum((weights * left) ** 2):
         return search
     means = folded_means(x, left, weights, rates.flat[powers.argmax()])
-    means = means._replace(y=means.y + model(means.inputs[0], search.values))
+    means = means._replace(y=means.y + linearised(means.inputs[0], values)[0])
     second = Search(SearchTable.padded(problem, whole.with_constants(means), whole), missing)
     second.run(np.arange(1))
-    return second if weights @ (y - model(x, second.values)) ** 2 < weights @ left**2 else search
+    return second if weights @ refitted(second.values)[1] ** 2 < weights @ left**2 else search

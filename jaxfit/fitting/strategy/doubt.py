@@ -90,7 +90,7 @@ def _is_doubtful(
     comparison: Comparison, found: Estimates, severity: np.ndarray, among: int
 ) -> np.ndarray:
     """Which of these suspect fits, `among` so many, have more against them than chance gives."""
-    score = np.fmax(found.structure, found.scatter * comparison.noise.known_scale)
+    score = np.fmax(found.structure, found.scatter if comparison.noise.known_scale else 0)
     # A grave misfit is seldom chance, and neither is one that most rows show.
     chance = np.where(severity > 1, 0, math.log(among / len(found)) * 2 + math.log(among) / 2)
     unexplained = (comparison.spare < _FEW_POINTS) & (found.explained < _LEAST_EXPLAINED)
@@ -115,7 +115,8 @@ def _search(
         if (again := np.flatnonzero(new.unfinished)).size:
             new.keep_better(again, fit_from(executor, options, rows[again], starts[again]), None)
     gain = np.where(new.converged, Comparison.of(executor, options, rows).rise(own, new), 0)
-    far_lower, chosen = gain > FAR_LOWER, np.isin(own.origin, [Origin.GIVEN, Origin.MOVED])
+    far_lower = gain > FAR_LOWER
+    chosen = (own.origin != Origin.RESCUE) & (parameters.missing != parameters.free)
     taken = np.where(chosen & (not always), far_lower, gain > 1e-3)
     contested = taken & chosen & (new.structure > LIMITS["structure"]) & (not always)
     if contested.any():

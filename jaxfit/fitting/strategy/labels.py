@@ -25,11 +25,9 @@ def follow_the_start(
     """Relabel the fits that changed a sign or an order on their way, or turned an angle too far."""
     curve, _, parameters = executor.problem
     anatomy, start = Anatomy.of(executor.problem), parameters.start
-    if not anatomy.parts:
-        return
     ends = found.x if len(anatomy.free) == start.shape[1] else parameters.with_free(start, found.x)
     changes: dict[Any, np.ndarray] = {}
-    if np.count_nonzero(flipped := (ends * start < 0) & anatomy.signed):
+    if np.count_nonzero(flipped := (ends * np.sign(start) < 0) & anatomy.signed):
         changes |= {i: flipped[:, i] for i in np.flatnonzero(flipped.any(0)).tolist()}
     for i in anatomy.angles:
         changes["turn", i] = abs(ends[:, i] - start[:, i]) > anatomy.turns[i] / 2
@@ -61,7 +59,7 @@ def make_rows_agree(
     """
     parameters = executor.problem.parameters
     rows = np.flatnonzero(found.converged & np.isfinite(found.unit_stderr).all(1))
-    if len(rows) < 2:
+    if len(rows) < 2 or not Anatomy.of(executor.problem).parts:
         return
     x, free = found.x[rows], list(parameters.free)
     some = x[:: -(-len(x) // 256)]

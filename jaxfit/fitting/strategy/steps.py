@@ -8,6 +8,7 @@ from jaxfit.backend.tracing.affine import affine_inputs
 from jaxfit.fitting.estimates import Estimates, Origin
 from jaxfit.fitting.options import Executor, SolveOptions
 from jaxfit.fitting.problem import Problem
+from jaxfit.fitting.search.anatomy import Anatomy
 from jaxfit.fitting.search.starts import find_starts
 from jaxfit.fitting.strategy.absence import leave_out_absent_parts
 from jaxfit.fitting.strategy.breaks import breaks_of
@@ -29,11 +30,13 @@ def estimate(
     found = solve(executor, options, search is not False, findings)
     if search is not False:
         reconsider(executor, options, found, findings, always=search is True)
-        leave_out_absent_parts(executor, options, found)
-    if parameters.missing != parameters.free:
-        follow_the_start(executor, options, found, findings)
-    elif len(found) > 1:
-        make_rows_agree(executor, options, found, findings)
+    if not found.uneventful or Anatomy.of(executor.problem).moved_far(parameters.start, found.x):
+        if search is not False:
+            leave_out_absent_parts(executor, options, found)
+        if parameters.missing != parameters.free:
+            follow_the_start(executor, options, found, findings)
+        elif len(found) > 1:
+            make_rows_agree(executor, options, found, findings)
     found.points, found.constant = executor.likelihood_terms()
     return found
 

@@ -21,7 +21,7 @@ def least_rss(x, y, columns):
 
 @pytest.mark.parametrize("start", [None, [1, 3, 8]])
 @pytest.mark.parametrize(
-    "model", [STEP, "a + b*heaviside(x - c)", "where(2*x <= 2*c, a, b)", "a + b*sign(x - c)"]
+    "model", [STEP, "a + b*heaviside(x - c, 0.5)", "where(2*x <= 2*c, a, b)", "a + b*sign(x - c)"]
 )
 def test_a_step_in_any_form(model, start):
     x = np.random.default_rng(1).uniform(0, 10, 60).repeat(2)
@@ -98,4 +98,4 @@ def test_intervals_for_the_break_cover(sd):
 def test_the_bootstrap_moves_the_break():
     result = jf.fit(STEP, X, 1 + 2 * (X > 4.55) + noise(1))
     low, high = result.confidence_intervals(method="bootstrap", count=200)["c"]
-    assert 4 < low < result.params["c"] < high < 5.2
+    assert 4 < low <= result.params["c"] <= high < 5.2 and high - low > 0.09

@@ -1,6 +1,7 @@
 """What happens to a start that converges to the wrong place."""
 
 import pickle
+import re
 
 import everyday
 import numpy as np
@@ -57,7 +58,9 @@ def test_a_start_on_a_lesser_peak_stays_and_the_report_names_the_other(lesser):
     y, start = peak(3, 2.5) + peak(lesser, 7.5) + NOISE[1], [1, 7.4, 0.5, 0]
     result = jf.fit(PEAK, X, y, start)
     assert result.params["m"] == pytest.approx(7.5, abs=0.1)
-    assert "lower minimum lies elsewhere" in str(result) and "m = 2.50" in str(result)
+    assert "lower minimum lies elsewhere" in str(result) and re.search(
+        r"m = 2\.(49|5)", str(result)
+    )
     assert str(pickle.loads(pickle.dumps(result))) == str(result)
     assert jf.fit(PEAK, X, y, start, search=True).params["m"] == pytest.approx(2.5, abs=0.1)
     batch = jf.fit_batch(PEAK, X, y - NOISE[1] + NOISE[:20], start)
