@@ -128,8 +128,9 @@ class Descent(ABC):
         origin = Visit(state.x, state.model.norms, state.newton.step)
         state, improved = self._judge(problem, state, candidate)
         state, planes = self._look_for_kinks(problem, state, candidate)
-        state = _solve_undamped(state, candidate, origin, _free(problem, state, planes))
-        return self._test(problem, self._propose(problem, state, planes), planes, improved)
+        free = _free(problem, state, planes)
+        state = _solve_undamped(state, candidate, origin, free)
+        return self._test(problem, self._propose(problem, state, planes, free), planes, improved)
 
     def _judge(
         self, problem: LeastSquaresProblem, state: DescentState, candidate: Linearisation
@@ -197,10 +198,10 @@ class Descent(ABC):
         return state._replace(bundle=bundle, control=control), planes
 
     def _propose(
-        self, problem: LeastSquaresProblem, state: DescentState, planes: Planes | None
+        self, problem: LeastSquaresProblem, state: DescentState, planes: Planes | None, free: Array
     ) -> DescentState:
         model, x, bundle = state.model, state.x, state.bundle
-        unit, free = step_unit(model), _free(problem, state, planes)
+        unit = step_unit(model)
         if problem.linear is not None:
             # While the amplitudes are far too small, so is the apparent effect of the other
             # parameters, and a joint first step would throw those far away.
@@ -248,10 +249,9 @@ class Descent(ABC):
     ) -> DescentState:
         """Set the status from the undamped step, which no damping can make look small."""
         model, x, newton, bundle = state.model, state.x, state.newton, state.bundle
-        free = _free(problem, state, planes)
         if bundle is not None and planes is not None:
             # On a kink the slope of one side never vanishes, so test the mean of the sides.
-            along_kink = planes.newton(newton, model, bundle, free)
+            along_kink = planes.newton(newton, model, bundle, _free(problem, state, planes))
             on_kink = bundle.active & (along_kink.offset < newton.offset / 100)
             on_kink &= newton.offset**2 > _LEVEL * _slack(problem, state)
             newton, bundle = select(on_kink, along_kink, newton), bundle._replace(on_kink=on_kink)
@@ -277,7 +277,8 @@ class Descent(ABC):
             trail = trail.after_step(x, model, newton, problem.count)
             # Where J is singular at a minimum, ‖Pr‖ stays large as the gradient vanishes.
             level = model.gradient**2 <= _LEVEL * _slack(problem, state)
-            flat = jnp.all(~free | level | trail.at_extremum(x, model, state.scale))
+            level |= ~_free(problem, state, planes)
+            flat = jnp.all(level | trail.at_extremum(x, model, state.scale))
             # The gradient is also small where parameters grow without limit and cancel each other.
             moderate = rounding(problem, state, ulps=1e-3) <= eps * (size + problem.magnitude)
             converged |= stalled & flat & moderate
@@ -313,9 +314,10 @@ class Descent(ABC):
 
 def _free(problem: LeastSquaresProblem, state: DescentState, planes: Planes | None) -> Array:
     """The parameters that have an effect, and that no bound holds."""
-    free, gradient = state.model.norms[:-1] > 0, state.model.gradient
+    free = state.model.norms[:-1] > 0
     if problem.bounds is None:
         return free
+    gradient = state.model.gradient
     if state.bundle is not None and planes is not None:
         gradient += planes.slope(state.bundle.weights * state.bundle.active)
     lower, upper = problem.bounds
