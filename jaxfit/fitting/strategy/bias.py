@@ -117,31 +117,27 @@ def correction(rows: Rows, fitted: np.ndarray) -> Correction | None:
 
 
 def _solve(rows: Rows, equation: Callable[[np.ndarray], Equation], precision: float) -> Correction:
-    """Newton's method, until the equation is within `precision` standard deviations of zero."""
+    """Newton's method, until the equation is within `precision` standard errors of its root."""
     lower, upper = (side[0, rows.shared] for side in rows.problem.parameters.limits(np.arange(1)))
-    shared, inverse, spacing = (
-        rows.values[0, rows.shared],
-        np.eye(rows.axes.shape[1]),
-        3 * precision,
-    )
+    shared, spacing = rows.values[0, rows.shared], 3 * precision
     units = np.linalg.norm(rows.axes, axis=1, keepdims=True) + ~rows.axes.any(1, keepdims=True)
-    to_steps, stale = np.linalg.pinv(rows.axes / units) / units.T, True
+    to_steps = np.linalg.pinv(rows.axes / units) / units.T
     try:
-        for _ in range(_MOST_STEPS):
+        for number in range(_MOST_STEPS):
             total, variance = equation(shared)
-            if stale:
-                sides = [(shared + s * rows.axes.T).clip(lower, upper) for s in (spacing, -spacing)]
-                falls = [equation(b).total - equation(a).total for a, b in zip(*sides, strict=True)]
-                inverse = np.linalg.solve(falls, (sides[0] - sides[1]) @ to_steps.T).T
-                np.linalg.cholesky(inverse + inverse.T)  # which raises unless this is a maximum
+            sides = [(shared + s * rows.axes.T).clip(lower, upper) for s in (spacing, -spacing)]
+            falls = [equation(b).total - equation(a).total for a, b in zip(*sides, strict=True)]
+            inverse = np.linalg.solve(falls, (sides[0] - sides[1]) @ to_steps.T).T
+            np.linalg.cholesky(inverse + inverse.T)  # which raises unless this is a maximum
             last, shared = shared, (shared + rows.axes @ inverse @ total).clip(lower, upper)
             step, covariance = to_steps @ (shared - last), inverse @ variance @ inverse.T
             # The errors are never less than those of the plain fit.
             sizes, directions = np.linalg.eigh(covariance)
             widening = directions * np.sqrt(np.maximum(sizes, 1))
-            if (length := np.linalg.norm(np.linalg.solve(widening, step))) < precision:
+            length = np.linalg.norm(np.linalg.solve(widening, step))
+            # At a kink the equation jumps across zero, and the steps go to and fro about it.
+            if length < (precision if number < _MOST_STEPS / 2 else 1):
                 return Correction(shared, widening)
-            stale = bool(length > 2)
     except np.linalg.LinAlgError:
         pass
     return _failure(rows)

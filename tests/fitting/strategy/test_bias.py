@@ -81,6 +81,24 @@ def test_gaps_and_bad_rows():
     assert result.status[0] == jf.Status.BAD_DATA and abs(misses(result, 2)) < 3
 
 
+@pytest.mark.thorough
+def test_a_shared_bend_on_a_data_point():
+    for rng in map(np.random.default_rng, range(8)):
+        y = rng.normal(rng.uniform(0, 0.5, (300, 1)) * np.maximum(T - 4, 0))
+        result = jf.fit_batch("b + a*maximum(x - w, 0)", T, y, [0, 1, 3.3], shared="w")
+        assert abs(misses(result, 4)) < 3.5
+
+
+@pytest.mark.thorough
+@pytest.mark.filterwarnings("ignore::jaxfit.FitWarning")
+def test_the_slope_of_many_short_binomial_curves():
+    rng, dose = np.random.default_rng(0), np.linspace(-4, 4, 9)
+    y = rng.binomial(2, 1 / (1 + np.exp(rng.uniform(-1, 1, (1000, 1)) - dose)))
+    noise = jf.noise.Binomial(2)
+    result = jf.fit_batch("expit(w*(x - m))", dose, y, [1, 0], shared="w", noise=noise)
+    assert abs(misses(result, 1)) < 3
+
+
 def test_bright_rows_keep_the_least_squares_answer():
     y = (rng := np.random.default_rng(0)).normal(decays(rng, 300, 50), 0.4)
 
