@@ -16,7 +16,7 @@ MAY_FAIL = {"bard", "beale", "biggs", "box_3d", "gulf", "jennrich_sampson", "pow
 @pytest.mark.parametrize("name", PROBLEMS)
 def test_least_squares(name):
     residual, usual, least = PROBLEMS[name]
-    usual, jitted = np.array(usual, float), jax.jit(residual)
+    usual, jitted = np.array(usual, float), jax.jit(lambda x: residual(x).ravel())
     end = jf.least_squares(residual, usual)
     assert end.success and 2 * end.value <= least * (1 + 1e-5) + 1e-24
     for factor in 10, 100:
