@@ -4,13 +4,16 @@ The program names the function by a number, which is its one scalar. So all such
 the same shapes share one program, and a new one is neither stale nor compiled anew.
 """
 
+import contextlib
 import functools
 import itertools
 import math
+import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -36,6 +39,11 @@ Shape = tuple[int, ...]
 
 _FLOAT = np.dtype(float)
 _REMEMBERED_VALUES, _MOST_REMEMBERED = 1 << 22, 1 << 13
+# A call is wild once a search has begun, or if a parameter is this many times its start.
+_WILD, _TIMED_CALLS = 100, 32
+# A wild call is cut short after so many seconds, and so many times the usual duration.
+_TOO_LONG, _TOO_LONG_IN_A_SEARCH = (1, 100), (0.03, 10)
+_TOO_QUICK_FOR_A_SOLVER = 1e-4  # seconds
 _living: weakref.WeakValueDictionary[int, "Opaque"] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
@@ -50,6 +58,13 @@ class Point(NamedTuple):
         return self.parameters.tobytes(), *[hash(array.tobytes()) for array in self.arrays]
 
 
+class Ration(NamedTuple):
+    """The time that a search may give a function."""
+
+    is_spent: Callable[[], bool]
+    advance: Callable[[int], None]  # is told of each call
+
+
 class Opaque:
     """A `function(point)` that gives an array of floats.
 
@@ -61,19 +76,21 @@ class Opaque:
         shape: Of its output.
         bounds: The lower and the upper bounds, of shape (2, parameters). No difference crosses
             one, and a parameter whose bounds are equal has a slope of zero.
-        calls, seconds: How often it has been called, and how long that took.
-        deadline: Once `seconds` has passed this, the function is not called and has no value.
+        searched: Whether a search has called it.
     """
 
     def __init__(
         self, function: Callable[[Point], np.ndarray], first: Point, bounds: np.ndarray
     ) -> None:
+        began = time.perf_counter()
         with np.errstate(all="ignore"):
             output = function(first)
         self.function, self.shape, self.bounds = function, output.shape, bounds
-        self.calls, self.seconds, self.deadline = 1, 0.0, math.inf
+        self._durations = deque([time.perf_counter() - began], _TIMED_CALLS)
+        self._ration: Ration | None = None
+        self.searched = False
+        self._tame = _WILD * np.where(first.parameters == 0, 1, abs(first.parameters))
         self._number, self._lock, self._latest = next(_numbers), threading.RLock(), first
-        self.linear: frozenset[int] = frozenset()
         capacity = _REMEMBERED_VALUES // (output.size * bounds.shape[1] + 1)
         self._known: Recent[np.ndarray] = Recent(min(max(capacity, 4), _MOST_REMEMBERED))
         self._known.get(first.key(), output.ravel)
@@ -110,16 +127,29 @@ class Opaque:
         del self.noise
         return not all(0.1 < new / old < 10 for new, old in zip(self.noise, before, strict=True))
 
+    @property
+    def seconds_per_call(self) -> float:
+        """The lower quartile of the latest calls, since wild guesses can be very slow."""
+        with self._lock:
+            return sorted(self._durations)[len(self._durations) // 4]
+
+    @contextlib.contextmanager
+    def rationed(self, ration: Ration) -> Iterator[None]:
+        """Meanwhile the function has no value where it would overrun the `ration`."""
+        _ = self.noise  # which is measured first, since it is kept
+        self._ration, self.searched = ration, True
+        try:
+            yield
+        finally:
+            self._ration = None
+            self._known.clear()
+
     def values(self, point: Point) -> np.ndarray:
         """The flattened output."""
-        if self.seconds > self.deadline:
-            return np.full(math.prod(self.shape), np.nan)
         return self._known.get(point.key(), lambda: self._call(point))
 
     def slope(self, point: Point, index: int) -> np.ndarray:
         """Its derivative by one parameter."""
-        if index in self.linear and not point.parameters[index]:  # as a search asks for it
-            return self._line(point, index)(1) - self.values(point)
         noise = self.noise.local
         return self._known.get((point.key(), noise), lambda: self._jacobian(point, noise))[index]
 
@@ -157,18 +187,51 @@ class Opaque:
         size, centre = abs(arrays[index]).max() / speed, self.values(Point(parameters, arrays))
         return slope(line, centre, size, (math.inf, math.inf), self.noise.local).values
 
+    def _longest(self, point: Point) -> float:
+        """The seconds that a call may take. To watch a call slows it, so only wild ones are."""
+        if not (self.searched or (abs(point.parameters) > self._tame).any()):
+            return math.inf
+        seconds, durations = _TOO_LONG_IN_A_SEARCH if self._ration else _TOO_LONG
+        usual = self.seconds_per_call
+        return seconds + durations * usual if usual > _TOO_QUICK_FOR_A_SOLVER else math.inf
+
     def _call(self, point: Point) -> np.ndarray:
-        output = np.full(self.shape, np.nan)
-        if np.isfinite(point.parameters).all():
-            with self._lock:
-                began = time.perf_counter()
-                try:
-                    output[...] = self.function(point)
-                except Exception:  # the function has no value here, whatever it raises
-                    output[...] = np.nan
-                self.calls += 1
-                self.seconds += time.perf_counter() - began
+        output, ration = np.full(self.shape, np.nan), self._ration
+        if not np.isfinite(point.parameters).all() or (ration and ration.is_spent()):
+            return output.ravel()
+        with self._lock:
+            began = time.perf_counter()
+            try:
+                output[...] = _cut_short(self.function, point, began + self._longest(point))
+                self._durations.append(time.perf_counter() - began)
+            except (Exception, _Overdue):  # the function has no value here, whatever it raises
+                output[...] = np.nan
+        if ration:
+            ration.advance(1)
         return output.ravel()
+
+
+class _Overdue(BaseException):
+    """Like an interrupt, this passes a model's own `except Exception`."""
+
+
+def _cut_short(function: Callable[[Point], np.ndarray], point: Point, deadline: float) -> Any:
+    """`function(point)`, in which any call of Python code after the deadline raises `_Overdue`.
+
+    A wild guess can make an ODE so stiff that its solver would run for hours.
+    """
+
+    def check(*_: Any) -> None:
+        if time.perf_counter() > deadline:
+            raise _Overdue
+
+    if deadline == math.inf or sys.gettrace():  # a debugger must not lose its hold
+        return function(point)
+    sys.settrace(check)
+    try:
+        return function(point)
+    finally:
+        sys.settrace(None)
 
 
 @functools.lru_cache(maxsize=256)

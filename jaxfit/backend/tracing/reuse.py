@@ -30,6 +30,10 @@ class Recent(Generic[T]):
                 self._values.popitem(last=False)
         return value
 
+    def clear(self) -> None:
+        with self._lock:
+            self._values.clear()
+
 
 _traces: Recent[Any] = Recent(512)
 _first_lengths: Recent[int] = Recent(512)

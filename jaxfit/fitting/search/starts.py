@@ -7,6 +7,7 @@ from jaxfit.fitting.options import Executor
 from jaxfit.fitting.search.anatomy import Exchange
 from jaxfit.fitting.search.bins import folded_means
 from jaxfit.fitting.search.candidates import tones
+from jaxfit.fitting.search.opaque import OpaqueSearch
 from jaxfit.fitting.search.search import Search
 from jaxfit.fitting.search.table import SearchTable
 
@@ -25,7 +26,7 @@ def find_starts(
     for chunk, table, valid in SearchTable.over(executor, rows):
         if data.noise.resists_outliers and not table.reduced:
             table.remove_spikes()
-        search = Search(table, missing)
+        search = (OpaqueSearch if table.problem.curve.opaque else Search)(table, missing)
         search.run(np.flatnonzero(valid))
         search = _with_faint_tone(search, missing)
         values[chunk], reached[chunk] = search.values, search.reached

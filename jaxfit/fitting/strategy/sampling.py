@@ -10,6 +10,7 @@ from jaxfit.fitting.strategy.local import Local
 
 # Standard errors are tiny at this size, and each further digit costs a pass over the data.
 _TOLERANCE = 1e-6
+_STEPS_AFTER_A_SEARCH = 200  # for a model that cannot be traced, whose search had a budget
 
 
 def fit_from(
@@ -34,8 +35,9 @@ def fit_from(
                 )
                 if np.all(abs(first - second) < 0.1 * first):
                     return found
+    if (opaque := executor.problem.curve.opaque) and opaque.searched:
+        options = options._replace(max_steps=min(options.max_steps, _STEPS_AFTER_A_SEARCH))
     found = (local := Local(executor, parameters, options)).fit(rows, starts)
-    opaque = executor.problem.curve.opaque
     if opaque and opaque.remeasure(any(found.unfinished)):  # its noise differs near the answer
         again = np.flatnonzero(np.isfinite(found.x).all(1))
         found.replace(again, local.fit(rows[again], parameters.with_free(starts, found.x)[again]))

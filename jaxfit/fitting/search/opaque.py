@@ -1,0 +1,168 @@
+"""The search for a model that JAX cannot trace, whose calls may be slow and have no known roles."""
+
+import contextlib
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from jaxfit.backend.tracing.opaque import Ration
+from jaxfit.backend.tracing.roles import Role
+from jaxfit.drivers.progress import progress
+from jaxfit.fitting.chunks import power_of_two, take
+from jaxfit.fitting.search.candidates import Draws, hints
+from jaxfit.fitting.search.search import Search
+from jaxfit.fitting.search.table import SearchTable
+
+# The budget is the longer of these seconds, and the time that this many fits of each row take.
+_SECONDS_WITHOUT_START, _SECONDS_WITH_START, _FITS, _STEPS_IN_A_FIT = 10, 2, 10, 10
+_CALL_OVERHEAD = 1e-4  # seconds
+_LEAST_CANDIDATES, _MOST_CANDIDATES, _MOST_FINALISTS = 32, 512, 8
+_STRAIGHT = 1e-5  # the most that a linear parameter may bend the curve, as a part of its effect
+
+
+class OpaqueSearch(Search):
+    """Each candidate guesses at the roles, and calls show which parameters enter linearly."""
+
+    def __init__(self, table: SearchTable, missing: tuple[int, ...]) -> None:
+        super().__init__(table, missing)
+        (curve, _, parameters), variables = table.problem, len(table.inputs)
+        assert curve.opaque
+        self.opaque, self.guesses = curve.opaque, _guesses(variables)
+        self.amplitudes: list[int] = []
+        self.seconds = _SECONDS_WITHOUT_START if parameters.missing else _SECONDS_WITH_START
+        self.calls = _FITS * _STEPS_IN_A_FIT * (2 * len(parameters.free) + 1) * len(self.rows)
+        self.began = time.perf_counter()
+
+    def run(self, rows: np.ndarray) -> None:
+        with progress(None, desc="Searching for a start", unit=" calls") as advance:
+            self.advance: Callable[[int], None] = advance
+            super().run(rows)
+
+    @property
+    def _call_seconds(self) -> float:
+        return self.opaque.seconds_per_call + _CALL_OVERHEAD
+
+    def _spent(self) -> float:
+        """The share of the budget that has gone."""
+        budget = max(self.seconds, self.calls * self._call_seconds)
+        return (time.perf_counter() - self.began) / budget
+
+    def _until(self, share: float) -> contextlib.AbstractContextManager[None]:
+        """The model has no value once this `share` of the budget has gone."""
+        return self.opaque.rationed(Ration(lambda: self._spent() > share, self.advance))
+
+    def _descend(self, rows: np.ndarray, finalists: np.ndarray) -> None:
+        if self._spent() < 1:
+            with self._until(1):
+                super()._descend(rows, finalists)
+
+    def _screen(self, rows: np.ndarray, number: int, signal: np.ndarray | None) -> np.ndarray:
+        if (spent := self._spent()) >= 1:
+            return self.values[rows, None]
+        # A power of two keeps a slightly different timing from changing the answer.
+        count = power_of_two(max(self.calls, self.seconds / self._call_seconds) / len(rows) / 32)
+        count = min(max(count, _LEAST_CANDIDATES), _MOST_CANDIDATES)
+        candidates = self._candidates(rows, count, number, signal)
+        # All rows take turns, so that each has had some candidates when the time is up.
+        owners, flat = np.tile(rows, count), np.concatenate(candidates.swapaxes(0, 1))
+        with self._until((1 + spent) / 2):
+            if not number:
+                self.amplitudes = self._find_amplitudes(rows[0], candidates[0])
+            blocks = np.array_split(np.arange(len(flat)), max(count // 32, len(flat) // 256))
+            cost = np.concatenate([self._project(owners[b], flat, b) for b in blocks])
+        # Each group of candidates has its own finalist, so that the finalists stay diverse.
+        groups = min(_MOST_FINALISTS, count // 16)
+        best = cost.reshape(-1, groups, len(rows)).argmin(0) * groups + np.arange(groups)[:, None]
+        return flat.reshape(count, len(rows), -1)[best, np.arange(len(rows))].swapaxes(0, 1)
+
+    def _candidates(
+        self, rows: np.ndarray, count: int, number: int, signal: np.ndarray | None
+    ) -> np.ndarray:
+        """Shape (rows, count, parameters): new draws, mixed with values near the best so far."""
+        rng, base = np.random.default_rng(number), self.values[rows]
+        draws = Draws(number, 1, count, base.shape[1])
+        if signal is None:
+            y = take(self.table.per_point(self.table.y), rows)
+            signal = np.nan_to_num(y - np.nanmean(y, 1, keepdims=True))
+        axes = [None if x is None else take(x, rows) for x in self.x]
+        scales = self.scales.rows(rows)._replace(hints=hints(signal, axes, self.guesses))
+        candidates = np.repeat(base[:, None], count, 1)
+        parameters = self.table.problem.parameters
+        low, high = parameters.limits(rows)
+        # Every other candidate keeps some values, but never all of those that are not amplitudes.
+        keeps = (rng.random((count, base.shape[1])) < 0.6) & (np.arange(count) % 2 == 0)[:, None]
+        if number and (shapes := [i for i in self.drawn if i not in self.amplitudes]):
+            keeps[np.arange(count), rng.choice(shapes, count)] = False
+        for i in self.drawn:
+            values = [draws.values(i, role, scales) for role in self.guesses]
+            each = np.array(np.broadcast_arrays(*values, candidates[..., i])[:-1])
+            drawn = each[rng.integers(len(each), size=count), :, np.arange(count)].T
+            if number or i not in parameters.missing:
+                spread = rng.choice(
+                    [0, 0, 0.1, 1] if number else [0.1, 1], count
+                ) * rng.standard_normal(count)
+                near = (base[:, i, None] * 10**spread).clip(low[:, i, None], high[:, i, None])
+                drawn = np.where(keeps[:, i], near, drawn)
+            candidates[..., i] = drawn
+        return candidates
+
+    def _find_amplitudes(self, row: int, candidates: np.ndarray) -> list[int]:
+        """The parameters along which, all together, the curve is straight at several points."""
+        parameters = self.table.problem.parameters
+        found: list[int] = []
+        points = candidates[: max(8, len(candidates) // 8)]
+        owners = np.full(len(points), row)
+        steps = _inward(points, abs(points) / 2, *parameters.limits(owners))
+        centre = self.table.residuals(owners, points)
+        for i in parameters.free:
+            move = steps * np.isin(np.arange(points.shape[1]), [*found, i])
+            near, far = (self.table.residuals(owners, points + k * move) for k in (0.5, 1))
+            change, bend = (
+                np.linalg.norm(r, axis=1) for r in (far - centre, far - 2 * near + centre)
+            )
+            rounding = 1e-14 * np.linalg.norm(centre, axis=1)
+            if (change > 1e3 * rounding).any() and not (bend > _STRAIGHT * change + rounding).any():
+                found.append(i)
+        return found
+
+    def _project(self, owners: np.ndarray, candidates: np.ndarray, block: np.ndarray) -> np.ndarray:
+        """The misfit of a `block` of candidates, whose amplitudes are set to their best values."""
+        values, places = candidates[block], self.amplitudes
+        low, high = (side[:, places] for side in self.table.problem.parameters.limits(owners))
+        base = values[:, places] = np.clip(0, low, high)
+        residuals = self.table.residuals(owners, values)
+        if places:
+            steps = _inward(base, take(self.scales.height, owners)[:, :1], low, high)
+            moves = np.eye(values.shape[1])[places, None] * steps.T[..., None]
+            columns = np.stack([self.table.residuals(owners, values + m) for m in moves], 2)
+            columns -= residuals[..., None]
+            usable = np.isfinite(columns).all((1, 2))
+            norms = np.fmax(np.hypot.reduce(columns, 1, keepdims=True), 1e-300)
+            unit = np.where(usable[:, None, None], columns / norms, 0)
+            shares = -np.matvec(np.linalg.pinv(unit, 1e-7), residuals) / norms[:, 0]
+            values[:, places] = np.clip(base + shares * steps, low, high)
+            residuals = residuals + np.matvec(columns, (values[:, places] - base) / steps)
+        candidates[block] = values
+        return np.nan_to_num(np.linalg.norm(residuals, axis=1), nan=np.inf, posinf=np.inf)
+
+
+def _guesses(variables: int) -> list[Role]:
+    """Nothing known; then by each variable a place, a length, two rates and a frequency."""
+    found = [Role(None, 1, shifts=False, periodic=False)] * 2
+    *axes, size_of_y = np.eye(variables + 1)
+    for powers in axes:
+        found += [
+            Role(powers, 1, shifts=True, periodic=False),
+            Role(powers, 1, shifts=False, periodic=False),
+            Role(-powers, 1, shifts=False, periodic=False),
+            Role(-powers - size_of_y, 1, shifts=False, periodic=False),
+            Role(-powers, 1, shifts=False, periodic=True),
+        ]
+    return found
+
+
+def _inward(values: np.ndarray, size: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """Steps of up to this `size` towards the side that has more room."""
+    above, below = high - values, values - low
+    return np.where(above >= below, np.minimum(size, above), -np.minimum(size, below))

@@ -1,0 +1,79 @@
+"""The search for a model that JAX cannot trace."""
+
+import itertools
+import math
+import sys
+import types
+
+import families
+import numpy as np
+import pytest
+
+import jaxfit as jf
+from jaxfit.backend.tracing import opaque
+from jaxfit.fitting.search import opaque as opaque_search
+
+X = np.linspace(0.1, 6, 40)
+Y = 2 * np.exp(-0.7 * X) + np.random.default_rng(0).normal(0, 0.02, 40)
+EXPECTED = {"a": 2, "k": 0.7}
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """A clock that only the model moves, so that no test depends on the machine's speed."""
+    clock = types.SimpleNamespace(now=0.0)
+    clock.perf_counter = lambda: clock.now
+    for module in opaque, opaque_search:
+        monkeypatch.setattr(module, "time", clock)
+    return clock
+
+
+@pytest.mark.parametrize("family", ["peak", "decay", "sigmoid", "damped sine"])
+def test_curves_in_random_units_need_no_start(family, clock):
+    formula = families.FAMILIES[family]
+    names = ", ".join(jf.Model(formula).parameters)
+    model = eval(f"lambda x, {names}: 0*float(c) + {formula.replace('^', '**')}", dict(vars(np)))
+    x, y, least = families.curve(family, seed=0, points=60)
+    result = jf.fit(model, x, y)
+    assert "numerical" in str(result) and result.rss <= least * (1 + 1e-4)
+
+
+def test_a_batch_with_bounds_and_a_tie(clock):
+    def model(x, a, k, c):
+        assert k >= 0.1
+        return a * np.exp(-float(k) * x) + c
+
+    result = jf.fit_batch(model, X, [Y, -30 * Y], bounds={"k": (0.1, 9)}, tied={"c": "a/1e6"})
+    np.testing.assert_allclose([*result.params.values()][:2], [[2, -60], [0.7, 0.7]], rtol=0.02)
+
+
+def test_a_slow_model_gets_as_long_as_ten_fits_and_shows_its_progress(clock, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "ipykernel", types.ModuleType("ipykernel"))
+    monkeypatch.setitem(sys.modules["jaxfit.drivers.progress"]._BAR, "delay", 0)
+
+    def model(x, a, k):
+        y = a * np.exp(-float(k) * x)
+        clock.now += 1
+        return y
+
+    assert jf.fit(model, X, Y).params == pytest.approx(EXPECTED, rel=0.02)
+    assert clock.now < 600 and "Searching for a start" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(sys.gettrace() is not None, reason="a debugger or coverage is tracing")
+def test_an_endless_call_is_cut_short(clock):
+    cut = itertools.count()
+
+    def step():
+        clock.now += 1e-3
+
+    def model(x, a, k):
+        step()
+        if not 0 < k < 5:
+            next(cut)
+            while True:
+                step()
+        return a * np.array([math.exp(-k * t) for t in x])
+
+    assert jf.fit(model, X, Y).params == pytest.approx(EXPECTED, rel=0.02)
+    assert next(cut) > 0 and sys.gettrace() is None
