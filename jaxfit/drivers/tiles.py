@@ -44,7 +44,7 @@ def run_tiled(
 
     @traced_once
     def begin(rows: Array) -> Any:
-        return over_lanes(solver.init, rows, starts.at[rows].get(mode="clip").T)
+        return over_lanes(solver.init, rows, starts[jnp.minimum(rows, count - 1)].T)
 
     def step(problem: Any, state: Any) -> tuple[Any, Array]:
         state = solver.step(problem, state)

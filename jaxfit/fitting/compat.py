@@ -196,12 +196,7 @@ def _start(model: Model, names: tuple[str, ...], p0: Any, limits: dict[str, Any]
 def _without_start(attempt: Callable[..., FitResult], ones: list[float]) -> FitResult:
     """Of equally good answers, such as a wave's two signs, a program expects SciPy's."""
     with contextlib.suppress(ArithmeticError, FitError, ValueError):
-        found = attempt(ones)
-        with contextlib.suppress(FitError):
-            searched = attempt([None] * len(ones))
-            lower = searched._estimates.norm * (1 + 1e-6) + 100 * searched._estimates.rounding
-            return searched if lower < found._estimates.norm else found
-        return found
+        return attempt(ones, search=True)
     return attempt([None] * len(ones))
 
 

@@ -53,6 +53,12 @@ class Curve(NamedTuple):
         """The relative error of its values, if that may be more than rounding."""
         return self.opaque.noise.overall if self.opaque else 0.0
 
+    @property
+    def codes(self) -> tuple[Any, ...]:
+        """What tells apart the user's functions in it, whatever values they read."""
+        functions = [leaf.function for leaf in self.functions]
+        return tuple([getattr(f, "__code__", None) or type(f).__name__ for f in functions])
+
     def equals(self, other: "Curve") -> bool:
         """Whether the two are known to be the same function."""
         mine, theirs = [self.scalars, *self.captured], [other.scalars, *other.captured]

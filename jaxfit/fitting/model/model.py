@@ -209,8 +209,7 @@ class Model:
         check = functools.partial(PlainCall(self._form, names, layout).agrees_with, curve, point)
         state = self._form.state()
         if curve.program.has_loops:  # a plain call compiles them, so the same code passes once
-            functions = [leaf.function for leaf in curve.functions]
-            state = tuple([getattr(f, "__code__", None) or type(f).__name__ for f in functions])
+            state = curve.codes
         if not recall(state, (curve.program, curve.shape, "checked"), check):
             raise Unfaithful(f"{self} gives other values for plain arrays than when it is traced")
 

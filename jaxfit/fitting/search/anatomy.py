@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -33,18 +33,21 @@ class Anatomy:
         terms: The parameters in each additive term of the model.
         free: Those that are fitted.
         linear: Those of them in which the model is jointly affine.
+        opaque: Whether the model is only called, so that nothing is known of its form.
     """
 
     roles: list[Role]
     terms: list[frozenset[int]]
     free: tuple[int, ...]
     linear: tuple[int, ...]
+    opaque: bool = False
 
     @staticmethod
     def of(problem: Problem) -> "Anatomy":
         curve, data, parameters = problem
         sizes = len(parameters.names), len(data.x)
-        return _analysed(curve.program, curve.scalars.tobytes(), parameters.free, *sizes)
+        found = _analysed(curve.program, curve.scalars.tobytes(), parameters.free, *sizes)
+        return replace(found, opaque=True) if curve.opaque else found
 
     def parts_of(self, chosen: Collection[int]) -> list[Part]:
         """Each set of `chosen` nonlinear parameters that act together, with their amplitudes."""
@@ -74,6 +77,8 @@ class Anatomy:
     @functools.cached_property
     def exchanges(self) -> list[Exchange]:
         """Pairs of parts of one form, and then pairs of like parameters within a part."""
+        if self.opaque:  # every pair would have to be tried, each with a fit
+            return []
         found, roles = [], self.roles
         for first, second in itertools.combinations(self.parts, 2):
             one, other = (tuple(sorted({*a} - {*b})) for a, b in ((first, second), (second, first)))

@@ -56,7 +56,7 @@ def reconsider(
     doubtful = _is_doubtful(
         Comparison.of(executor, options, rows), found[rows], severity, len(found)
     )
-    experience = _experience(curve.program, parameters.free)
+    experience = _experience(curve.program, curve.opaque and curve.codes, parameters.free)
     order = np.argsort(severity)
     order = order[doubtful[order] & (severity[order] > experience.excused)]
     rows, severity = rows[order], severity[order]

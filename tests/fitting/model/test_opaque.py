@@ -71,6 +71,7 @@ def test_a_function_with_noise_of_its_own(model):
     assert np.all(abs(np.subtract(numbers(found), numbers(expected))) < 0.005 * errors)
     exact = jf.fit(model, X, decay(X, *TRUTH), START)
     assert [*exact.params.values()] == pytest.approx(TRUTH, rel=1e-4)
+    assert not any(exact.checks.values())
 
 
 @pytest.mark.parametrize("inner", [decay, by_odeint])
