@@ -53,7 +53,7 @@ def test_the_three_modes(loss):
         assert abs(local.params["m"] - 7.5) > 1 and local.checks["structure"]
 
 
-@pytest.mark.parametrize("lesser", [1.5, 0.6])
+@pytest.mark.parametrize("lesser", [1.5, 1])
 def test_a_start_on_a_lesser_peak_stays_and_the_report_names_the_other(lesser):
     y, start = peak(3, 2.5) + peak(lesser, 7.5) + NOISE[1], [1, 7.4, 0.5, 0]
     result = jf.fit(PEAK, X, y, start)
