@@ -1,7 +1,7 @@
 """What solves found. Only this file knows how the numbers are packed."""
 
 from enum import IntEnum
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -113,11 +113,6 @@ class Estimates:
         return ~self.converged & (self.status != Status.BAD_DATA.value)
 
     @property
-    def uneventful(self) -> bool:
-        """Whether every fit converged from the start that it was given."""
-        return not (np.count_nonzero(self.status) or np.count_nonzero(self.origin))
-
-    @property
     def exact(self) -> np.ndarray:
         """Which fits have nothing left but rounding."""
         return self.norm <= 100 * self.rounding
@@ -130,6 +125,12 @@ class Estimates:
 
     def __setitem__(self, rows: Any, other: "Estimates") -> None:
         self.buffer[rows] = other.buffer
+
+    def glance(self) -> "Glance":
+        """The fields that say whether a fit needs a second look."""
+        each, first = columns(self.buffer), len(_SCALARS)
+        scores = Scores(*each[-len(_LAST) : -len(_FROM_HOST)])
+        return Glance(each[0], each[-len(_FROM_HOST)], scores, each[first : first + self.size])
 
     def lasting_fields(self) -> dict[str, np.ndarray]:
         """What a result needs, by name, with its codes in one byte each."""
@@ -163,6 +164,20 @@ class Estimates:
             allowed = self.norm[rows] * np.where(self.converged[rows], 1 - margin, 1 + margin)
             better &= ~(retried.norm > allowed)
         self.replace(rows, retried, better | also)
+
+
+class Glance(NamedTuple):
+    """Some fields of `Estimates`, as from `columns`."""
+
+    status: Any
+    origin: Any
+    scores: Scores
+    x: Any
+
+
+def columns(rows: np.ndarray) -> Any:
+    """The columns of an array. Those of a lone row are Python's numbers, which are far quicker."""
+    return rows[0].tolist() if len(rows) == 1 else rows.T
 
 
 def packed_width(size: int) -> int:

@@ -2,9 +2,9 @@
 
 import functools
 import itertools
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -116,27 +116,32 @@ class Anatomy:
         shape = [i in self.free and i not in self.linear for i in range(len(self.roles))]
         return np.array(shape) & (self.turns == 0) & [not r.is_location for r in self.roles]
 
-    def moved_far(self, start: np.ndarray, x: np.ndarray) -> bool:
-        """Whether any fit could have changed a sign, an order or a turn on its way to `x`."""
-        places, weights, constants = self._limits_of_moves
-        reach = abs(start @ weights) + constants
-        return bool(np.count_nonzero(abs(x.take(places, 1) - start.take(self._moving, 1)) > reach))
+    def moved_far(self, start: Sequence[Any], ends: Sequence[Any]) -> Any:
+        """Whether a fit could have changed a sign, an order or a turn on its way.
+
+        `start` has the independent parameters and `ends` the free ones, each a number or a column.
+        """
+        far: Any = False
+        for place, i, other, half_turn in self._limits_of_moves:
+            reach = half_turn or abs(start[i] if other is None else (start[i] - start[other]) / 2)
+            far = far | (abs(ends[place] - start[i]) > reach)
+        return far
 
     @functools.cached_property
-    def _moving(self) -> np.ndarray:
-        return np.take(self.free, self._limits_of_moves[0])
+    def _limits_of_moves(self) -> list["_Limit"]:
+        limits = [(i, None, 0.0) for i in np.flatnonzero(self.signed).tolist()]
+        limits += [(i, None, float(self.turns[i] / 2)) for i in self.angles]
+        pairs = [(i, j, 0.0) for e in self.exchanges for i, j in (e.key, e.key[::-1])]
+        return [_Limit(self.free.index(limit[0]), *limit) for limit in (*limits, *pairs)]
 
-    @functools.cached_property
-    def _limits_of_moves(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each limit's place among the free parameters, and its size as |start·weights| + c."""
-        unit = np.eye(len(self.roles))
-        limits = [(i, unit[i], 0) for i in np.flatnonzero(self.signed).tolist()]
-        limits += [(i, 0 * unit[i], self.turns[i] / 2) for i in self.angles]
-        for i, j in (exchange.key for exchange in self.exchanges):
-            limits += [(k, (unit[i] - unit[j]) / 2, 0) for k in (i, j)]
-        places = np.array([self.free.index(i) for i, *_ in limits], int)
-        weights = np.reshape([limit[1] for limit in limits], (len(limits), len(unit))).T
-        return places, weights, np.array([limit[2] for limit in limits])
+
+class _Limit(NamedTuple):
+    """A move of a `half_turn`, or half way to an `other`, or if neither is given, to zero."""
+
+    place: int  # among the free parameters
+    parameter: int
+    other: int | None
+    half_turn: float
 
 
 def _alike(one: Role, other: Role) -> bool:

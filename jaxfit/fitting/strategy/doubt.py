@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxfit.fitting.checks import LIMITS
+from jaxfit.fitting.checks import LIMITS, Scores
 from jaxfit.fitting.estimates import Estimates, Origin
 from jaxfit.fitting.options import Executor, SolveOptions
 from jaxfit.fitting.search.anatomy import Anatomy
@@ -32,15 +32,17 @@ class _Experience:
     excused: float = 0  # the severity up to which searches of this model have found nothing
 
 
+def is_suspect(scores: Scores, options: SolveOptions) -> Any:
+    """Whether a fit's scores are any reason to look for a better minimum."""
+    suspect = (scores.structure > LIMITS["structure"]) | (scores.explained < _LEAST_EXPLAINED)
+    return suspect | (scores.scatter > LIMITS["scatter"]) if options.noise.known_scale else suspect
+
+
 def reconsider(
     executor: Executor, options: SolveOptions, found: Estimates, findings: Findings, always: bool
 ) -> None:
     """Search where a converged fit is in doubt, or `always`, and take what is clearly better."""
-    suspect = (found.structure > LIMITS["structure"]) | (found.explained < _LEAST_EXPLAINED)
-    if options.noise.known_scale:
-        suspect |= found.scatter > LIMITS["scatter"]
-    if not (always or np.count_nonzero(suspect)):
-        return
+    suspect = is_suspect(Scores(*found.scores.T), options)
     anatomy, (curve, _, parameters) = Anatomy.of(executor.problem), executor.problem
     # A row of a large batch got a lighter search than it would have had alone.
     searched = (found.origin == Origin.RESCUE) | (parameters.missing == parameters.free)

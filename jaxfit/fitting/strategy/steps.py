@@ -5,14 +5,14 @@ from typing import Literal
 import numpy as np
 
 from jaxfit.backend.tracing.affine import affine_inputs
-from jaxfit.fitting.estimates import Estimates, Origin
+from jaxfit.fitting.estimates import Estimates, Origin, columns
 from jaxfit.fitting.options import Executor, SolveOptions
 from jaxfit.fitting.problem import Problem
 from jaxfit.fitting.search.anatomy import Anatomy
 from jaxfit.fitting.search.starts import find_starts
 from jaxfit.fitting.strategy.absence import leave_out_absent_parts
 from jaxfit.fitting.strategy.breaks import breaks_of
-from jaxfit.fitting.strategy.doubt import reconsider
+from jaxfit.fitting.strategy.doubt import is_suspect, reconsider
 from jaxfit.fitting.strategy.findings import Findings
 from jaxfit.fitting.strategy.labels import follow_the_start, make_rows_agree
 from jaxfit.fitting.strategy.sampling import fit_from
@@ -27,36 +27,41 @@ def estimate(
 ) -> Estimates:
     """The checked and labelled estimates of every fit of the executor's problem."""
     parameters = executor.problem.parameters
-    found = solve(executor, options, search is not False, findings)
-    if search is not False:
-        reconsider(executor, options, found, findings, always=search is True)
-    if not found.uneventful or Anatomy.of(executor.problem).moved_far(parameters.start, found.x):
+    found = _first_fit(executor, options, findings)
+    if search is True or _needs_review(executor.problem, options, found):
         if search is not False:
+            _rescue(executor, options, found, findings)
+            reconsider(executor, options, found, findings, always=search is True)
             leave_out_absent_parts(executor, options, found)
         if parameters.missing != parameters.free:
             follow_the_start(executor, options, found, findings)
-        elif len(found) > 1:
+        else:
             make_rows_agree(executor, options, found, findings)
     found.points, found.constant = executor.likelihood_terms()
     return found
 
 
-def solve(
-    executor: Executor, options: SolveOptions, rescue: bool = True, findings: Findings | None = None
-) -> Estimates:
-    """Find any missing starts, fit from there, and `rescue` what fails with a search."""
-    parameters, rows = executor.problem.parameters, np.arange(executor.problem.fit_count)
-    searched, findings = (
-        unknown_starts(executor.problem) if rows.size else (),
-        findings or Findings(),
-    )
-    if searched:
-        found = _from_search(executor, options, rows, searched, findings)
-    else:
-        found = fit_from(executor, options, rows, _given_starts(executor, rows))
-    if rescue and searched != parameters.free and not found.uneventful:
-        _rescue(executor, options, found, findings)
+def solve(executor: Executor, options: SolveOptions) -> Estimates:
+    """Only the first steps, for fits that are themselves a step of a global fit."""
+    found = _first_fit(executor, options, Findings())
+    _rescue(executor, options, found, Findings())
     return found
+
+
+def _first_fit(executor: Executor, options: SolveOptions, findings: Findings) -> Estimates:
+    """From the given starts, after a search for any that are missing."""
+    rows = np.arange(executor.problem.fit_count)
+    if rows.size and (missing := unknown_starts(executor.problem)):
+        return _from_search(executor, options, rows, missing, findings)
+    return fit_from(executor, options, rows, _given_starts(executor, rows))
+
+
+def _needs_review(problem: Problem, options: SolveOptions, found: Estimates) -> bool:
+    """False if every fit converged near its given start, and left only noise."""
+    status, origin, scores, x = found.glance()
+    moved = Anatomy.of(problem).moved_far(columns(problem.parameters.start), x)
+    needs = (status != 0) | (origin != 0) | is_suspect(scores, options) | moved
+    return needs if isinstance(needs, bool) else bool(needs.any())
 
 
 def unknown_starts(problem: Problem) -> tuple[int, ...]:
@@ -99,7 +104,8 @@ def _rescue(
     wanted = _is_doubtful(found) & (found.status != Status.SIGNAL_REJECTED)
     if options.max_steps < LevenbergMarquardt.max_steps:  # the caller wants it to stop there
         wanted &= found.status != Status.MAX_STEPS
-    if not (rows := np.flatnonzero(wanted)).size:
+    searched = unknown_starts(executor.problem) == executor.problem.parameters.free
+    if searched or not (rows := np.flatnonzero(wanted)).size:
         return
     guesses, reached = find_starts(
         executor, rows, executor.problem.parameters.free, findings.exchangeable
