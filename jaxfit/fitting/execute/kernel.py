@@ -9,7 +9,7 @@ from jax import Array, lax
 from jaxfit.backend.devices import on_cpu
 from jaxfit.backend.tracing.affine import affine_inputs
 from jaxfit.backend.tracing.program import Program
-from jaxfit.fitting.checks import Terms, scores_of
+from jaxfit.fitting.checks import Scores, Terms, scores_of
 from jaxfit.fitting.data.dataset import Points
 from jaxfit.fitting.estimates import Estimates, pack
 from jaxfit.fitting.model import Curve
@@ -24,6 +24,7 @@ from jaxfit.status import Status
 from jaxfit.uncertainty import errors
 
 FLOAT32_DOUBT = 0.02  # standard errors
+_SOLVERS_ERROR = 3e-6  # as a part of the curve's variation
 _CHECK, _PRECISION, _SOLVER_SETTINGS = 3, 4, 5  # two places in the settings, and their count
 
 
@@ -162,7 +163,13 @@ class Kernel(NamedTuple):
         used = sqrt_weights is None or sqrt_weights.ravel()[0] > 0
         unit, zero = jnp.maximum(found.norm, found.rounding)[0], jnp.where(used, y.ravel()[0], 0)
         terms = self.terms(settings, controls, points, found.x[0], unit, zero)
-        return scores_of(terms, found.rank[0], unit, found.rounding[0])
+        scores = scores_of(terms, found.rank[0], unit, found.rounding[0])
+        if not self.opaque:
+            return scores
+        # An ODE solver's error is mostly smooth, so it exceeds the noise that was measured.
+        named = Scores(*scores)
+        faint = named.explained > 1 - _SOLVERS_ERROR**2
+        return jnp.where(faint, jnp.stack(named._replace(structure=0.0, uneven=0.0)), scores)
 
     def _model(self, settings: Array, controls: Array, inputs: Any, x: Any) -> Array:
         moving = dict(zip(self.free, x, strict=True))

@@ -74,6 +74,19 @@ def test_a_function_with_noise_of_its_own(model):
     assert not any(exact.checks.values())
 
 
+def test_a_solvers_error_is_not_taken_for_structure_but_a_faint_misfit_is():
+    def reaction(x, a, formed, lost):
+        def slope(y, _):
+            return [-formed * y[0], formed * y[0] - lost * y[1]]
+
+        return integrate.odeint(slope, [a, 0], [0, *x])[1:, 1]
+
+    exact = 2 * 1.2 / 0.9 * (np.exp(-0.3 * X) - np.exp(-1.2 * X))
+    for misfit in 0, 1e-4:
+        result = jf.fit(reaction, X, exact + misfit * np.cos(3 * X), [1, 2, 0.5], search=False)
+        assert result.checks["structure"] == bool(misfit)
+
+
 @pytest.mark.parametrize("inner", [decay, by_odeint])
 def test_redundant_parameters_are_undetermined(inner):
     expected = jf.fit("a*exp(-k*x) + 0.3", X, Y, START[:2])
