@@ -55,7 +55,7 @@ def fit(
     """Fit a model to data: minimise Σ wᵢ(model(x)ᵢ − yᵢ)².
 
     Args:
-        model: A function `f(x, a, b, ...)` in NumPy or `jax.numpy`, an expression, or a `Model`.
+        model: Any function `f(x, a, b, ...)`, an expression, or a `Model`.
         x: An array, or a tuple or mapping of arrays.
         y: The measurements, in the shape that the model returns.
         p0: Starting values, by name or in order. A missing one is the function's default, or

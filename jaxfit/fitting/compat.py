@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
+from jax import Array
 
 from jaxfit.backend.tracing.program import without_jit
 from jaxfit.fitting.api import fit
@@ -226,7 +227,7 @@ def _data(
             raise
         layout, inputs, needs_given = None, [Column("x", np.zeros(()))], True
     else:
-        needs_given = not isinstance(given, np.ndarray) and model.has_functions
+        needs_given = not isinstance(given, np.ndarray | Array) and model.has_functions
         needs_given = needs_given and _differs(model, given, _arrays(layout, inputs), start)
     if y.values.size == 1:  # it stands for every point
         output = _call(model, given if needs_given else _arrays(layout, inputs), start)
