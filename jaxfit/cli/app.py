@@ -56,6 +56,9 @@ def fit(
     bounds: Annotated[Texts, _option("a=0:5,k=0:", "Lower and upper bounds.")] = None,
     fixed: Annotated[Texts, _option("c=0", "Parameters that are not fitted.")] = None,
     loss: Annotated[str, Option(metavar="NAME", help=f"One of {', '.join(LOSSES)}.")] = "l2",
+    search: Annotated[
+        bool | None, Option(help="Search in any case, or never. By default, when in doubt.")
+    ] = None,
     intervals: Annotated[
         Literal["wald", "profile", "bootstrap"] | None, Option(help="Add confidence intervals.")
     ] = None,
@@ -104,7 +107,7 @@ def fit(
     bound = [fits.bind(choice, table, x, columns["y"], parameters) for choice in choices]
     if x and not any("x" in variables for variables in bound):
         raise ValueError(f"--x binds {x!r} to x, but no model reads x")
-    options: dict[str, Any] = {"loss": loss}
+    options: dict[str, Any] = {"loss": loss, "search": "auto" if search is None else search}
     if sigma and not table.matches(sigma) and Format().number(sigma) is not None:
         options["sigma"] = Format().number(sigma)
     elif sigma:

@@ -126,6 +126,9 @@ def report(found: dict[str, Any], result: Any, shorten: bool) -> Iterator[str]:
         yield f"{found['success'].sum():,} of {found['success'].size:,} fits converged.\n"
         most = _MOST_LABELS if shorten else None
         yield frame.to_string(index=False, float_format="{:.7g}".format, max_rows=most)
+        for check, failed in found["checks"].items():
+            if names := list(map(repr, found["groups"][failed])):
+                yield f'\nThe residuals fail the check "{check}" in {abridged(names)}'
         return
     yield repr(result)
     if "intervals" in found:

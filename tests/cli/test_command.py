@@ -129,6 +129,12 @@ def test_a_group_fails_alone_and_names_stay_text(command):
     assert {"007", "-5"} < set(saved.index) and Path("groups.svg").stat().st_size
 
 
+def test_groups_that_fail_a_check_are_named_and_a_search_can_be_refused(command):
+    report = command('--model "a + b*t" --y signal --by well').out
+    assert repr(NAMES[3]) in report.split('fail the check "structure" in')[1]
+    assert "needs a start for" in command(f"{MODEL} --no-search", code=2).err
+
+
 def test_several_models_are_compared(command):
     options = '--model polynomial(1) --model "exponential + constant" --x t --y signal'
     document = strict(command(f"{options} --json --out fits.csv --plot best.png").out)
