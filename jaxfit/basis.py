@@ -50,7 +50,8 @@ def chebyshev(x: Any, degree: int, domain: Any = (-1.0, 1.0)) -> Array:
     x = _points(x)
     if len(domain) != 2:
         raise ValueError(f"domain must be (low, high), but it has {len(domain)} entries")
-    low, high = (_each(end, "each end of domain", x.shape[1], x) for end in domain)
+    ends = jax.device_get(domain)  # JAX would compile a program to split its own array
+    low, high = (_each(end, "each end of domain", x.shape[1], x) for end in ends)
     return _chebyshev(x, low, high, whole(degree, "degree"))
 
 

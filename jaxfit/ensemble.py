@@ -47,7 +47,12 @@ class BiasVariance:
         """The fits' mean squared error against measurements `y` at the test points."""
         y = as_array(y, "y")
         _check_points(self.mean.shape, y.shape, "y")
-        return self.variance + jnp.mean((self.mean - y) ** 2, _last(y.ndim))
+        return _error_on(self, y)
+
+
+@blocking_jit()
+def _error_on(fits: BiasVariance, y: Array) -> Array:
+    return fits.variance + jnp.mean((fits.mean - y) ** 2, _last(y.ndim))
 
 
 class _Moments(NamedTuple):

@@ -30,6 +30,7 @@ Mode = Literal["auto", "interpret", "compile"]
 
 # In the interpreter's units of cost, which are typical nanoseconds.
 _BUDGET, _BUDGET_PER_EQUATION, _EACH_CALL = 15e6, 1e6, 50e3
+_SHARE_IF_STORED = 0.25  # what is left to do when an earlier run has stored the code on disk
 
 
 class _Era:
@@ -105,6 +106,8 @@ class _Account:
         names = [equation.primitive.name for equation in equations(jaxpr.eqns)]
         self.block, self.calls_back = Block(jaxpr), "pure_callback" in names
         self.budget = _BUDGET + _BUDGET_PER_EQUATION * len(names)
+        if jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
+            self.budget *= _SHARE_IF_STORED
         self.era, self.spent = _era, 0.0
 
     def limit(self) -> float:
