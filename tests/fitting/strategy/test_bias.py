@@ -30,8 +30,8 @@ def noisy_decays(rng):
     return jf.fit_batch(DECAY, T, y, [1, 1.5, 0.1], shared="w", bounds=POSITIVE)
 
 
-def noisy_peaks(rng, rows=500, height=3):
-    return jf.fit_batch(PEAK, T, rng.normal(peaks(rng, rows, height)), [3, 4, 0.7, 1], shared="w")
+def noisy_peaks(rng):
+    return jf.fit_batch(PEAK, T, rng.normal(peaks(rng, 500, 3)), [3, 4, 0.7, 1], shared="w")
 
 
 def counted_peaks(rng):
@@ -111,5 +111,7 @@ def test_bright_rows_keep_the_least_squares_answer():
 
 @pytest.mark.thorough
 def test_rows_too_dim_to_correct_fail():
+    y = (rng := np.random.default_rng(0)).normal(peaks(rng, 200, 1))
+    bounds = {"a": (0, None), "m": (3, 5), "w": (0.2, 2)}
     with pytest.warns(jf.FitWarning, match="too dim"):
-        assert not noisy_peaks(np.random.default_rng(0), 40, height=1).success.any()
+        assert not jf.fit_batch(PEAK, T, y, [1, 4, 0.7, 1], shared="w", bounds=bounds).success.any()
