@@ -76,7 +76,6 @@ class Opaque:
         shape: Of its output.
         bounds: The lower and the upper bounds, of shape (2, parameters). No difference crosses
             one, and a parameter whose bounds are equal has a slope of zero.
-        searched: Whether a search has called it.
     """
 
     def __init__(
@@ -88,7 +87,7 @@ class Opaque:
         self.function, self.shape, self.bounds = function, output.shape, bounds
         self._durations = deque([time.perf_counter() - began], _TIMED_CALLS)
         self._ration: Ration | None = None
-        self.searched = False
+        self._searched = False
         self._tame = _WILD * np.where(first.parameters == 0, 1, abs(first.parameters))
         self._number, self._lock, self._latest = next(_numbers), threading.RLock(), first
         capacity = _REMEMBERED_VALUES // (output.size * bounds.shape[1] + 1)
@@ -137,7 +136,7 @@ class Opaque:
     def rationed(self, ration: Ration) -> Iterator[None]:
         """Meanwhile the function has no value where it would overrun the `ration`."""
         _ = self.noise  # which is measured first, since it is kept
-        self._ration, self.searched = ration, True
+        self._ration, self._searched = ration, True
         try:
             yield
         finally:
@@ -189,7 +188,7 @@ class Opaque:
 
     def _longest(self, point: Point) -> float:
         """The seconds that a call may take. To watch a call slows it, so only wild ones are."""
-        if not (self.searched or (abs(point.parameters) > self._tame).any()):
+        if not (self._searched or (abs(point.parameters) > self._tame).any()):
             return math.inf
         seconds, durations = _TOO_LONG_IN_A_SEARCH if self._ration else _TOO_LONG
         usual = self.seconds_per_call

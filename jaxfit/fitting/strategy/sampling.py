@@ -10,7 +10,7 @@ from jaxfit.fitting.strategy.local import Local
 
 # Standard errors are tiny at this size, and each further digit costs a pass over the data.
 _TOLERANCE = 1e-6
-_STEPS_AFTER_A_SEARCH = 200  # for a model that cannot be traced, whose search had a budget
+_OPAQUE_STEPS = 400  # by default, since each step of a model that cannot be traced takes many calls
 
 
 def fit_from(
@@ -35,8 +35,9 @@ def fit_from(
                 )
                 if np.all(abs(first - second) < 0.1 * first):
                     return found
-    if (opaque := executor.problem.curve.opaque) and opaque.searched:
-        options = options._replace(max_steps=min(options.max_steps, _STEPS_AFTER_A_SEARCH))
+    opaque = executor.problem.curve.opaque
+    if opaque and options.max_steps == SolveOptions._field_defaults["max_steps"]:
+        options = options._replace(max_steps=_OPAQUE_STEPS)
     found = (local := Local(executor, parameters, options)).fit(rows, starts)
     if opaque and opaque.remeasure(any(found.unfinished)):  # its noise differs near the answer
         again = np.flatnonzero(np.isfinite(found.x).all(1))
