@@ -185,6 +185,8 @@ def fit_batch(
             f"y has {length} points on its last axis, fewer than the {own} free "
             "parameters: add data, or fix some parameters"
         )
+    if shared and search != "auto":
+        raise ValueError("a fit with shared parameters decides when to search: leave out search")
     _require_starts(problem, search)
     record, findings = Record(data), Findings()
     options = SolveOptions(data.noise, max_steps=max_steps, tolerance=_BATCH_TOLERANCE, check=True)

@@ -25,6 +25,7 @@ class Origin(IntEnum):
     RESCUE = 2  # a search, after the given start failed
     MOVED = 3  # a point near a given start that failed or lost rank
     BETTER = 4  # a search, which found a better minimum than the given start did
+    CORRECTED = 5  # the least misfit of a global fit, whose bias was then removed
 
 
 class _Field:

@@ -46,7 +46,11 @@ def propagate(
         groups = pieces(np.flatnonzero(again), sample.y.shape[1] * held.shape[1])
         for rows in [np.flatnonzero(usable)] if result.shared else groups:
             reach = 0 if critical is None else (critical * released.any(1))[rows, None]
-            errors[rows] = _from_jacobian(sample, rows, moving[rows], slopes[rows], reach)
+            direct = _from_jacobian(sample, rows, moving[rows], slopes[rows], reach)
+            # Releasing only widens, and the covariance may hold more than J shows, as of a bias.
+            errors[rows] = np.maximum(
+                direct, np.where(lost[rows, None], 0, np.nan_to_num(errors[rows]))
+            )
     failed = ~found.converged[:, None] | np.isnan(values)
     return Propagated(np.where(failed, np.nan, values), np.where(failed, np.nan, errors), slopes)
 

@@ -18,6 +18,7 @@ _ORIGINS = {
         "The given start failed, and a search rescued the fit.",
         "A search rescued {:,} whose given start failed.",
     ),
+    Origin.CORRECTED: ("", "The rows are dim, so the shared values were corrected for bias."),
     Origin.BETTER: (
         "The given start led to a poor minimum, and a search found this lower one.",
         "A search found a lower minimum for {:,} whose given start led to a poor one.",

@@ -147,6 +147,7 @@ class GlobalFit:
     def _finish(self, common: Estimates, end: _Point) -> tuple[Estimates, int]:
         """Remove any bias from the shared values, and give each row its joint errors."""
         (values, own, complement), status, steps = end, Status.CONVERGED, common.steps
+        origin = None
         rank = int(common.rank[0] - own.rank[own.converged].sum())
         axes = complement.axes(common, rank)
         level = common.noise[0] if self.options.noise.takes_weights else 1
@@ -160,11 +161,12 @@ class GlobalFit:
                 if (kept := own.converged).any():
                     descent = _SharedDescent(self, self.rows[kept], values[kept])
                     common, (_, own[kept], complement) = descent.descend(unbiased.shared, 0)
-                    status = Status.CONVERGED
+                    status, origin = Status.CONVERGED, Origin.CORRECTED
         found = Estimates.failed(len(own), len(self.problem.parameters.free), status)
         if status == Status.CONVERGED:
             order = np.argsort(self.own + self.shared)
             found[own.converged] = complement.joint(own[own.converged], common, axes, order)
+            found.origin = origin or found.origin
         found.status, found.steps = np.where(own.converged, status, own.status), steps
         return found, rank
 

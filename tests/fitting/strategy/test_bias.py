@@ -70,6 +70,14 @@ def test_neither_units_nor_an_x_for_each_row_change_the_correction():
         np.testing.assert_allclose(getattr(other, field)["w"], expected, 1e-3)
 
 
+def test_the_report_and_the_bands_know_of_the_correction():
+    result = counted_decays(np.random.default_rng(0))
+    assert "corrected for bias" in str(result) and result.at_bound["b"].any()
+    free = ~result.at_bound["a"] & ~result.at_bound["b"]
+    errors = result.derived("a*exp(-3/w) + b").stderr
+    assert np.all((result.band([3])[1] - result.predict([3]))[free, 0] > 1.959 * errors[free])
+
+
 def test_gaps_and_bad_rows():
     rng = np.random.default_rng(0)
     y = np.ma.array(rng.poisson(decays(rng, 2000, 10)), mask=rng.random((2000, 32)) < 0.2)
