@@ -41,7 +41,7 @@ def simulate(
     numbers = [as_array(0 if a is None else a, name, 0) for name, a in given.items()]
     sizes = [whole(k, "batch") for k in (batch if isinstance(batch, tuple) else [batch])]
     y = _draw(key, ar.ravel(), ma.ravel(), *numbers, (whole(n, "n", 1), *sizes), whole(d, "d"))
-    if not is_traced(y) and not np.isfinite(y).all():
+    if not is_traced(y) and not np.isfinite(np.asarray(y)).all():
         raise ValueError(
             "the model must be finite, with sigma2 ≥ 0 and a stationary ar (for a unit root use "
             f"d), but ar = {ar}, ma = {ma} and sigma2 = {sigma2}"
