@@ -49,7 +49,7 @@ def _first_points(
             # The powers are unequal, since a model may need one parameter to exceed another.
             moved = start * factor * abs(factor) ** np.linspace(0, 0.5, start.size)
             start[:, missing] = inside(moved, *parameters.limits(rows))[:, missing]
-            arrays = [_of_fit(source, batch, row).astype(float) for source in x]
+            arrays = [_of_fit(source, batch, row) for source in x]
             yield Point(parameters.expand(start)[0, :size], arrays)
 
 

@@ -11,6 +11,7 @@ import math
 import sys
 import threading
 import time
+import warnings
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -63,6 +64,21 @@ class Ration(NamedTuple):
 
     is_spent: Callable[[], bool]
     advance: Callable[[int], None]  # is told of each call
+
+
+class _Guessing(threading.local):
+    """In a filter of warnings, this matches those of a thread that is trying a search's guess.
+
+    `catch_warnings` would silence every thread, and two at once could leave them silent for good.
+    """
+
+    now = False
+
+    def match(self, _: str) -> bool:
+        return self.now
+
+
+_guessing = _Guessing()
 
 
 class Opaque:
@@ -134,14 +150,21 @@ class Opaque:
 
     @contextlib.contextmanager
     def rationed(self, ration: Ration) -> Iterator[None]:
-        """Meanwhile the function has no value where it would overrun the `ration`."""
+        """Meanwhile the function has no value where it would overrun the `ration`.
+
+        Its warnings are dropped, since they are about guesses that the user never made.
+        """
         _ = self.noise  # which is measured first, since it is kept
         self._ration, self._searched = ration, True
+        filters: Any = warnings.filters
+        filters.insert(0, silence := ("ignore", _guessing, Warning, None, 0))
         try:
             yield
         finally:
             self._ration = None
             self._known.clear()
+            with contextlib.suppress(ValueError):  # the function may have reset the filters
+                filters.remove(silence)
 
     def values(self, point: Point) -> np.ndarray:
         """The flattened output."""
@@ -199,12 +222,15 @@ class Opaque:
         if not np.isfinite(point.parameters).all() or (ration and ration.is_spent()):
             return output.ravel()
         with self._lock:
-            began = time.perf_counter()
+            began, before = time.perf_counter(), _guessing.now
+            _guessing.now = before or bool(ration)
             try:
                 output[...] = _cut_short(self.function, point, began + self._longest(point))
                 self._durations.append(time.perf_counter() - began)
             except (Exception, _Overdue):  # the function has no value here, whatever it raises
                 output[...] = np.nan
+            finally:
+                _guessing.now = before
         if ration:
             ration.advance(1)
         return output.ravel()

@@ -187,17 +187,22 @@ class Model:
     ) -> Curve:
         """The model as a function to be called. Its shape is from the first point with a value.
 
-        If it raises at all of `points`, the first error is raised.
+        It is given x as floats, unless it needs the integers or booleans of `points`, as an index
+        does. If it raises at all of `points`, the first error is raised.
         """
         functions, errors = self._frozen_functions(), []
-        for point in points:
-            try:
-                opaque = Opaque(PlainCall(self._form, names, layout), point, bounds)
-            except Exception as error:
-                errors.append(error)
-            else:
+        for values, arrays in points:
+            point, own = Point(values, [a.astype(float) for a in arrays]), [a.dtype for a in arrays]
+            whole = tuple([dtype if dtype.kind in "biu" else np.dtype(float) for dtype in own])
+            for dtypes in [(), whole] if any(dtype.kind != "f" for dtype in whole) else [()]:
+                try:
+                    opaque = Opaque(PlainCall(self._form, names, layout, dtypes), point, bounds)
+                except Exception as error:
+                    latest = error
+                    continue
                 program, scalars, _, _ = opaque.traced()
                 return Curve(program, False, scalars, [], opaque.shape, functions, opaque=opaque)
+            errors.append(latest)
         if isinstance(errors[0], IndexError) and "scalar variable" in str(errors[0]):
             raise TypeError(f"the model indexes a parameter. {_ONE_NUMBER}") from errors[0]
         raise errors[0]

@@ -22,9 +22,12 @@ class PlainCall:
     form: Form
     names: tuple[str, ...]
     layout: Layout
+    dtypes: tuple[np.dtype, ...] = ()  # those of x, if the model cannot take it as floats
 
     def __call__(self, point: Point) -> np.ndarray:
         array = np.array
+        if self.dtypes:
+            point = point._replace(arrays=[*map(_exactly, point.arrays, self.dtypes)])
         try:
             output = self._on(point.parameters.tolist(), map(array, point.arrays))
             if not np.iscomplexobj(output):  # as is a root of a negative float
@@ -66,6 +69,12 @@ class PlainCall:
             if not np.isclose(plain, traced, 0, allowed, equal_nan=True).all():
                 return False
         return True
+
+
+def _exactly(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    if not np.array_equal(cast := array.astype(dtype), array, equal_nan=True):
+        raise ValueError(f"the model needs x as {dtype}")
+    return cast
 
 
 def require_real(output: np.ndarray) -> None:

@@ -2,6 +2,7 @@
 
 import math
 import pickle
+import warnings
 
 import numpy as np
 import pytest
@@ -109,6 +110,38 @@ def test_an_exception_rejects_a_trial_but_is_raised_at_the_start():
     assert refused and found.params == pytest.approx(jf.fit(TWIN, X, Y, START).params)
     with pytest.raises(LookupError, match="too slow"):
         jf.fit(model, X, Y, [1, 0.1, 0])
+
+
+def by_group(x, first, second, k):
+    t, group, seen = x
+    return np.array([first, second])[group] * np.exp(-k * t) * ~seen
+
+
+def test_a_model_that_needs_integers_or_booleans_is_given_them():
+    x = X, np.arange(40) % 2, np.arange(40) % 7 == 0
+    y = by_group(x, 2, 3, 0.7) + Y / 99
+    expected = optimize.curve_fit(lambda _, *p: by_group(x, *p), X, y, [1, 1, 1])[0]
+    result = pickle.loads(pickle.dumps(jf.fit(by_group, x, y, [1, 1, 1])))
+    np.testing.assert_allclose([*result.params.values()], expected, rtol=1e-6)
+    few = tuple(part[:5] for part in x)
+    np.testing.assert_allclose(result.predict(few), by_group(few, *expected), rtol=1e-6)
+    batch = jf.fit_batch(by_group, x, [y, y], [1, 1, 1])
+    np.testing.assert_allclose(batch.params["k"], expected[2], rtol=1e-6)
+
+
+def test_only_the_warnings_of_a_searchs_guesses_are_dropped():
+    def model(x, a, k, c):
+        if abs(k) > 30:
+            warnings.warn("a wild rate", stacklevel=1)
+        return decay(x, a, k, c)
+
+    with warnings.catch_warnings(record=True, action="always") as seen:
+        filters = list(warnings.filters)
+        jf.fit(model, X, Y)
+        assert not seen
+        assert warnings.filters == filters
+    with pytest.warns(UserWarning, match="a wild rate"):
+        jf.fit(model, X, Y, [1, 31, 0.1])
 
 
 def test_no_call_lies_outside_the_bounds():
