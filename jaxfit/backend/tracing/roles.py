@@ -119,7 +119,8 @@ def roles(
         elif name == "pow":  # an unknown exponent is taken as one
             equations.add(values[1].size, one)
             if size is not None and slots[1].kind in ("literal", "scalar"):
-                size = size * (slots[1].at if slots[1].kind == "literal" else scalars[slots[1].at])
+                exponent = slots[1].at if slots[1].kind == "literal" else scalars[slots[1].at]
+                size = size * exponent.real
         elif size is not None:
             size = size * (params["y"] if name == "integer_pow" else POWERS.get(name, 1))
             terms = values[0].terms if name in LINEAR_MAPS else terms

@@ -30,3 +30,11 @@ def test_locations_and_sizes_that_are_left_open():
     found, _ = analyse("a*b*exp(-(x - m)^2/s^2)")
     assert [n for n, role in found.items() if role.is_location] == ["m"]
     assert [n for n, role in found.items() if role.powers is None] == ["a", "b"]
+
+
+def test_the_power_of_a_complex_number_gives_real_dimensions():
+    model = jf.Model(lambda x, a, tau: np.abs(a / (1 + (1j * x * tau) ** 0.8)))
+    curve = model.curve(model.parameters, None, ((5,),), np.dtype(float))
+    _, tau = roles(curve.program, curve.scalars, 2, 1)[0]
+    assert tau.powers.dtype == float
+    assert tau.powers.tolist() == [-1, 0]
