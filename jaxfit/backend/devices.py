@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.util
 import itertools
 import os
 import pickle
@@ -57,9 +58,15 @@ def using(devices: Any, data: Any = None) -> contextlib.AbstractContextManager[A
 
 
 def _may_choose() -> bool:
-    """Whether the user has named no device, and has left JAX its CPU."""
+    """Whether there is a choice, and the user has not made it. Each choice compiles anew."""
     config: Any = jax.config
-    return config.jax_default_device is None and "cpu" in (config.jax_platforms or "cpu")
+    chosen = config.jax_default_device is not None or "cpu" not in (config.jax_platforms or "cpu")
+    return not chosen and _has_accelerator_plugin()
+
+
+@functools.cache
+def _has_accelerator_plugin() -> bool:
+    return any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
 
 
 @contextlib.contextmanager
@@ -85,6 +92,8 @@ def _local() -> tuple[Any, ...]:
 
 
 def on_cpu() -> bool:
+    if not _has_accelerator_plugin():  # so a first fit need not start XLA
+        return True
     device = jax.config.jax_default_device or jax.default_backend()  # type: ignore[attr-defined]
     return getattr(device, "platform", device) == "cpu"
 

@@ -51,14 +51,18 @@ class Sums(NamedTuple):
         r, v, level, misfit = terms
         used = (v > 0).astype(r.dtype)
         place, size = used * place, jnp.abs(r)
-        last, second, third = (lax.pad(r, r.dtype.type(0), [(k, -k, 0)]) for k in (1, 2, 3))
+        filled, known = r, v > 0
+        for places in 1, 2, 4:  # a point that is left out passes on the residual before it
+            filled = jnp.where(known, filled, _delayed(filled, places))
+            known |= _delayed(known, places)
+        last, second, third = (_delayed(filled, places) for places in (1, 2, 3))
         each = cls(
             count=used,
             squares=r * r,
             variance=v,
             variance_squared=v * v,
             lagged=r * last,
-            roughness=((r - last) * (second - third) / 2) ** 2,
+            roughness=used * ((r - last) * (second - third) / 2) ** 2,
             size=size,
             level=level,
             level_squared=level * level,
@@ -69,6 +73,10 @@ class Sums(NamedTuple):
             misfit=misfit * misfit,
         )
         return cls(*(term.sum() for term in each))
+
+
+def _delayed(values: Array, places: int) -> Array:
+    return lax.pad(values, values.dtype.type(0), [(places, -places, 0)])
 
 
 class Scores(NamedTuple):

@@ -23,12 +23,14 @@ class Points(NamedTuple):
     sqrt_weights: Any  # broadcasts to y, and is zero at the points left out; None if all are one
 
     def in_order(self) -> "Points":
-        """The same points with their one variable sorted along the last axis, as checks need."""
-        x, length = self.inputs[0] if self.inputs else self.y, self.y.shape[-1:]
-        if len(self.inputs) != 1 or not x.ndim or x.shape[-1:] != length or not is_out_of_order(x):
+        """The same points sorted along the last axis by any `unsorted_variable`, as checks need."""
+        length = self.y.shape[-1:]
+        if (key := unsorted_variable(self.inputs, length)) is None:
             return self
-        xp = namespace(x, self.y, self.sqrt_weights)
-        order = xp.argsort(x)
+        xp = namespace(*self.inputs, self.y, self.sqrt_weights)
+        order = xp.argsort(self.inputs[key])
+        if any(a.shape[-1:] == length and a.size < order.size for a in self.inputs):
+            return self  # a variable that the fits share cannot follow the order of each
 
         def arranged(array: Any) -> Any:
             if np.shape(array)[-1:] != length:
@@ -37,7 +39,7 @@ class Points(NamedTuple):
                 return xp.take(array, order.ravel(), -1)
             return xp.take_along_axis(xp.broadcast_to(array, self.y.shape), order, -1)
 
-        return Points([arranged(x)], arranged(self.y), arranged(self.sqrt_weights))
+        return Points([*map(arranged, self.inputs)], arranged(self.y), arranged(self.sqrt_weights))
 
 
 class Dataset(NamedTuple):
@@ -157,10 +159,17 @@ class Dataset(NamedTuple):
         return []
 
 
-def is_out_of_order(x: Any) -> bool:
-    """Whether x both rises and falls along its last axis."""
-    later, earlier = x[..., 1:], x[..., :-1]
-    return bool(namespace(x).count_nonzero(later < earlier) and (later > earlier).any())
+def unsorted_variable(inputs: Sequence[Any], length: Shape) -> int | None:
+    """The first variable with an axis of this `length`, unless any such only rises or falls."""
+    first = None
+    for i, x in enumerate(inputs):
+        if length and x.shape[-1:] == length:
+            later, earlier = x[..., 1:], x[..., :-1]
+            if namespace(x).count_nonzero(later < earlier) and (later > earlier).any():
+                first = i if first is None else first
+            elif len(inputs) == 1 or (later != earlier).any():
+                return None
+    return first
 
 
 def as_input(source: Column, batched: bool) -> Any:

@@ -79,7 +79,7 @@ class BatchExecutor(RowExecutor):
     @functools.cached_property
     def _shares_weights(self) -> bool:
         data = self.problem.data
-        if len(data.x) == 1 and not data.x[0].shared and data.weighting:
+        if data.weighting and not all(source.shared for source in data.x):
             return False  # each row may have them in another order
         own = [source for source in data.columns if not source.shared]
         return not any(data.omit_nan or c.mask is not None or c is data.weighting for c in own)

@@ -12,7 +12,7 @@ from jaxfit.backend.compile import cached, compiled
 from jaxfit.backend.devices import free_memory, on_all_hosts, on_cpu, process_count, share_count
 from jaxfit.fitting.checks import BIN, Scores, Sums, binned, scores
 from jaxfit.fitting.chunks import power_of_two
-from jaxfit.fitting.data.dataset import Points, is_out_of_order
+from jaxfit.fitting.data.dataset import Points, unsorted_variable
 from jaxfit.fitting.estimates import Estimates
 from jaxfit.fitting.execute.kernel import Kernel, summarise
 from jaxfit.fitting.execute.single import BLOCK, SingleExecutor, as_points
@@ -95,9 +95,10 @@ class StreamExecutor(SingleExecutor):
         used = np.broadcast_to(sample.sqrt_weights > 0, sample.y.shape)
         unit, zero = max(found.norm[0], found.rounding[0]), sample.y[used][:1].sum()
         width, span = max(BIN, power_of_two(count / _MOST_BINS)), None
-        if variables == 1 and np.ndim(x := sample.inputs[0]) and is_out_of_order(x[used]):
-            span = np.array([x[used].min(), x[used].max()], float)
-        parts = self._map(_checker(kernel, width), vector, found.x[0], unit, float(zero), span)
+        inputs = [x[used] if x.ndim else x for x in sample.inputs[:variables]]
+        if (key := unsorted_variable(inputs, (used.sum(),))) is not None:
+            span = np.array([inputs[key].min(), inputs[key].max()], float)
+        parts = self._map(_checker(kernel, width, key), vector, found.x[0], unit, float(zero), span)
         sums, bins = zip(*parts, strict=True)
         joined = np.hstack(bins) if span is None else np.sum(bins, 0)
         return scores(Sums(*np.sum(sums, 0)), joined, found.rank[0], unit, found.rounding[0])
@@ -186,8 +187,8 @@ def _programs(kernel: Kernel) -> _Programs:
 
 
 @cached
-def _checker(kernel: Kernel, width: int) -> Callable[..., tuple[Array, Array]]:
-    """Gives a chunk's `Sums` and its bins: of `width` neighbours, or across any `span` of x."""
+def _checker(kernel: Kernel, width: int, key: int | None) -> Callable[..., tuple[Array, Array]]:
+    """Gives a chunk's `Sums` and its bins: of `width` neighbours, or over input `key`'s `span`."""
 
     def check(vector: Array, x: Array, unit: Array, zero: Array, span: Any, chunk: _Chunk) -> Any:
         def block(part: _Chunk) -> tuple[Array, Any]:
@@ -196,7 +197,9 @@ def _checker(kernel: Kernel, width: int) -> Callable[..., tuple[Array, Array]]:
             if span is None:
                 place = part.begin + jnp.arange(r.size, dtype=r.dtype)
                 return jnp.stack(Sums.of(terms, place)), binned(r, v, min(width, r.size))
-            place = jnp.nan_to_num((points.inputs[0] - span[0]) / (span[1] - span[0])).clip(0, 1)
+            place = jnp.nan_to_num((points.inputs[key or 0] - span[0]) / (span[1] - span[0])).clip(
+                0, 1
+            )
             return jnp.stack(Sums.of(terms, place)), (place, jnp.stack([r, r * r, v], 1))
 
         sums, bins = chunk.map_blocks(block)

@@ -40,6 +40,11 @@ def bootstrap(
         values, loose = (
             a.reshape(len(group), count, -1) for a in (values, np.isinf(found.unit_stderr))
         )
+        if sample.breaks:  # each refit ends in the middle of a gap, but could be anywhere in it
+            values += (
+                rng.standard_normal((*values.shape[:2], len(sample.breaks)))
+                @ sample.break_errors()[group]
+            )
         # A value that a refit did not find counts as lying beyond both ends.
         unknown = (
             ~found.converged.reshape(-1, count, 1)

@@ -34,22 +34,26 @@ def profile(
     ends = np.stack([estimates - widths, estimates + widths], 1)
     wanted = np.isfinite(ends) & (ranges != estimates[:, None]) & ~exact[:, None, None]
     lost, better = np.zeros(ends.shape, bool), np.full(estimates.shape, np.nan)
-    for i in sample.breaks:
-        wanted[..., result._places[i]] = False
-        for rows in pieces(np.flatnonzero(found.converged), sample.y.shape[1]):
-            ends[rows, :, result._places[i]] = _around_break(sample.scan(rows, i), level)
+    wanted[..., np.take(result._places, sample.breaks).astype(int)] = False
     for group in pieces(np.argwhere(wanted), 16 * (sample.y.shape[1] + found.size**2)):
         where = tuple(group.T)
         ends[where], lost[where] = _Walks(sample, group, widths, critical, better).run()
+    if sample.breaks:  # the walks held them
+        owed = critical[:, None] * np.hypot.reduce(sample.break_errors(), 1)
+        reach = np.hypot(ends - estimates[:, None], owed[:, None])
+        for rows in pieces(np.flatnonzero(found.converged), sample.y.shape[1]):
+            moves = sum(_reach(scan, level) for scan in sample.scans(rows))
+            for i in sample.breaks:
+                reach[rows, :, result._places[i]] = moves[..., i]  # type: ignore[index]
+        ends = estimates[:, None] + [[-1], [1]] * reach
     return ends, lost, better
 
 
-def _around_break(scan: Scan, level: float) -> np.ndarray:
-    """The outer ends of the gaps that are within the limit for a change point (Siegmund, 1988)."""
+def _reach(scan: Scan, level: float) -> np.ndarray:
+    """How far each parameter falls and rises within the limit of χ² for a change point."""
     within = scan.rise <= -2 * np.log(1 - np.sqrt(level))
-    return np.c_[
-        np.where(within, scan.low, np.inf).min(1), np.where(within, scan.high, -np.inf).max(1)
-    ]
+    moves = np.c_[np.where(within, scan.low, 0).min(1), np.where(within, scan.high, 0).max(1)]
+    return abs(np.sort(moves[..., None] * scan.direction, 1))
 
 
 class _Walks:

@@ -43,6 +43,8 @@ def propagate(
     usable = found.converged & np.isfinite(result._error_scale)
     if (again := usable & (lost | released.any(1))).any():
         sample, moving = Sample(result), ~held | released
+        if critical is not None:  # a band is that of the parts that are present
+            moving &= ~sample.absent[:, result._parameters.free]
         groups = pieces(np.flatnonzero(again), sample.y.shape[1] * held.shape[1])
         for rows in [np.flatnonzero(usable)] if result.shared else groups:
             reach = 0 if critical is None else (critical * released.any(1))[rows, None]

@@ -22,9 +22,10 @@ from jaxfit.fitting.problem import Problem
 from jaxfit.fitting.results.fitted import Fitted
 from jaxfit.fitting.search.anatomy import Anatomy
 from jaxfit.fitting.strategy.absence import absent_parameters
-from jaxfit.fitting.strategy.breaks import Scan, breaks_of, scan
+from jaxfit.fitting.strategy.breaks import Scan, scan
 from jaxfit.fitting.strategy.local import Local
 from jaxfit.fitting.strategy.sampling import fit_from
+from jaxfit.fitting.strategy.switches import breaks_of, directions
 from jaxfit.fitting.ties import Ties
 
 # A function of the parameters is held by a residual in units of this part of its error. It then
@@ -64,7 +65,7 @@ class Sample:
     def breaks(self) -> list[int]:
         """The independent parameters at which the curve jumps."""
         first = np.array([self.result._strongest])
-        return [*breaks_of(self._own_data(first).problem, self.result._values[first])]
+        return breaks_of(self._own_data(first).problem, self.result._values[first])
 
     @functools.cached_property
     def absent(self) -> np.ndarray:
@@ -80,18 +81,27 @@ class Sample:
         """For each fit, the independent parameters that no slope can move."""
         return self.absent | np.isin(np.arange(self.absent.shape[1]), self.breaks)
 
-    def scan(self, owners: np.ndarray, i: int) -> Scan:
-        """The fits of `owners` with their break `i` in each gap between points."""
-        options = _near(self.noise, 1e-3, self.absent[owners])
+    def scans(self, owners: np.ndarray) -> list[Scan]:
+        """The fits of `owners` with their breaks in each gap between points."""
+        options, executor = _near(self.noise, 1e-3, self.absent[owners]), self._own_data(owners)
         rows, values = np.arange(len(owners)), self.result._values[owners]
-        return scan(self._own_data(owners), options, rows, values, i)
+        moves = directions(executor.problem, rows, values)
+        return [scan(executor, options, rows, values, direction) for direction in moves]
+
+    def break_errors(self) -> np.ndarray:
+        """What each parameter's error owes to the breaks: shape (fits, breaks, all parameters)."""
+        stderr, correlation = self.result._errors
+        places = np.take(self.result._places, self.breaks).astype(int)
+        with np.errstate(invalid="ignore"):
+            return np.nan_to_num(correlation[:, places] * stderr[:, None], posinf=0, neginf=0)
 
     def jacobian(self, rows: np.ndarray) -> np.ndarray:
         """The derivatives of the curve over `sd`: shape (fits, free parameters, points)."""
         result = self.result
         slopes = self.curve.linearise(result._values[rows], at_rows(self.x, rows))[1]
         slopes = slopes[:, result._parameters.free] / self.sd[rows, None]
-        return np.where(self.used[rows, None] & np.isfinite(slopes), slopes, 0)
+        present = ~self.absent[rows][:, result._parameters.free, None]
+        return np.where(self.used[rows, None] & present & np.isfinite(slopes), slopes, 0)
 
     def redraw(
         self, owners: np.ndarray, y: np.ndarray, picks: np.ndarray | None, tolerance: float

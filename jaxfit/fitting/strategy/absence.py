@@ -82,7 +82,10 @@ def _eliminate(
             if (some := np.flatnonzero(possible & ~held[rows][:, mask].any(1))).size:
                 zeroed = np.where((held[rows[some]] | mask) & linear, 0, starts[some])
                 local = Local(executor, parameters, options._replace(held=held | mask))
-                sizes[some, number] = misfit(options.noise, local.rough(rows[some], zeroed))
+                new = local.rough(rows[some], zeroed)
+                # Where either of two parts could explain the data, the one that starts there stays.
+                strayed = _has_strayed(anatomy, parameters, rows[some], new)
+                sizes[some, number] = misfit(options.noise, new) * (1 + 0.01 * strayed)
         sizes[np.isnan(sizes)] = np.inf
         chosen = sizes.argmin(1)
         held[rows] |= masks[chosen]

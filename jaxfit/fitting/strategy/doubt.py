@@ -32,17 +32,24 @@ class _Experience:
     excused: float = 0  # the severity up to which searches of this model have found nothing
 
 
-def is_suspect(scores: Scores, options: SolveOptions) -> Any:
-    """Whether a fit's scores are any reason to look for a better minimum."""
-    suspect = (scores.structure > LIMITS["structure"]) | (scores.explained < _LEAST_EXPLAINED)
+def is_suspect(scores: Scores, spare: Any, options: SolveOptions) -> Any:
+    """Whether a fit with so many points to `spare` gives reason to look for a better minimum."""
+    suspect = (scores.structure > LIMITS["structure"]) | _explains_little(scores.explained, spare)
     return suspect | (scores.scatter > LIMITS["scatter"]) if options.noise.known_scale else suspect
+
+
+def _explains_little(explained: Any, spare: Any) -> Any:
+    poor = (explained < _LEAST_EXPLAINED) & (spare < _FEW_POINTS)
+    return poor | (explained * spare < FAR_LOWER * (1 - explained))
 
 
 def reconsider(
     executor: Executor, options: SolveOptions, found: Estimates, findings: Findings, always: bool
 ) -> None:
     """Search where a converged fit is in doubt, or `always`, and take what is clearly better."""
-    suspect = is_suspect(Scores(*found.scores.T), options)
+    suspect = is_suspect(
+        Scores(*found.scores.T), executor.likelihood_terms()[0] - found.size, options
+    )
     anatomy, (curve, _, parameters) = Anatomy.of(executor.problem), executor.problem
     # A row of a large batch got a lighter search than it would have had alone.
     searched = (found.origin == Origin.RESCUE) | (parameters.missing == parameters.free)
@@ -54,7 +61,7 @@ def reconsider(
     if always:
         _search(executor, options, found, rows, findings, always)
         return
-    severity = _severity(anatomy, found[rows])
+    severity = _severity(anatomy, found[rows], traced=not curve.opaque)
     doubtful = _is_doubtful(
         Comparison.of(executor, options, rows), found[rows], severity, len(found)
     )
@@ -78,13 +85,17 @@ def _experience(*model: Any) -> _Experience:
 
 
 @np.errstate(all="ignore")
-def _severity(anatomy: Anatomy, found: Estimates) -> np.ndarray:
-    """The norm of the residuals, over that of what the curve or its weakest part explains."""
+def _severity(anatomy: Anatomy, found: Estimates, traced: bool) -> np.ndarray:
+    """The norm of the residuals, over that of the curve's variation or of its weakest feature.
+
+    A feature is the amplitude of a part or, where the roles are known, a width, rate or factor.
+    """
     severity = np.sqrt(1 / found.explained - 1)
-    for part in anatomy.parts:
-        if places := [anatomy.free.index(i) for i in part if i in anatomy.linear]:
-            strength = np.nan_to_num(abs(found.x[:, places]) / found.unit_stderr[:, places])
-            severity = np.fmax(severity, found.norm / strength.max(1))
+    features = [[i for i in part if i in anatomy.linear] for part in anatomy.parts]
+    features += [[i] for i in np.flatnonzero(anatomy.signed & traced).tolist()]
+    for places in ([*map(anatomy.free.index, feature)] for feature in features if feature):
+        strength = np.nan_to_num(abs(found.x[:, places]) / found.unit_stderr[:, places], nan=np.inf)
+        severity = np.fmax(severity, found.norm / strength.max(1))
     return np.nan_to_num(severity, nan=np.inf)
 
 
@@ -95,7 +106,7 @@ def _is_doubtful(
     score = np.fmax(found.structure, found.scatter if comparison.noise.known_scale else 0)
     # A grave misfit is seldom chance, and neither is one that most rows show.
     chance = np.where(severity > 1, 0, math.log(among / len(found)) * 2 + math.log(among) / 2)
-    unexplained = (comparison.spare < _FEW_POINTS) & (found.explained < _LEAST_EXPLAINED)
+    unexplained = _explains_little(found.explained, comparison.spare)
     return unexplained | (score > np.sqrt(LIMITS["structure"] ** 2 + chance))
 
 

@@ -37,7 +37,9 @@ def follow_the_start(
     if not changes:
         return
     # A change that the model has no symmetry to undo is not worth a look in every later fit.
-    lasting = _lasting_changes(curve.program, parameters.free)
+    lasting = _lasting_changes(
+        curve.program, parameters.free, parameters.bounds is None or parameters.bounds[0].tobytes()
+    )
     local = found.converged & np.isin(found.origin, [Origin.GIVEN, Origin.MOVED])
     changes = {
         kind: rows & local for kind, rows in changes.items() if kind not in lasting and rows.any()

@@ -5,8 +5,9 @@ import numpy as np
 from jaxfit.fitting.estimates import Estimates
 from jaxfit.fitting.noise import LEAST_SQUARES
 from jaxfit.fitting.options import Executor, SolveOptions
-from jaxfit.fitting.strategy.breaks import breaks_of, fit_across_breaks
+from jaxfit.fitting.strategy.breaks import fit_across_breaks
 from jaxfit.fitting.strategy.local import Local
+from jaxfit.fitting.strategy.switches import breaks_of
 
 # Standard errors are tiny at this size, and each further digit costs a pass over the data.
 _TOLERANCE = 1e-6
@@ -17,7 +18,7 @@ def fit_from(
     executor: Executor, options: SolveOptions, rows: np.ndarray, starts: np.ndarray
 ) -> Estimates:
     """The minimum that each of `starts` leads to."""
-    if breaks_of(executor.problem, starts):
+    if len(rows) and breaks_of(executor.problem, starts):
         return fit_across_breaks(executor, options, rows, starts)
     parameters, samples = executor.problem.parameters, executor.samples()
     if samples:

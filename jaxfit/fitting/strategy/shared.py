@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxfit.backend.compile import jit
 from jaxfit.backend.tracing.smooth import are_smooth
+from jaxfit.fitting.checks import LIMITS
 from jaxfit.fitting.chunks import with_fit_axis
 from jaxfit.fitting.data.dataset import Points
 from jaxfit.fitting.estimates import Estimates, Origin
@@ -49,6 +50,9 @@ def shared_names(shared: str | Iterable[str], problem: Problem) -> tuple[str, ..
     return tuple(name for name in names if name in wanted)
 
 
+_DOUBTFUL_SHARE = 0.2  # of the rows
+
+
 class _Point(NamedTuple):
     """Rows, each fitted at the same shared values."""
 
@@ -85,14 +89,44 @@ class GlobalFit:
                 rescued, rescued_rank = self._from(self._sampled_start(given))
                 if rescued.converged.any():
                     found, rank, rescued.origin = rescued, rescued_rank, Origin.RESCUE
-            every[self.rows] = found
-        if self.check and (rows := np.flatnonzero(every.converged)).size:
-            values = parameters.with_free(parameters.starts(rows), every.x[rows])
-            executor = self.executor if self.own else BatchExecutor(self.problem)
-            options = self.options._replace(max_steps=0, check=True)
-            every.scores[rows] = executor.run(options, rows, values).scores
+            every[self.rows] = self._scored(found)
+            if complete and self.check and found.converged.any():
+                every[self.rows], rank = self._reconsidered(found, rank, given)
         every.points, every.constant = self.executor.likelihood_terms()
         return every, rank
+
+    def _scored(self, found: Estimates) -> Estimates:
+        if self.check and (rows := self.rows[found.converged]).size:
+            parameters = self.problem.parameters
+            values = parameters.with_free(parameters.starts(rows), found.x[found.converged])
+            executor = self.executor if self.own else BatchExecutor(self.problem)
+            options = self.options._replace(max_steps=0, check=True)
+            found.scores[found.converged] = executor.run(options, rows, values).scores
+        return found
+
+    def _reconsidered(
+        self, found: Estimates, rank: int, given: np.ndarray
+    ) -> tuple[Estimates, int]:
+        """If many rows are left with structure, try what some of them choose with no start."""
+
+        def structured(fits: Estimates) -> Any:
+            return np.mean(fits.structure[fits.converged] > LIMITS["structure"])
+
+        if structured(found) < _DOUBTFUL_SHARE:
+            return found, rank
+        start, parameters = self._sampled_start(given, afresh=True), self.problem.parameters
+        own = parameters.with_free(self.start[:1], found.x[found.converged][:1])[0, self.shared]
+        if np.allclose(start, own, rtol=0.1, atol=0):
+            return found, rank
+        new, new_rank = self._from(start)
+        if (both := found.converged & self._scored(new).converged).any():
+            old_size, new_size = (np.hypot.reduce(fits.norm[both]) for fits in (found, new))
+            clean = structured(new) < structured(found) / 2
+            explains_more = np.median(new.explained[both]) > 2 * np.median(found.explained[both])
+            if new_size < 0.99 * old_size and (clean or explains_more):
+                new.origin = Origin.BETTER
+                return new, new_rank
+        return found, rank
 
     def factors(self, rows: np.ndarray, values: np.ndarray) -> RowFactors:
         return RowFactors.at(
@@ -170,7 +204,7 @@ class GlobalFit:
         found.status, found.steps = np.where(own.converged, status, own.status), steps
         return found, rank
 
-    def _sampled_start(self, given: np.ndarray) -> np.ndarray:
+    def _sampled_start(self, given: np.ndarray, afresh: bool = False) -> np.ndarray:
         """Of `given` and the values that some rows choose, what suits those rows best."""
         y = self.problem.data.y.filled()[self.rows]
         ranges = np.subtract(np.fmax.reduce(y, 1), np.fmin.reduce(y, 1), dtype=float)
@@ -182,7 +216,11 @@ class GlobalFit:
 
         sample, free = strongest(_SAMPLE), list(self.problem.parameters.free)
         places = [*map(free.index, self.shared)]
-        alone = solve(self._batch(self.rows[sample], self.start[sample], free), self.options)
+        batch = self._batch(self.rows[sample], self.start[sample], free)
+        if afresh:
+            unstarted = batch.problem.parameters._replace(missing=(*free,))
+            batch = BatchExecutor(batch.problem._replace(parameters=unstarted))
+        alone = solve(batch, self.options)
         with np.errstate(all="ignore"):
             found, reach = (
                 alone.x[:, places],

@@ -11,11 +11,11 @@ from jaxfit.fitting.problem import Problem
 from jaxfit.fitting.search.anatomy import Anatomy
 from jaxfit.fitting.search.starts import find_starts
 from jaxfit.fitting.strategy.absence import leave_out_absent_parts
-from jaxfit.fitting.strategy.breaks import breaks_of
 from jaxfit.fitting.strategy.doubt import is_suspect, reconsider
 from jaxfit.fitting.strategy.findings import Findings
 from jaxfit.fitting.strategy.labels import follow_the_start, make_rows_agree
 from jaxfit.fitting.strategy.sampling import fit_from
+from jaxfit.fitting.strategy.switches import breaks_of
 from jaxfit.solvers import LevenbergMarquardt
 from jaxfit.status import Status
 
@@ -28,7 +28,7 @@ def estimate(
     """The checked and labelled estimates of every fit of the executor's problem."""
     parameters = executor.problem.parameters
     found = _first_fit(executor, options, findings)
-    if search is True or _needs_review(executor.problem, options, found):
+    if search is True or _needs_review(executor, options, found):
         if search is not False:
             _rescue(executor, options, found, findings)
             reconsider(executor, options, found, findings, always=search is True)
@@ -56,11 +56,12 @@ def _first_fit(executor: Executor, options: SolveOptions, findings: Findings) ->
     return fit_from(executor, options, rows, _given_starts(executor, rows))
 
 
-def _needs_review(problem: Problem, options: SolveOptions, found: Estimates) -> bool:
+def _needs_review(executor: Executor, options: SolveOptions, found: Estimates) -> bool:
     """False if every fit converged near its given start, and left only noise."""
-    status, origin, scores, x = found.glance()
+    (status, origin, scores, x), problem = found.glance(), executor.problem
     moved = Anatomy.of(problem).moved_far(columns(problem.parameters.start), x)
-    needs = (status != 0) | (origin != 0) | is_suspect(scores, options) | moved
+    spare = executor.likelihood_terms()[0] - found.size
+    needs = (status != 0) | (origin != 0) | is_suspect(scores, spare, options) | moved
     return needs if isinstance(needs, bool) else bool(needs.any())
 
 

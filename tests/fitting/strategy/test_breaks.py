@@ -99,3 +99,41 @@ def test_the_bootstrap_moves_the_break():
     result = jf.fit(STEP, X, 1 + 2 * (X > 4.55) + noise(1))
     low, high = result.confidence_intervals(method="bootstrap", count=200)["c"]
     assert 4 < low <= result.params["c"] <= high < 5.2 and high - low > 0.09
+
+
+@pytest.mark.parametrize("model", ["a + b*(abs(x - c) < w)", "a + b*(x > c - w)*(x < c + w)"])
+def test_each_edge_of_a_pulse_moves_alone(model):
+    y = 1 + 2 * ((X > 3.25) & (X < 6.05)) + noise(0.3, 8, 101)
+    result = jf.fit_batch(model, X, y, {"c": 4.9, "w": 1.2})
+    inside = (X > 3.25) & (X < 6.05)
+    expected = np.linalg.lstsq(np.c_[inside, ~inside], y.T)[1]
+    assert np.all(result.rss <= expected * (1 + 1e-9))
+
+
+@pytest.mark.parametrize("step", ["(x/c > 1)", "(log(x + 1) > log(c + 1))"])
+def test_a_break_that_does_not_enter_linearly(step):
+    result = jf.fit(f"a + b*{step}", X, 1 + 2 * (X > 4.55) + noise(0.1), [1, 2, 6])
+    assert 4.5 < result.params["c"] < 4.6
+
+
+def test_a_small_jump_on_a_ramp_after_a_bad_row_and_an_empty_batch():
+    model, y = "a + s*x + b*(x > c)", 10 * X + 0.5 * (X > 4.55) + noise(0.05)
+    assert jf.fit_batch(model, X, np.zeros((0, 101))).success.size == 0
+    with pytest.warns(jf.FitWarning):
+        result = jf.fit_batch(model, [X * np.nan, X], [y, y], [0, 10, 0.5, 4])
+    assert result.params["c"][1] == pytest.approx(4.55)
+
+
+def test_points_left_out_widen_the_gap():
+    y = np.ma.array(1 + 2 * (X > 4.55) + noise(0.1), mask=(X > 3.05) & (X < 5.45))
+    assert jf.fit(STEP, X, y).params["c"] == pytest.approx(4.25)
+
+
+@pytest.mark.parametrize("method", ["wald", "profile", "bootstrap"])
+def test_a_parameter_that_trades_against_the_break_covers(method):
+    onset = np.random.default_rng(4).uniform(2, 4, 60)
+    y = (onset[:, None] < X) * 5 * np.exp(onset[:, None] - X) + noise(0.02, 60, 101)
+    result = jf.fit_batch("(x > t0)*a*exp(-(x - t0)/tau)", X, y, {"t0": 3, "a": 5, "tau": 1})
+    ends = result.confidence_intervals(method=method, count=80)
+    for name, value in ("t0", onset), ("a", 5), ("tau", 1):
+        assert np.mean((ends[name][0] <= value) & (value <= ends[name][1])) > 0.88

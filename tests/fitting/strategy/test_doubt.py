@@ -97,3 +97,33 @@ def test_bad_arguments():
         jf.fit_batch(PEAK, X, NOISE, search="yes")
     with pytest.raises(jf.FitError, match="PLATEAU"):
         jf.fit(PEAK, X, peak(1, 5) + NOISE[0], [1, 5000, 1, 0], search=False)
+
+
+def test_an_earlier_fit_does_not_excuse_a_missed_feature():
+    model, x = "a*exp(-k*x)*(1 - d*exp(-(x - m)^2/(2*s^2)))", X
+    trend, start = 5 * np.exp(-0.3 * x), [5, 0.3, 0.5, 3, 0.2]
+    jf.fit(model, x, trend * (1 - peak(0.5, 3, 0.2)) + 0.02 * np.sin(3 * x) + NOISE[0] / 10, start)
+    y = trend * (1 - peak(0.5, 6, 0.2)) + NOISE[1] / 10
+    assert jf.fit(model, x, y, start).params["m"] == pytest.approx(6, abs=0.02)
+
+
+def test_gaps_and_other_variables_do_not_hide_a_doubt():
+    y, order = peak(1.5, 7.5) + 0.5 + NOISE[0], np.random.default_rng(0).permutation(101)
+    fits = [
+        jf.fit(PEAK, X, y, ROUGH, weights=np.arange(101) % 2),
+        jf.fit(f"{PEAK} + z", {"x": X[order], "z": 1.0}, y[order], ROUGH),
+        jf.fit(f"{PEAK} + d*z", {"x": X[order], "z": NOISE[1]}, y[order], [*ROUGH, 0]),
+    ]
+    assert [fit.params["m"] for fit in fits] == pytest.approx([7.5] * 3, abs=0.05)
+
+
+def test_a_fit_that_explains_nothing_is_searched_though_it_leaves_no_structure():
+    x = np.linspace(0, 600, 2000)
+    y = 0.3 * np.sin(7 * x + 1) + np.random.default_rng(0).normal(size=x.size)
+    assert jf.fit("a*sin(w*x + p)", x, y, [1, 2, 0]).params["w"] == pytest.approx(7, abs=0.01)
+
+
+def test_a_global_fit_in_doubt():
+    rows = np.outer([1, 1.5, 2], peak(1, 7.5)) + NOISE[:3]
+    result = jf.fit_batch(PEAK, X, rows, [1, 3, 1, 0], shared=["m", "s"])
+    assert result.params["m"] == pytest.approx([7.5] * 3, abs=0.05)

@@ -92,3 +92,18 @@ def test_an_angle_stays_near_its_start(search):
     result = jf.fit_batch(spot, xy, y, [1, 3, 3, 0.3], search=search)
     assert np.all(abs(result.params["angle"] - 0.3) < np.pi)
     np.testing.assert_allclose(result.rss, jf.fit_batch(spot, xy, y, [1, 2, 4, 0.6]).rss, 1e-8)
+
+
+def test_an_absent_peak_does_not_take_over_its_neighbour():
+    y, start = (
+        3 * np.exp(-(((X - 3) / 0.4) ** 2) / 2) + noise(0.1, 40, 201),
+        [3, 3, 0.4, 1, 4, 0.4, 0],
+    )
+    result = jf.fit_batch(everyday.MODELS["two peaks"][0], X, y, start)
+    np.testing.assert_allclose(result.params["a1"], 3, atol=0.3)
+    one = jf.fit(everyday.MODELS["two peaks"][0], X, y[result.undetermined["a2"]][0], start)
+    drawn, wald = (
+        one.confidence_intervals(method=m, count=200)["c"] for m in ("bootstrap", "wald")
+    )
+    assert np.ptp(drawn) == pytest.approx(np.ptp(wald), 0.3)
+    assert np.isinf(one.derived("a2").stderr) and np.ptp(one.band(X), 0).max() < 0.3
