@@ -1,6 +1,7 @@
 """The same programs through SciPy's `curve_fit` and ours."""
 
 import inspect
+import math
 import types
 
 import jax.numpy as jnp
@@ -214,3 +215,13 @@ class TestScipysOwnSuite(test_minpack.TestCurveFit):
             monkeypatch.setattr(module, "curve_fit", jf.curve_fit)
         if reason := _DIFFERENCES.get(request.node.name):
             request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+
+
+def test_a_robust_loss_on_a_model_that_cannot_be_traced():
+    def decay(x, a, k):
+        return a * np.array([math.exp(-k * t) for t in x])
+
+    x = np.linspace(0, 4, 30)
+    y, options = 2 * np.exp(-x) + 0.02 * np.sin(9 * x), {"loss": "cauchy", "f_scale": 0.01}
+    expected = optimize.curve_fit(decay, x, y, [2, 1], method="trf", ftol=1e-14, **options)[0]
+    np.testing.assert_allclose(jf.curve_fit(decay, x, y, [2, 1], **options)[0], expected, 1e-4)

@@ -184,6 +184,10 @@ class Noise:
         """The kinds of bootstrap that suit it. The first is the default."""
         return ("parametric", "pairs") if self.known_scale else ("pairs",)
 
+    def contributions(self, y: np.ndarray, mean: np.ndarray, sqrt_weights: Any) -> np.ndarray:
+        """Each point's part of a fit's `norm`, which is their root sum of squares."""
+        return sqrt_weights * np.sqrt(np.abs(self.deviance(y, mean)))
+
     def draw(self, rng: np.random.Generator, mean: Any, sd: Any, shape: Any) -> np.ndarray:
         """New responses about `mean`, where `sd` is s/√w."""
         return rng.normal(mean, sd * np.sqrt(self.variance(mean)), shape)

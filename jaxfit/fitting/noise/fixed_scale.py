@@ -60,6 +60,9 @@ class FixedScale(Gaussian):
             )
         return value / 2, first * r, first + 2 * second * z
 
+    def contributions(self, y: np.ndarray, mean: np.ndarray, sqrt_weights: Any) -> np.ndarray:
+        return np.sqrt(2 * self.terms((r := sqrt_weights * (mean - y)).ravel())[0]).reshape(r.shape)
+
     def misfit(self, y: Array, sqrt_weights: Array | None, tuning: Array) -> Misfit:
         def reweight(r: Array) -> Reweighted:
             # The curvature is Newton's, kept above a part of ψ/r so that it stays positive.

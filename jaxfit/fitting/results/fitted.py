@@ -372,7 +372,7 @@ class Fitted(Criteria):
         fitted = curve.evaluate(self._values[[row]], inputs).reshape(curve.shape)
         with np.errstate(all="ignore"):
             factors = 1.0 if sqrt_weights is None else sqrt_weights
-            terms = factors * np.sqrt(np.abs(self._noise.deviance(y.astype(float), fitted)))
+            terms = self._noise.contributions(y.astype(float), fitted, factors)
             norm = np.hypot.reduce(np.where(factors > 0, terms, 0), None)
         # A deviance loses half of its digits where it is near zero.
         slack = 1e-4 * found.norm[row] + 100 * found.rounding[row] + 1e-3 * self._noise.known_scale

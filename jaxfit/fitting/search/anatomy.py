@@ -43,9 +43,10 @@ class Anatomy:
     opaque: bool = False
 
     @staticmethod
-    def of(problem: Problem) -> "Anatomy":
+    def of(problem: Problem, variables: int | None = None) -> "Anatomy":
+        """A table may have more `variables` than the data: the arrays that the model read."""
         curve, data, parameters = problem
-        sizes = len(parameters.names), len(data.x)
+        sizes = len(parameters.names), len(data.x) if variables is None else variables
         found = _analysed(curve.program, curve.scalars.tobytes(), parameters.free, *sizes)
         return replace(found, opaque=True) if curve.opaque else found
 

@@ -11,7 +11,7 @@ import numpy as np
 from jaxfit.fitting.chunks import take
 from jaxfit.fitting.noise import LEAST_SQUARES
 from jaxfit.fitting.options import SolveOptions
-from jaxfit.fitting.search.anatomy import Anatomy, Exchange, Part
+from jaxfit.fitting.search.anatomy import Exchange, Part
 from jaxfit.fitting.search.candidates import Axis
 from jaxfit.fitting.search.table import SearchTable
 
@@ -32,7 +32,7 @@ class Conventions:
 
     def __init__(self, table: SearchTable, rows: np.ndarray, values: np.ndarray) -> None:
         self.table, self.rows, self.values = table, rows, values.copy()
-        self.anatomy, parameters = Anatomy.of(table.problem), table.problem.parameters
+        self.anatomy, parameters = table.anatomy, table.problem.parameters
         self.given = ~np.isin(np.arange(len(parameters.names)), parameters.missing)
         self.start = np.where(self.given, take(parameters.start, rows), 0)
         self.signs = np.where(self.start < 0, -1, 1)

@@ -8,7 +8,6 @@ from jaxfit.fitting.chunks import PerFit, take
 from jaxfit.fitting.estimates import Estimates
 from jaxfit.fitting.noise import LEAST_SQUARES
 from jaxfit.fitting.options import SolveOptions
-from jaxfit.fitting.search.anatomy import Anatomy
 from jaxfit.fitting.search.candidates import Axis, Draws, Hints, Scales, hints
 from jaxfit.fitting.search.conventions import Conventions
 from jaxfit.fitting.search.screening import Linear
@@ -35,7 +34,7 @@ class Search:
 
     def __init__(self, table: SearchTable, missing: tuple[int, ...]) -> None:
         parameters, count = table.problem.parameters, len(table.y)
-        anatomy, free, bounds = Anatomy.of(table.problem), parameters.free, parameters.bounds
+        anatomy, free, bounds = table.anatomy, parameters.free, parameters.bounds
         self.table, self.rows, self.options = table, np.arange(count), _DESCENT
         self.linear, self.roles, self.parts = (
             anatomy.linear,

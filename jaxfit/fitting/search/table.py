@@ -84,7 +84,7 @@ class SearchTable(RowExecutor):
         whole = cls(problem, as_points(columns)._replace(y=PerFit(columns[-2][None])))
         if problem.data.noise.resists_outliers:
             whole.remove_spikes()
-        if (line := whole.as_line()) and not Anatomy.of(problem).periodic:
+        if (line := whole.as_line()) and not whole.anatomy.periodic:
             table = cls.padded(problem, whole.with_constants(adaptive_means(*line)))
         else:
             level = columns[-2] = whole.y[0]
@@ -118,6 +118,10 @@ class SearchTable(RowExecutor):
     def with_constants(self, means: Points) -> Points:
         """The means of `as_line`, with the model's other inputs."""
         return means._replace(inputs=means.inputs + self.points.inputs[1:])
+
+    @property
+    def anatomy(self) -> Anatomy:
+        return Anatomy.of(self.problem, len(self.inputs))
 
     @property
     def shares_all_but_y(self) -> bool:

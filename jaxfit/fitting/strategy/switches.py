@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxfit.backend.tracing.affine import affine_inputs
+from jaxfit.backend.tracing.jaxprs import equations
 from jaxfit.backend.tracing.program import Instruction, Program, Slot
 from jaxfit.fitting.chunks import take, with_fit_axis
 from jaxfit.fitting.problem import Problem
@@ -120,10 +122,24 @@ def _find_switches(program: Program, free: tuple[int, ...], size: int) -> _Switc
         compares = primitive.name in _COMPARISONS and operands[0].dtype == real
         if compares and read & {*free} and max(read) >= size:
             pair = (*operands, Slot("literal", 0.0, real))[:2]
-            steps = [*program.instructions[:number], Instruction(lax.sub_p, {}, pair, results)]
+            steps = _needed(
+                program.instructions[:number], Instruction(lax.sub_p, {}, pair, results)
+            )
+            if program.modes and len([*equations(steps)]) > len(steps):
+                continue  # it follows a loop or a rule, which may have no forward derivative
             programs.append(Program(steps, [Slot("result", results[0], real)]))
             parameters |= read & {*free}
     return _Switches(programs, sorted(parameters), {})
+
+
+def _needed(earlier: Sequence[Instruction], last: Instruction) -> list[Instruction]:
+    """`last`, after those of the `earlier` instructions that it depends on."""
+    steps, wanted = [], {*last.results}
+    for step in last, *reversed(earlier):
+        if wanted.intersection(step.results):
+            steps.append(step)
+            wanted.update(slot.at for slot in step.operands if slot.kind == "result")
+    return steps[::-1]
 
 
 @np.errstate(all="ignore")

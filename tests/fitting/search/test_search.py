@@ -160,3 +160,9 @@ def test_lifetimes_keep_their_order_under_a_convolution():
     fits = jf.fit_batch(blurred, t, y)
     np.testing.assert_allclose(fits.params["fast"], 0.5, 0.1)
     np.testing.assert_allclose(fits.params["slow"], 3, 0.1)
+
+
+def test_a_model_that_reads_an_array_of_its_own():
+    gain = 1 + X / 50
+    found = jf.fit(lambda x, a, k: a * np.exp(-k * x) * gain, X, 2 * np.exp(-X / 20) * gain)
+    assert found.params == pytest.approx({"a": 2, "k": 0.05})
