@@ -18,6 +18,7 @@ def test_an_equinox_module_is_a_start():
     np.testing.assert_allclose(np.append(solution.x.weight, solution.x.bias), expected[:, 0], 1e-8)
 
 
+@pytest.mark.thorough
 def test_a_rate_is_recovered_through_a_diffrax_ode():
     diffrax = pytest.importorskip("diffrax")
     t = np.linspace(0, 2, 9)

@@ -57,6 +57,7 @@ def regressions(points):
     assert_allclose(left_out, [(y - hat @ y) / (1 - np.diag(hat))])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("work", [one_fit, masked_batch, regressions])
 def test_a_loop_over_lengths_soon_compiles_no_more(work, compilations):
     counts = []

@@ -233,7 +233,7 @@ def _require_settings(max_steps: int, search: SearchMode) -> None:
             "fitting needs float64, but JAX's 64-bit mode is off: unset JAX_ENABLE_X64, or call "
             'jax.config.update("jax_enable_x64", True)'
         )
-    if not isinstance(max_steps, int | np.integer) or max_steps < 1:
+    if not isinstance(max_steps, (int, np.integer)) or max_steps < 1:
         raise ValueError(f"max_steps must be a positive integer, not {max_steps!r}")
 
 

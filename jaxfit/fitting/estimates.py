@@ -14,6 +14,7 @@ from jaxfit.status import Status
 _SCALARS = "status", "steps", "norm", "rounding", "rank", "noise"
 _VECTORS = "x", "unit_stderr", "column_norms"
 _FROM_HOST = "origin", "beaten", "misfit", "points", "constant"
+_NORM = _SCALARS.index("norm")
 _LAST = (*Scores._fields, *_FROM_HOST)
 
 
@@ -85,7 +86,7 @@ class Estimates:
     @classmethod
     def zeros(cls, count: int, size: int) -> Self:
         """Stored by column, which is how results are read."""
-        return cls(np.zeros((count, packed_width(size) + len(_LAST)), order="F"), size)
+        return cls(np.zeros((count, packed_width(size) + len(_LAST)), float, "F"), size)
 
     @classmethod
     def failed(cls, count: int, size: int, status: Status) -> Self:
@@ -129,9 +130,15 @@ class Estimates:
 
     def glance(self) -> "Glance":
         """The fields that say whether a fit needs a second look."""
-        each, first = columns(self.buffer), len(_SCALARS)
-        scores = Scores(*each[-len(_LAST) : -len(_FROM_HOST)])
-        return Glance(each[0], each[-len(_FROM_HOST)], scores, each[first : first + self.size])
+        each, first, size = columns(self.buffer), len(_SCALARS), self.size
+        return Glance(
+            status=each[0],
+            origin=each[-len(_FROM_HOST)],
+            norm=each[_NORM],
+            scores=Scores._make(each[-len(_LAST) : -len(_FROM_HOST)]),
+            x=each[first : first + size],
+            unit_stderr=each[first + size : first + 2 * size],
+        )
 
     def lasting_fields(self) -> dict[str, np.ndarray]:
         """What a result needs, by name, with its codes in one byte each."""
@@ -145,7 +152,7 @@ class Estimates:
 
     def discard_failures(self) -> None:
         """Blank what the failed fits found, so that it cannot pass for an answer."""
-        self.packed[~self.converged, _SCALARS.index("norm") :] = np.nan
+        self.packed[~self.converged, _NORM:] = np.nan
 
     def replace(self, rows: np.ndarray, retried: "Estimates", wanted: Any = slice(None)) -> None:
         """Take the `wanted` ones of the `retried` fits of `rows`, counting the steps of both."""
@@ -172,8 +179,10 @@ class Glance(NamedTuple):
 
     status: Any
     origin: Any
+    norm: Any
     scores: Scores
     x: Any
+    unit_stderr: Any
 
 
 def columns(rows: np.ndarray) -> Any:

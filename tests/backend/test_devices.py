@@ -31,6 +31,7 @@ def launch(processes):
             each.kill()
 
 
+@pytest.mark.thorough
 def test_four_virtual_devices():
     ((output, code),) = launch(1)
     assert code == 0 and "finished" in output, output

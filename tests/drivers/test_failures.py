@@ -98,6 +98,7 @@ def check(derivative, expected):
     assert np.isnan(derivative(1.0, np.array([True, True])))
 
 
+@pytest.mark.thorough
 @each("least_squares", "lstsq")
 def test_first_derivatives_in_both_modes(name):
     alone = jax.jit(lambda s: METHODS[name](s, GOOD).sum())
@@ -106,6 +107,7 @@ def test_first_derivatives_in_both_modes(name):
     check(jax.jacfwd(masked_sum(name)), expected)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("outer", [jax.jacrev, thorough(jax.jacfwd)])
 @pytest.mark.parametrize("name", ["minimize", *map(thorough, ["least_squares", "ridge", "lasso"])])
 def test_second_derivatives(name, outer):
@@ -114,6 +116,7 @@ def test_second_derivatives(name, outer):
     check(outer(jax.grad(masked_sum(name))), expected)
 
 
+@pytest.mark.thorough
 def test_a_failure_spoils_only_its_own_block_of_a_jacobian():
     solve = jax.vmap(lambda c: jf.minimize(lambda p: jnp.exp(p) - c * p, 0.0).x)
     for mode in jax.jacfwd, jax.jacrev:

@@ -84,6 +84,7 @@ def test_a_plain_solve_holds_none_of_the_rule():
     assert "potrf" in jax.jit(jax.grad(solved)).lower(2.0).as_text()
 
 
+@pytest.mark.thorough
 def test_a_power_of_a_zero_in_the_data_has_a_derivative():
     @jax.jit
     def fitted(theta):

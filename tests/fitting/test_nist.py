@@ -22,7 +22,9 @@ def fit_in_units(problem, start, y_unit=1.0, units=None):
     return ({n: found[n] / units[n] for n in units} for found in (result.params, result.stderr))
 
 
-@pytest.mark.parametrize("name", NIST_MODELS)
+@pytest.mark.parametrize(
+    "name", sampled(NIST_MODELS, {*NIST_MODELS} - {"Bennett5", "ENSO", "Hahn1", "MGH10", "MGH17"})
+)
 def test_both_starts_reach_the_certified_answer_in_any_units(name):
     problem, rng = nist(name), np.random.default_rng(0)
     cases = [{}, *({"y_unit": unit} for unit in (1e-12, 1e-5, 1e12))]
@@ -46,6 +48,7 @@ def test_hard_starts_in_a_batch(name):
     np.testing.assert_allclose(batch.rss, problem.rss, rtol=1e-9)
 
 
+@pytest.mark.thorough
 def test_a_hard_start_on_data_large_enough_to_stream():
     problem, copies = nist("Bennett5"), 500
     x, y = np.tile(problem.x["x"], copies), np.tile(problem.y, copies)

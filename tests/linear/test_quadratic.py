@@ -94,6 +94,7 @@ def test_the_derivative_of_a_change_that_raises_the_rank(shape):
     assert_allclose(slope, jax.jit(jax.jacfwd(textbook))(0.0), atol=1e-10)
 
 
+@pytest.mark.thorough
 def test_a_tall_ridge_and_its_slope_in_the_penalty():
     A, y, _ = problem(3000, 40)
     inverse = np.linalg.inv(A.T @ A + 5 * np.eye(40))

@@ -52,6 +52,7 @@ def test_a_bend_that_the_rows_share():
     np.testing.assert_allclose(result.params["d"], X[15], atol=1e-6)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "solver",
     [
@@ -86,6 +87,7 @@ def test_the_edge_of_a_jump_is_no_kink():
     assert end.status == jf.Status.STALLED
 
 
+@pytest.mark.thorough
 def test_a_minimum_on_a_kink_has_no_derivative():
     def best(target):
         return jf.least_squares(lambda p: jnp.array([1 + jnp.abs(p), p - target]), 3.0).x

@@ -110,6 +110,7 @@ def test_statuses_name_the_cause():
     assert runner("LBFGS")("diagonal")[0] == Status.STALLED
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", LOCAL)
 def test_random_box_constrained_quadratics_match_scipy(name):
     rng = np.random.default_rng(0)

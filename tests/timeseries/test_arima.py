@@ -173,6 +173,7 @@ def test_an_untested_jax_gets_no_hints_for_its_compiler(monkeypatch):
         assert hinted() == expected
 
 
+@pytest.mark.thorough
 def test_a_series_without_noise_is_no_success():
     fit = arima(np.sin(np.arange(LENGTH)), (2, 0, 2))
     assert not fit.success and np.isnan(fit.ar).all() and np.isnan(fit.forecast(8)).all()
@@ -199,6 +200,7 @@ def dense(y, fit, d, h):
     )
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("d", [2, *(pytest.param(d, marks=pytest.mark.thorough) for d in (1, 3))])
 def test_integrated_series_keep_the_neighbours_of_gaps_under_jit_and_vmap(d):
     y = draw(2, 40, [0.5], [0.4], mean=0.3)
@@ -221,6 +223,7 @@ def test_integrated_series_keep_the_neighbours_of_gaps_under_jit_and_vmap(d):
         np.testing.assert_allclose(errors[i], error, rtol=1e-5)
 
 
+@pytest.mark.thorough
 def test_a_large_batch_finds_its_order_and_bad_series_fail_alone():
     y = np.array([draw(seed, 100, [0.2, 0.5], [], -4 / 0.3) for seed in range(140)], np.float32)
     y[0], y[1], y[2, 3], y[3, 3:] = 0.1, np.nan, np.inf, np.nan

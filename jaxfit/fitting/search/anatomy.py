@@ -117,6 +117,13 @@ class Anatomy:
         shape = [i in self.free and i not in self.linear for i in range(len(self.roles))]
         return np.array(shape) & (self.turns == 0) & [not r.is_location for r in self.roles]
 
+    @functools.cached_property
+    def features(self) -> list[list[int]]:
+        """The places among the free ones of each part's amplitudes, and each width or rate."""
+        found = [[i for i in part if i in self.linear] for part in self.parts]
+        found += [[i] for i in np.flatnonzero(self.signed).tolist() if not self.opaque]
+        return [[*map(self.free.index, feature)] for feature in found if feature]
+
     def moved_far(self, start: Sequence[Any], ends: Sequence[Any]) -> Any:
         """Whether a fit could have changed a sign, an order or a turn on its way.
 

@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from jaxfit.fitting.checks import LIMITS, Scores
-from jaxfit.fitting.estimates import Estimates, Origin
+from jaxfit.fitting.estimates import Estimates, Glance, Origin
 from jaxfit.fitting.options import Executor, SolveOptions
+from jaxfit.fitting.problem import Problem
 from jaxfit.fitting.search.anatomy import Anatomy
 from jaxfit.fitting.search.search import FEW_ROWS
 from jaxfit.fitting.search.starts import find_starts
@@ -32,10 +33,19 @@ class _Experience:
     excused: float = 0  # the severity up to which searches of this model have found nothing
 
 
-def is_suspect(scores: Scores, spare: Any, options: SolveOptions) -> Any:
+def _is_suspect(scores: Scores, spare: Any, options: SolveOptions) -> Any:
     """Whether a fit with so many points to `spare` gives reason to look for a better minimum."""
     suspect = (scores.structure > LIMITS["structure"]) | _explains_little(scores.explained, spare)
     return suspect | (scores.scatter > LIMITS["scatter"]) if options.noise.known_scale else suspect
+
+
+def needs_search(executor: Executor, options: SolveOptions, glance: Glance) -> Any:
+    """Whether each fit is suspect, and no earlier search has excused so slight a misfit."""
+    problem = executor.problem
+    spare = executor.likelihood_terms()[0] - len(problem.parameters.free)
+    if (suspect := _is_suspect(glance.scores, spare, options)) is False or not np.any(suspect):
+        return False
+    return suspect & (_severity(problem, glance) > _experience_of(problem).excused)
 
 
 def _explains_little(explained: Any, spare: Any) -> Any:
@@ -47,10 +57,8 @@ def reconsider(
     executor: Executor, options: SolveOptions, found: Estimates, findings: Findings, always: bool
 ) -> None:
     """Search where a converged fit is in doubt, or `always`, and take what is clearly better."""
-    suspect = is_suspect(
-        Scores(*found.scores.T), executor.likelihood_terms()[0] - found.size, options
-    )
-    anatomy, (curve, _, parameters) = Anatomy.of(executor.problem), executor.problem
+    suspect = needs_search(executor, options, found.glance())
+    anatomy, parameters = Anatomy.of(executor.problem), executor.problem.parameters
     # A row of a large batch got a lighter search than it would have had alone.
     searched = (found.origin == Origin.RESCUE) | (parameters.missing == parameters.free)
     rows = np.flatnonzero(
@@ -61,13 +69,13 @@ def reconsider(
     if always:
         _search(executor, options, found, rows, findings, always)
         return
-    severity = _severity(anatomy, found[rows], traced=not curve.opaque)
+    severity = np.atleast_1d(_severity(executor.problem, found[rows].glance()))
     doubtful = _is_doubtful(
         Comparison.of(executor, options, rows), found[rows], severity, len(found)
     )
-    experience = _experience(curve.program, curve.opaque and curve.codes, parameters.free)
+    experience = _experience_of(executor.problem)
     order = np.argsort(severity)
-    order = order[doubtful[order] & (severity[order] > experience.excused)]
+    order = order[doubtful[order]]
     rows, severity = rows[order], severity[order]
     slight = np.count_nonzero(severity <= _SLIGHT)
     tried = np.ones(len(rows), bool)
@@ -79,24 +87,24 @@ def reconsider(
     _search(executor, options, found, rows[~tried & (severity > experience.excused)], findings)
 
 
+def _experience_of(problem: Problem) -> _Experience:
+    curve, _, parameters = problem
+    return _experience(curve.program, curve.opaque and curve.codes, parameters.free)
+
+
 @functools.lru_cache(maxsize=256)
 def _experience(*model: Any) -> _Experience:
     return _Experience()
 
 
 @np.errstate(all="ignore")
-def _severity(anatomy: Anatomy, found: Estimates, traced: bool) -> np.ndarray:
-    """The norm of the residuals, over that of the curve's variation or of its weakest feature.
-
-    A feature is the amplitude of a part or, where the roles are known, a width, rate or factor.
-    """
-    severity = np.sqrt(1 / found.explained - 1)
-    features = [[i for i in part if i in anatomy.linear] for part in anatomy.parts]
-    features += [[i] for i in np.flatnonzero(anatomy.signed & traced).tolist()]
-    for places in ([*map(anatomy.free.index, feature)] for feature in features if feature):
-        strength = np.nan_to_num(abs(found.x[:, places]) / found.unit_stderr[:, places], nan=np.inf)
-        severity = np.fmax(severity, found.norm / strength.max(1))
-    return np.nan_to_num(severity, nan=np.inf)
+def _severity(problem: Problem, found: Glance) -> Any:
+    """The norm of the residuals, over that of the curve's variation or of its weakest feature."""
+    severity = np.sqrt(np.divide(1, found.scores.explained) - 1)
+    for places in Anatomy.of(problem).features:
+        weakness = (np.divide(found.unit_stderr[k], abs(found.x[k])) for k in places)
+        severity = np.fmax(severity, found.norm * functools.reduce(np.fmin, weakness))
+    return np.fmin(severity, np.inf)  # which replaces a NaN
 
 
 def _is_doubtful(

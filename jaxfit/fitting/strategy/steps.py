@@ -11,7 +11,7 @@ from jaxfit.fitting.problem import Problem
 from jaxfit.fitting.search.anatomy import Anatomy
 from jaxfit.fitting.search.starts import find_starts
 from jaxfit.fitting.strategy.absence import leave_out_absent_parts
-from jaxfit.fitting.strategy.doubt import is_suspect, reconsider
+from jaxfit.fitting.strategy.doubt import needs_search, reconsider
 from jaxfit.fitting.strategy.findings import Findings
 from jaxfit.fitting.strategy.labels import follow_the_start, make_rows_agree
 from jaxfit.fitting.strategy.sampling import fit_from
@@ -58,10 +58,10 @@ def _first_fit(executor: Executor, options: SolveOptions, findings: Findings) ->
 
 def _needs_review(executor: Executor, options: SolveOptions, found: Estimates) -> bool:
     """False if every fit converged near its given start, and left only noise."""
-    (status, origin, scores, x), problem = found.glance(), executor.problem
-    moved = Anatomy.of(problem).moved_far(columns(problem.parameters.start), x)
-    spare = executor.likelihood_terms()[0] - found.size
-    needs = (status != 0) | (origin != 0) | is_suspect(scores, spare, options) | moved
+    glance, problem = found.glance(), executor.problem
+    needs = Anatomy.of(problem).moved_far(columns(problem.parameters.start), glance.x)
+    needs = needs | (glance.status != 0) | (glance.origin != 0)
+    needs = needs | needs_search(executor, options, glance)
     return needs if isinstance(needs, bool) else bool(needs.any())
 
 

@@ -99,6 +99,7 @@ def test_rows_that_need_the_careful_setting():
     np.testing.assert_allclose(batch.params["b"], np.polyfit(np.arange(30), y.T, 1)[0], rtol=1e-5)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("start", [[1, 1, 1], None])
 def test_every_success_on_pure_noise_is_stationary(start):
     y = np.random.default_rng(0).normal(size=(60, 30))

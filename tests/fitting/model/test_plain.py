@@ -201,6 +201,7 @@ def with_diffrax(x, a, k):
     return diffrax.diffeqsolve(term, diffrax.Heun(), 0.0, 6.0, 0.1, a, saveat=save).ys
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "model",
     [

@@ -157,6 +157,7 @@ def counted_peaks(height, background, seed):
     return np.random.default_rng(seed).poisson(rate, (300, 40))
 
 
+@pytest.mark.thorough
 def test_a_signal_is_not_silently_taken_for_outliers():
     y, start = counted_peaks(100, 0, 2)[:20], [90, 0, 1.3, 0.25]
     with pytest.warns(jf.FitWarning, match="SIGNAL_REJECTED"):
@@ -164,6 +165,7 @@ def test_a_signal_is_not_silently_taken_for_outliers():
     assert not np.any(abs(fading.params["a"] - 100) > 5 * fading.stderr["a"])
 
 
+@pytest.mark.thorough
 def test_a_weak_background_converges_or_reaches_its_bound():
     y, bounds = counted_peaks(20, 0.05, 1), {"c": (0, None)}
     batch = jf.fit_batch(PEAK, GRID, y, [16, 0, 1.3, 0.25], loss="poisson", bounds=bounds)
@@ -177,6 +179,7 @@ def test_a_robust_fit_with_sigma_far_from_its_start():
     assert far.stderr["b"] == pytest.approx(jf.fit(LINE, X, y, sigma=1).stderr["b"] / 0.95**0.5)
 
 
+@pytest.mark.thorough
 def test_the_scale_settles_on_few_points():
     y = 1 + 2 * X[::5] + np.random.default_rng(0).normal(0, 0.05, (2000, 12))
     assert jf.fit_batch(LINE, X[::5], y, loss="bisquare").success.all()

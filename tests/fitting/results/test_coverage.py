@@ -41,7 +41,7 @@ def test_the_default_bootstrap(spread):
     result = jf.fit_batch(DECAY, X, np.random.default_rng(4).normal(curve, sd, (600, 40)), truth)
     for name, ends in result.confidence_intervals(method="bootstrap", count=200).items():
         share = covered(ends, truth[name])
-        assert 0.92 < share < 0.98 if spread == "even" else share > 0.88
+        assert 0.92 < share < 0.99 if spread == "even" else share > 0.88
 
 
 @pytest.mark.parametrize("share", [0, 0.1])

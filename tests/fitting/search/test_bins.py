@@ -15,6 +15,7 @@ def record(seed, width):
     return centre, 13 * shape / np.linalg.norm(shape) + rng.normal(size=X.size)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("width", [0.03, 1, 30])
 def test_a_faint_peak_of_any_width(width):
     for seed in range(4):

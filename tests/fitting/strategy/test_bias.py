@@ -45,6 +45,7 @@ def misses(result, truth):
     return (result.params["w"][row] - truth) / result.stderr["w"][row]
 
 
+@pytest.mark.thorough
 @pytest.mark.filterwarnings("ignore::jaxfit.FitWarning")
 @pytest.mark.parametrize(
     ("fit", "truth", "draws"),
@@ -62,6 +63,7 @@ def test_intervals_cover(fit, truth, draws):
     assert np.mean(abs(z) < 1.96) >= 0.88 and abs(z.mean()) < 1 and z.std() > 0.5
 
 
+@pytest.mark.thorough
 def test_neither_units_nor_an_x_for_each_row_change_the_correction():
     usual = counted_decays(np.random.default_rng(0))
     other = counted_decays(np.random.default_rng(0), x=np.tile(T, (500, 1)), unit=1e-9)
@@ -78,6 +80,7 @@ def test_the_report_and_the_bands_know_of_the_correction():
     assert np.all((result.band([3])[1] - result.predict([3]))[free, 0] > 1.959 * errors[free])
 
 
+@pytest.mark.thorough
 def test_gaps_and_bad_rows():
     rng = np.random.default_rng(0)
     y = np.ma.array(rng.poisson(decays(rng, 2000, 10)), mask=rng.random((2000, 32)) < 0.2)

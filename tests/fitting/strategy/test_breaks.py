@@ -42,6 +42,7 @@ def test_a_jump_and_then_a_slope(start):
     assert result.confidence_intervals(method="profile")["m"] == pytest.approx((4, 4.1))
 
 
+@pytest.mark.thorough
 def test_a_box_and_a_long_record():
     y = 1 + 2 * ((X > 2.05) & (X < 6.55)) + noise(0.3)
     result = jf.fit("a + b*(x > u)*(x < v)", X, y, {"u": 3, "v": 8})
@@ -84,6 +85,7 @@ def test_other_losses(loss):
     assert jf.fit(STEP, X, y, [5, 30, 7], loss=loss).params["c"] == pytest.approx(4.55)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("sd", [0.2, 1])
 def test_intervals_for_the_break_cover(sd):
     truth = np.random.default_rng(3).uniform(3, 7, 400)
@@ -101,6 +103,7 @@ def test_the_bootstrap_moves_the_break():
     assert 4 < low <= result.params["c"] <= high < 5.2 and high - low > 0.09
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("model", ["a + b*(abs(x - c) < w)", "a + b*(x > c - w)*(x < c + w)"])
 def test_each_edge_of_a_pulse_moves_alone(model):
     y = 1 + 2 * ((X > 3.25) & (X < 6.05)) + noise(0.3, 8, 101)
@@ -129,6 +132,7 @@ def test_points_left_out_widen_the_gap():
     assert jf.fit(STEP, X, y).params["c"] == pytest.approx(4.25)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("method", ["wald", "profile", "bootstrap"])
 def test_a_parameter_that_trades_against_the_break_covers(method):
     onset = np.random.default_rng(4).uniform(2, 4, 60)

@@ -16,6 +16,7 @@ def noise(sd, *shape, seed=0):
     return np.random.default_rng(seed).normal(0, sd, shape)
 
 
+@pytest.mark.thorough
 def test_an_absent_peak_is_undetermined_and_leaves_the_others_alone():
     pair, truth = everyday.MODELS["two peaks"][0], [3, 3, 0.4, 2, 4.5, 0.4, 1]
     y = np.asarray(jf.Model(pair)(X, **dict(zip(jf.Model(pair).parameters, truth, strict=True))))
