@@ -30,7 +30,7 @@ def with_lmfit(case, start):
     return found.chisqr
 
 
-def everyday_curves(count=60):
+def everyday_curves(count=30):
     cases = [everyday.case(name, 1000 + seed) for name in everyday.MODELS for seed in range(count)]
     title = f"{len(cases)} everyday curves: false successes, and false failures"
     table(title, "Start", "jaxfit", "SciPy", "lmfit")

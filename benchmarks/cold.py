@@ -35,6 +35,7 @@ others = [
     lambda x, a, m, s, c: a / (1 + ((x - m) / s)**2)**2 + c,
 ]
 rows = np.random.default_rng(0).normal(peak(x, 3, 1, 0.8, 0.5), 0.05, ({count}, 64))
+own = [rows + model(x, 3, 1, 0.8, 0.5) - peak(x, 3, 1, 0.8, 0.5) for model in others[:{models}]]
 ready, times, answers = time.perf_counter(), [], []
 for answer in {work}:
     times.append(time.perf_counter() - ready)
@@ -72,17 +73,22 @@ class Run(NamedTuple):
         return self.times[np.minimum(counts, done) - 1] + rate * np.maximum(counts - done, 0)
 
 
-def run(library, work, count=1, rounds=ROUNDS):
+def run(library, work, count=1, rounds=ROUNDS, models=0):
     base = "import jax" * (library == "jaxfit")
-    program = PROGRAM.format(base=base, imports=IMPORTS[library], count=count, work=work)
+    program = PROGRAM.format(
+        base=base, imports=IMPORTS[library], count=count, work=work, models=models
+    )
     runs = [Run(*map(np.array, json.loads(new_process("-c", program)))) for _ in range(rounds)]
     return min(runs, key=lambda each: each.imports + each.times[-1])
 
 
-def side_by_side(fits, models="[peak]", count=1, rounds=ROUNDS):
-    """Each library's loop over the models and the rows, checked to give the same centres."""
-    loop = f"for model in {models} for y in rows"
-    runs = {name: run(name, f"({fit} {loop})", count, rounds) for name, fit in fits.items()}
+def side_by_side(fits, models=1, count=1, rounds=ROUNDS, suited=True):
+    """Each library's loop over some models and rows, checked to give the same centres.
+
+    Unless the data are `suited` to each model, they are Gaussian peaks, which the others misfit.
+    """
+    loop = f"for model, data in zip(others, own) for y in {'data' if suited else 'rows'}"
+    runs = {name: run(name, f"({fit} {loop})", count, rounds, models) for name, fit in fits.items()}
     for peer in runs.values():
         require_same(runs["jaxfit"].answers, peer.answers, PEAK.noise, 0.002)
     return runs
@@ -130,7 +136,7 @@ def experiments():
 
 def main():
     table(f"In a new process: {PEAK}", "Work", "jaxfit", "Peers")
-    first = side_by_side(FITS, "others")
+    first = side_by_side(FITS, models=4)
     compared(
         "One fit, and the imports after NumPy's and JAX's",
         {name: each.imports + each.times[0] for name, each in first.items()},
@@ -140,6 +146,11 @@ def main():
         {name: each.imports + each.times[0] for name, each in side_by_side(UNSTARTED).items()},
     )
     compared("Each further model", {n: np.diff(each.times).mean() for n, each in first.items()})
+    doubted = side_by_side(FITS, models=4, rounds=1, suited=False)
+    compared(
+        "The same if it misfits, and so is searched",
+        {name: np.diff(each.times).mean() for name, each in doubted.items()},
+    )
 
     loops = side_by_side(FITS, count=LOOPED, rounds=1)
     batches = [run("jaxfit", BATCH, count, ROUNDS if count <= 1000 else 1) for count in COUNTS]

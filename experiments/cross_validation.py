@@ -32,7 +32,7 @@ def run(figure, rng):
     figure.set_size_inches(9.4, 5.4)
     panels, models = figure.subplots(2, 3, sharey="row").T, {}
     for (terms, errors), (name, method) in zip(panels, METHODS.items(), strict=True):
-        fits = [*map(method, *rows)]
+        fits = [*map(method, *rows, strict=False)]
         coef = np.array([fit.coef for fit in fits])
         coef[:, 0] += np.array([fit.intercept for fit in fits])
         before = np.array([part.mean(0) for part in np.split(coef, starts)])

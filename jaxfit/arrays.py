@@ -2,14 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, dataclass_transform
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-
-T = TypeVar("T")
 
 Values = Any  # a JAX or NumPy array, a number, or nested lists of numbers
 
@@ -104,7 +102,7 @@ def select(condition: Array, chosen: Any, other: Any) -> Any:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
 
 
-def only_when(needed: Array, compute: Callable[..., T], otherwise: T, *inputs: Any) -> T:
+def only_when[T](needed: Array, compute: Callable[..., T], otherwise: T, *inputs: Any) -> T:
     """`compute(*inputs)` or `otherwise`. Unlike `cond`, this loop is skipped under `vmap` too."""
 
     def once(carry: tuple[Array, T]) -> tuple[Array, T]:
@@ -114,25 +112,25 @@ def only_when(needed: Array, compute: Callable[..., T], otherwise: T, *inputs: A
     return lax.while_loop(lambda carry: carry[0], once, (needed, otherwise))[1]
 
 
-def repeat(count: int, body: Callable[[Array, T], T], state: T) -> T:
+def repeat[T](count: int, body: Callable[[Array, T], T], state: T) -> T:
     """`lax.fori_loop` from zero, which stays a loop where `jit` is switched off."""
     disabled = jax.config.jax_disable_jit  # type: ignore[attr-defined]
     with jax.disable_jit(False):
         return lax.fori_loop(np.int32(0), np.int32(count), jax.disable_jit(disabled)(body), state)
 
 
-def static(default: T) -> T:
+def static[T](default: T) -> T:
     """A setting that changes the compiled program. All other fields are pytree leaves."""
     return field(default=default, metadata={"static": True})
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
-def pytree_class(cls: type[T]) -> type[T]:
+def pytree_class[T](cls: type[T]) -> type[T]:
     """Make `cls` a frozen dataclass and a pytree, so a new value in it compiles nothing."""
     return as_pytree(dataclass(frozen=True, kw_only=True)(cls))
 
 
-def as_pytree(cls: type[T]) -> type[T]:
+def as_pytree[T](cls: type[T]) -> type[T]:
     """Register a dataclass. With `register_dataclass`, classes of like fields have equal
     structures, so that on a collision of hashes `jit` runs one solver in place of another.
     """

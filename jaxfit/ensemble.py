@@ -61,14 +61,14 @@ class _Moments(NamedTuple):
     squares: Array  # about the mean
 
     @staticmethod
-    def of(values: tuple[Array, Array], live: Array) -> "_Moments":
+    def of(values: tuple[Array, Array], live: Array) -> _Moments:
         predictions, used = values
         used &= live.reshape(-1, *[1] * (used.ndim - 1))
         count = used.sum(0)
         mean = jnp.where(used, predictions, 0).sum(0) / jnp.maximum(count, 1)
         return _Moments(count, mean, jnp.sum(jnp.where(used, predictions - mean, 0) ** 2, 0))
 
-    def join(self, other: "_Moments") -> "_Moments":
+    def join(self, other: _Moments) -> _Moments:
         """Chan's update, which subtracts no large sums."""
         count, gap = self.size + other.size, other.mean - self.mean
         share = other.size.astype(gap.dtype) / jnp.maximum(count, 1)

@@ -13,7 +13,7 @@ from jaxfit.backend.tiering import plain_jaxpr
 def interpreted(function, *arguments):
     """The flat results. This raises where the interpreter lacks something: it never compiles."""
     jaxpr = plain_jaxpr(jax.jit(lambda *a: function(*a)).trace(*arguments))
-    operands = [*map(to_host, jax.tree.leaves(arguments), jaxpr.invars)]
+    operands = [*map(to_host, jax.tree.leaves(arguments), jaxpr.invars, strict=False)]
     for operand in operands:
         if isinstance(operand, np.ndarray):
             operand.flags.writeable = False

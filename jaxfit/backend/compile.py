@@ -71,7 +71,7 @@ def _tuned(function: Callable[..., Any], work: Work) -> Any:
     return jax.jit(function, compiler_options=options)
 
 
-def subroutine(function: Callable[P, T]) -> Callable[P, T]:
+def subroutine[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """A part of many programs, which is traced and translated once for each set of shapes.
 
     Each function of `jax.numpy` is a `jit` of its own, which takes a millisecond to set up for new
@@ -86,7 +86,7 @@ def subroutine(function: Callable[P, T]) -> Callable[P, T]:
     return jax.jit(shared)
 
 
-def traced_once(function: Callable[P, T]) -> Callable[P, T]:
+def traced_once[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """A part that one program uses several times, on the same shapes."""
     return jax.jit(function, inline=True)
 
@@ -126,7 +126,7 @@ def _built(build: Callable[..., Any], *args: Any, **named: Any) -> Any:
     return build(*args, **named)
 
 
-def cached(build: Callable[..., T]) -> Callable[..., T]:
+def cached[T](build: Callable[..., T]) -> Callable[..., T]:
     """Keep what `build` makes for each of its hashable arguments, in the one bounded cache."""
     return functools.wraps(build)(functools.partial(_built, build))
 

@@ -10,15 +10,12 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxfit.backend import forks, turns
-
-T = TypeVar("T")
-U = TypeVar("U")
 
 _ASSUMED_CORES = 16
 _POOL = "jaxfit_pool"
@@ -107,7 +104,7 @@ def free_memory() -> float:
     return min(s.get("bytes_limit", 1 << 32) - s.get("bytes_in_use", 0) for s in stats)
 
 
-def put(tree: T, device: Any = None) -> T:
+def put[T](tree: T, device: Any = None) -> T:
     """`jax.device_put`. That could hang in a forked process, so there the arrays stay NumPy's."""
     return jax.tree.map(np.asarray, tree) if forks.lost_threads() else jax.device_put(tree, device)
 
@@ -149,7 +146,7 @@ def _pool() -> ThreadPoolExecutor:
 forks.in_child(_pool.cache_clear)
 
 
-def on_all_cores(work: Callable[[T], U], items: Iterable[T]) -> list[U]:
+def on_all_cores[T, U](work: Callable[[T], U], items: Iterable[T]) -> list[U]:
     """`map` with one host thread per core, and the items dealt to the devices in turn.
 
     XLA runs a loop of small kernels on one core. With an accelerator, one thread's checks and
@@ -170,7 +167,7 @@ def on_all_cores(work: Callable[[T], U], items: Iterable[T]) -> list[U]:
         queue.abandon()
 
 
-def _placed(work: Callable[[T], U]) -> Callable[[T, Any], U]:
+def _placed[T, U](work: Callable[[T], U]) -> Callable[[T, Any], U]:
     """`work` for another thread, which does not inherit this one's settings."""
     x64, host = jax.config.jax_enable_x64, host_will_do()  # type: ignore[attr-defined]
 
@@ -182,7 +179,7 @@ def _placed(work: Callable[[T], U]) -> Callable[[T, Any], U]:
     return placed
 
 
-def on_all_hosts(
+def on_all_hosts[T, U](
     work: Callable[[T], U], items: Sequence[T], local_map: Callable[..., Any] = on_all_cores
 ) -> Iterable[U]:
     """`local_map` on each process's share of the items. Every process gets all the results."""

@@ -187,7 +187,7 @@ class Tiered:
         meter = Meter(account.limit())
         meter.foresee(account.block.cost)  # before a large argument is converted
         with np.errstate(all="ignore"):
-            results = account.block.run(meter, *map(to_host, leaves, jaxpr.invars))
+            results = account.block.run(meter, *map(to_host, leaves, jaxpr.invars, strict=False))
         account.spent += meter.spent + _EACH_CALL
         _era.interpreted += 1
         results = [np.array(result, order="C") for result in results]

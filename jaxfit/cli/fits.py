@@ -173,7 +173,7 @@ def fit_groups(
         if isinstance(each[0], dict):
             return {key: joined(*(part[key] for part in each)) for key in each[0]}
         if isinstance(each[0], tuple):
-            return tuple(map(joined, *each))
+            return tuple(map(joined, *each, strict=False))
         return np.concatenate(each)[back] if isinstance(each[0], np.ndarray) else each[0]
 
     return joined(*parts)

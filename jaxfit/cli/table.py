@@ -239,7 +239,7 @@ def _read_excel(path: Path, form: Format, wanted: list[str]) -> tuple[Any, Any, 
             if (sheet := form.sheet or sheets[0]) not in sheets:
                 raise ValueError(f"--sheet is {sheet!r}, but the sheets are {sheets}")
             frame = pd.read_excel(book, sheet, header=None, dtype=object, na_filter=False)
-    except (BadZipFile, KeyError, ParseError):
+    except BadZipFile, KeyError, ParseError:
         raise ValueError(f"{path} is not an Excel workbook. If it is text, rename it") from None
     cells = np.where(frame.isna(), "#N/A", frame.to_numpy(object))  # the errors of formulas
     for span in form.skip:

@@ -8,7 +8,7 @@ whether anything but zero came in.
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,10 +17,8 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxfit.arrays import select
 
-T = TypeVar("T")
 
-
-def maskable(function: Callable[..., T], failed: Callable[[T], Array]) -> Callable[..., T]:
+def maskable[T](function: Callable[..., T], failed: Callable[[T], Array]) -> Callable[..., T]:
     """`function` of pytrees of arrays, whose failures can be masked out of a derivative.
 
     `failed(result)` says that the whole result is void. A single NaN in it is a failure too,
@@ -57,7 +55,7 @@ def maskable(function: Callable[..., T], failed: Callable[[T], Array]) -> Callab
     return wrapped
 
 
-def rarely(needed: Array, rare: Callable[..., T], usual: Callable[..., T], *operands: Any) -> T:
+def rarely[T](needed: Array, rare: Callable[..., T], usual: Callable[..., T], *operands: Any) -> T:
     """`lax.cond` for use inside `maskable`. Under `vmap`, `rare` runs only if a member needs it.
 
     JAX cannot transpose the tangent of a `cond` whose predicate was batched afterwards.
@@ -103,12 +101,12 @@ def zero_tangent(value: Array) -> SymbolicZero:
     return SymbolicZero(jax.typeof(value).to_tangent_aval())
 
 
-def stop_gradient_if(failed: Array, values: T) -> T:
+def stop_gradient_if[T](failed: Array, values: T) -> T:
     """`values`, which are constants to any further derivative if `failed`."""
     return jax.tree.map(lambda a: jnp.where(failed, lax.stop_gradient(a), a), values)
 
 
-def zeroed(failed: Array, tangents: T) -> T:
+def zeroed[T](failed: Array, tangents: T) -> T:
     """`tangents`, to which no cotangent returns if `failed`."""
     return jax.tree.map(lambda a: jnp.where(failed, 0, a), tangents)
 

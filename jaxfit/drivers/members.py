@@ -136,7 +136,7 @@ class _Share(NamedTuple):
     total: Any
 
     @classmethod
-    def of(cls, each: Members, size: int, tile: int | None, total: Any) -> "_Share":
+    def of(cls, each: Members, size: int, tile: int | None, total: Any) -> _Share:
         tiles = -(-size // (tile or _lanes(each)))
         return cls(size, tiles, -(-size // tiles), total)
 

@@ -63,7 +63,7 @@ def run_tiled(
     return lax.while_loop(lambda carry: carry[0].min() < count, advance, start)[2]
 
 
-def map_tiled(function: Callable[[Array], T], capacity: int, count: Array, lanes: int) -> T:
+def map_tiled[T](function: Callable[[Array], T], capacity: int, count: Array, lanes: int) -> T:
     """`function(i)` for each i < `count`, a tile at a time, in arrays of `capacity` rows."""
 
     def fill(tile: Array, results: T) -> T:
@@ -77,7 +77,7 @@ def map_tiled(function: Callable[[Array], T], capacity: int, count: Array, lanes
     return lax.fori_loop(0, -(-count // lanes), fill, blank)
 
 
-def tiled_under_vmap(function: Callable[..., T]) -> Callable[..., T]:
+def tiled_under_vmap[T](function: Callable[..., T]) -> Callable[..., T]:
     """`function`, without derivatives, which a large `vmap` on a CPU runs a tile at a time.
 
     A tile stays in cache, and waits only for its own slowest solve.

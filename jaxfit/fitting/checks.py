@@ -47,7 +47,7 @@ class Sums(NamedTuple):
     misfit: Any  # squared
 
     @classmethod
-    def of(cls, terms: Terms, place: Array) -> "Sums":
+    def of(cls, terms: Terms, place: Array) -> Sums:
         r, v, level, misfit = terms
         used = (v > 0).astype(r.dtype)
         place, size = used * place, jnp.abs(r)

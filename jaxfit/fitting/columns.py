@@ -26,7 +26,7 @@ class Column(NamedTuple):
         """The values with NaN under the mask, so that what is hidden there can reach no result."""
         return self.values if self.mask is None else np.where(self.mask, np.nan, self.values)
 
-    def take(self, rows: Any) -> "Column":
+    def take(self, rows: Any) -> Column:
         """Some fits of a column from `as_rows`."""
         if self.shared:
             return self

@@ -164,7 +164,7 @@ def _by_name(bounds: Any, names: tuple[str, ...]) -> dict[str, Any]:
     try:
         low, high = (bounds.lb, bounds.ub) if hasattr(bounds, "lb") else bounds
         low, high = (np.broadcast_to(np.asarray(side, float), len(names)) for side in (low, high))
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise ValueError(
             f"bounds must be (lower, upper), each a number or one for each of {', '.join(names)}"
         ) from None

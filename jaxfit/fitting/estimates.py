@@ -39,7 +39,7 @@ class _Field:
         elif name in _LAST:
             self.column = _LAST.index(name) - len(_LAST)
 
-    def __get__(self, estimates: "Estimates", owner: type | None = None) -> Any:
+    def __get__(self, estimates: Estimates, owner: type | None = None) -> Any:
         if self.column is not None:
             return estimates.buffer[:, self.column]
         buffer, size = estimates.buffer, estimates.size
@@ -49,7 +49,7 @@ class _Field:
         first = len(_SCALARS) + len(_VECTORS) * size
         return buffer[:, first : first + size * size].reshape(len(buffer), size, size)
 
-    def __set__(self, estimates: "Estimates", values: Any) -> None:
+    def __set__(self, estimates: Estimates, values: Any) -> None:
         self.__get__(estimates)[...] = values
 
 
@@ -125,10 +125,10 @@ class Estimates:
     def __getitem__(self, rows: Any) -> Self:
         return type(self)(self.buffer[rows], self.size)
 
-    def __setitem__(self, rows: Any, other: "Estimates") -> None:
+    def __setitem__(self, rows: Any, other: Estimates) -> None:
         self.buffer[rows] = other.buffer
 
-    def glance(self) -> "Glance":
+    def glance(self) -> Glance:
         """The fields that say whether a fit needs a second look."""
         each, first, size = columns(self.buffer), len(_SCALARS), self.size
         return Glance(
@@ -154,13 +154,13 @@ class Estimates:
         """Blank what the failed fits found, so that it cannot pass for an answer."""
         self.packed[~self.converged, _NORM:] = np.nan
 
-    def replace(self, rows: np.ndarray, retried: "Estimates", wanted: Any = slice(None)) -> None:
+    def replace(self, rows: np.ndarray, retried: Estimates, wanted: Any = slice(None)) -> None:
         """Take the `wanted` ones of the `retried` fits of `rows`, counting the steps of both."""
         retried.steps += np.nan_to_num(self.steps[rows])
         self[rows[wanted]] = retried[wanted]
 
     def keep_better(
-        self, rows: np.ndarray, retried: "Estimates", margin: float | None = 1e-6, also: Any = False
+        self, rows: np.ndarray, retried: Estimates, margin: float | None = 1e-6, also: Any = False
     ) -> None:
         """Take the `retried` fits of `rows` that converged, and any that are `also` wanted.
 

@@ -54,7 +54,7 @@ class Executor(Protocol):
     def read(self, rows: np.ndarray) -> tuple[Points, np.ndarray]:
         """The checked data of those fits, with y marked `PerFit`, and which fits have good data."""
 
-    def samples(self) -> list["Executor"]:
+    def samples(self) -> list[Executor]:
         """Two samples of the points, if a pass over all of them is so dear as to need a guide."""
 
     def likelihood_terms(self) -> tuple[np.ndarray, np.ndarray]:

@@ -230,7 +230,7 @@ def _by_name(argument: str, values: Any, names: tuple[str, ...], example: str) -
 def _pair(name: str, pair: Any, batch: Shape) -> tuple[Any, Any]:
     try:
         low, high = pair
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise TypeError(
             f"bounds for {name} must be (lower, upper), with None for no bound"
         ) from None

@@ -217,13 +217,13 @@ def checked(A: Values, y: Values, weights: Values | None) -> tuple[Any, Any, Any
     return A, y, weights
 
 
-def direct(kernel: Callable[..., R]) -> Callable[..., R]:
+def direct[R: Regression](kernel: Callable[..., R]) -> Callable[..., R]:
     """Mark a kernel that does not iterate, so that several outputs share its factorisation."""
     _DIRECT.add(kernel)
     return kernel
 
 
-def regress(
+def regress[R: Regression](
     kernel: Callable[..., R],
     A: Values,
     y: Values,
@@ -270,11 +270,13 @@ def with_shared_length(key: Any, A: Any, y: Any, weights: Any) -> tuple[Any, Any
 
 # The shape is in the key so that the cache also bounds the shapes for which code is kept.
 @cached
-def _compiled(kernel: Callable[..., R], options: Any, shape: Any) -> Callable[..., R]:
+def _compiled[R: Regression](
+    kernel: Callable[..., R], options: Any, shape: Any
+) -> Callable[..., R]:
     return blocking_jit()(functools.partial(_regress, kernel, options))
 
 
-def _regress(
+def _regress[R: Regression](
     kernel: Callable[..., R], options: Any, A: Array, y: Array, weights: Any, numbers: Any
 ) -> R:
     intercept, standardise, settings = options
@@ -307,7 +309,7 @@ def _regress(
     return dataclasses.replace(result, **lax.stop_gradient(counts))
 
 
-def _outputs_last(result: R) -> R:
+def _outputs_last[R: Regression](result: R) -> R:
     """One result from those of several outputs, stacked on the first axis."""
     result = jax.tree.map(lambda a: jnp.moveaxis(a, 0, -1), result)
     names = {"status", "rank"} & vars(result).keys()

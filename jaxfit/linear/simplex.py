@@ -42,7 +42,7 @@ class Kinks(NamedTuple):
         real = jnp.isfinite(limit)
         return cls.of(rows, jnp.where(real, limit, 0), 0, jnp.where(real, price, 0))
 
-    def join(self, *others: "Kinks") -> Self:
+    def join(self, *others: Kinks) -> Self:
         return jax.tree.map(lambda *parts: jnp.concatenate(parts), self, *others)
 
 

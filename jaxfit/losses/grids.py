@@ -45,7 +45,7 @@ def interpolated(axes: Sequence[ArrayLike], values: ArrayLike) -> Callable[[Arra
         point = flattened(x, None)
         if point.size != len(knots):
             raise ValueError(f"the grid has {len(knots)} axes, but x has {point.size} entries")
-        rows, weights = zip(*map(_spline_weights, knots, point), strict=True)
+        rows, weights = zip(*map(_spline_weights, knots, point, strict=False), strict=True)
         cell = table[jnp.ix_(*rows)]
         for weight in reversed(weights):
             cell = jnp.sum(cell * weight, -1)

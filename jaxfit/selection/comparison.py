@@ -63,7 +63,10 @@ class Comparison:
                 rows.append([str(self.names[i]), *(["", "FAILED"] if self.failed[i] else cells)])
         rows = [row + [""] * (len(rows[0]) - len(row)) for row in rows]
         first, *widths = (max(map(len, cells)) for cells in zip(*rows, strict=True))
-        lines = ([name.ljust(first), *map(str.rjust, cells, widths)] for name, *cells in rows)
+        lines = (
+            [name.ljust(first), *map(str.rjust, cells, widths, strict=False)]
+            for name, *cells in rows
+        )
         return "\n".join("  ".join(line).rstrip() for line in lines)
 
 

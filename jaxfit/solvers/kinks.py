@@ -63,7 +63,7 @@ class Planes(NamedTuple):
         step, weights, _ = lax.while_loop(unsettled, exchange, (step, weights, 0))
         return solved._replace(step=step if shift is None else step - shift), weights
 
-    def newton(self, plain: Solved, model: Linearisation, bundle: "Bundle", free: Array) -> Solved:
+    def newton(self, plain: Solved, model: Linearisation, bundle: Bundle, free: Array) -> Solved:
         """The undamped solve for a mean of the planes. Its offset bounds what any step can gain."""
 
         def under(weights: Array) -> tuple[Array, Array]:

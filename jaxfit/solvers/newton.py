@@ -107,7 +107,7 @@ def _with_hessian(problem: Objective, x: Array, size: Array) -> tuple[Any, Calla
 
     try:
         slope, linear = jax.linearize(problem.slope, x)
-    except (TypeError, ValueError, NotImplementedError):
+    except TypeError, ValueError, NotImplementedError:
         # A callback may give only first derivatives. If it gives none, this raises again.
         return problem.slope(x), differenced
     # A custom_vjp has no forward mode, but complains only when it is compiled.

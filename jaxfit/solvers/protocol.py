@@ -72,7 +72,7 @@ class LeastSquaresProblem(Protocol):
     def precision(self) -> Array | None:
         """The error of r as a part of `magnitude`, where that exceeds rounding, or None."""
 
-    def evaluated_at(self, x: Array) -> "LeastSquaresProblem":
+    def evaluated_at(self, x: Array) -> LeastSquaresProblem:
         """The same problem, which may keep J at x so that `curvature` need not compute it again."""
 
     def is_smooth(self, x: Array) -> bool:

@@ -30,7 +30,9 @@ def bent_on_a_point():
 
 def test_a_batch_of_broken_lines():
     result = jf.fit_batch(BROKEN, X, ROWS, [1, 1, -1, 4])
-    assert result.success.all() and all(map(is_minimum, ROWS, result.params["d"], result.rss))
+    assert result.success.all() and all(
+        map(is_minimum, ROWS, result.params["d"], result.rss, strict=False)
+    )
     on_point = abs(result.params["d"][:, None] - X).min(1) < 1e-7
     errors = result.stderr["d"]
     assert on_point.sum() >= 5

@@ -72,7 +72,7 @@ def _locator(
     steps = np.array([strides[axis] if axis < rank else 0 for axis in indexed], np.intp)
     grids = np.indices(batch, sparse=True)
     corners = sum(grids[other] * strides[axis] for axis, other in paired)
-    offsets = np.ravel(sum(map(np.multiply, np.indices(sizes, sparse=True), strides)))
+    offsets = np.ravel(sum(map(np.multiply, np.indices(sizes, sparse=True), strides, strict=False)))
 
     def locate(indices: Any) -> tuple[Any, Any]:
         starts = np.maximum(np.minimum(indices, last).astype(np.intp), 0)

@@ -139,7 +139,9 @@ def _products(jacobian: Any, tangents: list[Array]) -> list[Array]:
     def product(block: Array, tangent: Array) -> Array:
         return jnp.tensordot(block, tangent, tangent.ndim, precision="highest")
 
-    return [functools.reduce(jnp.add, map(product, row, tangents)) for row in jacobian]
+    return [
+        functools.reduce(jnp.add, map(product, row, tangents, strict=False)) for row in jacobian
+    ]
 
 
 def _transposed(function: Flat, values: Any, tangents: Any) -> list[Array]:

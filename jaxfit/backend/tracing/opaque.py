@@ -45,7 +45,7 @@ _WILD, _TIMED_CALLS = 100, 32
 # A wild call is cut short after so many seconds, and so many times the usual duration.
 _TOO_LONG, _TOO_LONG_IN_A_SEARCH = (1, 100), (0.03, 10)
 _TOO_QUICK_FOR_A_SOLVER = 1e-4  # seconds
-_living: weakref.WeakValueDictionary[int, "Opaque"] = weakref.WeakValueDictionary()
+_living: weakref.WeakValueDictionary[int, Opaque] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
 
@@ -227,7 +227,7 @@ class Opaque:
             try:
                 output[...] = _cut_short(self.function, point, began + self._longest(point))
                 self._durations.append(time.perf_counter() - began)
-            except (Exception, _Overdue):  # the function has no value here, whatever it raises
+            except Exception, _Overdue:  # the function has no value here, whatever it raises
                 output[...] = np.nan
             finally:
                 _guessing.now = before

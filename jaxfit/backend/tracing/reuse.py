@@ -3,14 +3,12 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from jaxfit.backend.tracing.snapshot import UNKNOWN
 
-T = TypeVar("T")
 
-
-class Recent(Generic[T]):
+class Recent[T]:
     """A thread-safe cache of the most recently used values."""
 
     def __init__(self, capacity: int) -> None:
@@ -39,7 +37,7 @@ _traces: Recent[Any] = Recent(512)
 _first_lengths: Recent[int] = Recent(512)
 
 
-def recall(state: tuple[Any, ...], key: Hashable, make: Callable[[], T]) -> T:
+def recall[T](state: tuple[Any, ...], key: Hashable, make: Callable[[], T]) -> T:
     """`make()`, or what it gave before for this key, if `state` proves that nothing changed."""
     return make() if UNKNOWN in state else _traces.get((state, key), make)
 

@@ -104,7 +104,7 @@ def _function_snapshot(function: FunctionType, depth: int) -> tuple[Hashable, ..
         else:
             try:
                 value = cells[name].cell_contents
-            except (KeyError, ValueError):  # a local that an inner function shares, or unset
+            except KeyError, ValueError:  # a local that an inner function shares, or unset
                 key += [name] if _ARRAY_ATTRIBUTES.issuperset(attributes) else _DOUBT
                 continue
         owner = ""

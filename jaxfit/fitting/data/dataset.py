@@ -22,7 +22,7 @@ class Points(NamedTuple):
     y: Any  # on the scale of the model
     sqrt_weights: Any  # broadcasts to y, and is zero at the points left out; None if all are one
 
-    def in_order(self) -> "Points":
+    def in_order(self) -> Points:
         """The same points sorted along the last axis by any `unsorted_variable`, as checks need."""
         length = self.y.shape[-1:]
         if (key := unsorted_variable(self.inputs, length)) is None:

@@ -128,7 +128,7 @@ class _Chunk(NamedTuple):
         sqrt_weights = jnp.where(jnp.arange(y.size) >= self.skip, sqrt_weights, 0)
         return *kernel.split(vector), Points(inputs, y, sqrt_weights)
 
-    def map_blocks(self, function: Callable[["_Chunk"], Any]) -> Any:
+    def map_blocks(self, function: Callable[[_Chunk], Any]) -> Any:
         """The answers for blocks that stay in cache, on a first axis."""
         size = as_points(self.columns).y.size
         length = BLOCK if on_cpu() else size

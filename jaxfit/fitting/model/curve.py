@@ -59,7 +59,7 @@ class Curve(NamedTuple):
         functions = [leaf.function for leaf in self.functions]
         return tuple([getattr(f, "__code__", None) or type(f).__name__ for f in functions])
 
-    def equals(self, other: "Curve") -> bool:
+    def equals(self, other: Curve) -> bool:
         """Whether the two are known to be the same function."""
         mine, theirs = [self.scalars, *self.captured], [other.scalars, *other.captured]
         return self is other or (
@@ -69,7 +69,7 @@ class Curve(NamedTuple):
 
     def wrapped(
         self, wrapper: Callable[..., Array], size: int, shapes: Sequence[Shape], dtype: Any = float
-    ) -> "Curve":
+    ) -> Curve:
         """The curve `wrapper(model, parameters, x)`, of `size` parameters and x of these `shapes`.
 
         `model(parameters, x)` is this curve. `wrapper` must be pure and hashable, since its trace

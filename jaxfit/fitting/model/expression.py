@@ -74,7 +74,7 @@ class Expression:
                 f"cannot read the expression {text[:200]!r}: {reason}. "
                 "Give the right-hand side only, and write products out, as in 2*x"
             ) from None
-        except (RecursionError, MemoryError):
+        except RecursionError, MemoryError:
             raise _too_deep() from None
         self.evaluate = self._build(tree.body, 0)
         self.names = tuple(word for word in self._words if word not in FUNCTIONS and word != "pi")
@@ -83,7 +83,7 @@ class Expression:
     def __reduce__(self) -> tuple[Any, ...]:
         return Expression, (self.text,)
 
-    def prefixed(self, prefix: str, names: Collection[str]) -> "Expression":
+    def prefixed(self, prefix: str, names: Collection[str]) -> Expression:
         """The same formula with `prefix` before each of `names`."""
         return Expression(_NAME.sub(lambda word: prefix * (word[0] in names) + word[0], self.text))
 

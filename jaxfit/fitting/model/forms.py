@@ -67,7 +67,7 @@ class Formula:
     def defaults(self) -> dict[str, float]:
         return {}
 
-    def prefixed(self, prefix: str) -> "Formula":
+    def prefixed(self, prefix: str) -> Formula:
         renamed = self.expression.prefixed(prefix, self.parameters(None))
         bounds = {prefix + name: pair for name, pair in self.bounds.items()}
         return Formula(renamed, self.variables, self.name and prefix + self.name, bounds)
@@ -202,11 +202,11 @@ class Combination:
     """The sum or the product of `parts`, which have no parameter in common."""
 
     sign: str  # "+" or "*"
-    parts: tuple["Form", ...]
+    parts: tuple[Form, ...]
     name: str = ""
 
     @classmethod
-    def of(cls, sign: str, *operands: "Form") -> Self:
+    def of(cls, sign: str, *operands: Form) -> Self:
         parts: list[Form] = []
         for form in operands:
             if isinstance(form, Function) and form.signature.star:
@@ -235,7 +235,7 @@ class Combination:
     def bounds(self) -> dict[str, tuple[float, float]]:
         return {name: pair for part in self.parts for name, pair in part.bounds.items()}
 
-    def prefixed(self, prefix: str) -> "Combination":
+    def prefixed(self, prefix: str) -> Combination:
         parts = tuple(part.prefixed(prefix) for part in self.parts)
         return Combination(self.sign, parts, self.name and prefix + self.name)
 
@@ -257,7 +257,7 @@ class Combination:
         curves = [part.evaluate(x, values) for part in self.parts]
         return functools.reduce(operator.add if self.sign == "+" else operator.mul, curves)
 
-    def terms(self) -> dict[str, "Form"]:
+    def terms(self) -> dict[str, Form]:
         """The parts of a sum by name. Those that are called alike are numbered from the second."""
         terms: dict[str, Form] = {}
         seen: Counter[str] = Counter()
@@ -266,7 +266,7 @@ class Combination:
             terms[label if seen[label] == 1 else f"{label} ({seen[label]})"] = part
         return terms
 
-    def _product(self, spell: Callable[["Form"], str]) -> str:
+    def _product(self, spell: Callable[[Form], str]) -> str:
         return "*".join(t if t.isidentifier() else f"({t})" for t in map(spell, self.parts))
 
 

@@ -7,7 +7,7 @@ import functools
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from types import FunctionType
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -31,8 +31,6 @@ from jaxfit.fitting.model.forms import (
     with_functions,
 )
 from jaxfit.fitting.model.plain import PlainCall, require_real
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 _ONE_NUMBER = "Each parameter is one number: for a vector of them, write f(x, *p)"
 
@@ -70,7 +68,7 @@ class Model:
 
     def __init__(
         self,
-        source: "str | Callable[..., Any] | Model | Form",
+        source: str | Callable[..., Any] | Model | Form,
         *,
         prefix: str = "",
         name: str = "",
@@ -97,7 +95,7 @@ class Model:
         return self._form.parameters(None)
 
     @property
-    def components(self) -> dict[str, "Model"]:
+    def components(self) -> dict[str, Model]:
         """The models that were added to make this one, by name. Empty if none were."""
         terms = self._form.terms() if isinstance(self._form, Combination) else {}
         return {name: Model(form) for name, form in terms.items()}
@@ -115,17 +113,17 @@ class Model:
             raise TypeError(f"the model needs one value for each of {', '.join(names)}")
         return form.evaluate(x, given)
 
-    def __add__(self, other: Any) -> "Model":
+    def __add__(self, other: Any) -> Model:
         return _combined("+", self, other)
 
-    def __radd__(self, other: Any) -> "Model":
+    def __radd__(self, other: Any) -> Model:
         starts_sum = isinstance(other, int) and not other
         return self if starts_sum else _combined("+", other, self)
 
-    def __mul__(self, other: Any) -> "Model":
+    def __mul__(self, other: Any) -> Model:
         return _combined("*", self, other)
 
-    def __rmul__(self, other: Any) -> "Model":
+    def __rmul__(self, other: Any) -> Model:
         return _combined("*", other, self)
 
     def __str__(self) -> str:
@@ -178,7 +176,7 @@ class Model:
             raise Untraceable(found)
         return found
 
-    def as_traced(self, curve: Curve) -> "Model":
+    def as_traced(self, curve: Curve) -> Model:
         """The model as it was when it gave `curve`, as far as its functions could be copied."""
         return Model(with_functions(self._form, iter(curve.functions))) if curve.functions else self
 
@@ -284,7 +282,7 @@ class Unfaithful(TypeError):
     """A trace is not the function that the user wrote."""
 
 
-def as_written(fit: F) -> F:
+def as_written[F: Callable[..., Any]](fit: F) -> F:
     """`fit(model, ...)`, which starts again without a trace if that was not the model."""
 
     @functools.wraps(fit)

@@ -27,7 +27,7 @@ class PlainCall:
     def __call__(self, point: Point) -> np.ndarray:
         array = np.array
         if self.dtypes:
-            point = point._replace(arrays=[*map(_exactly, point.arrays, self.dtypes)])
+            point = point._replace(arrays=[*map(_exactly, point.arrays, self.dtypes, strict=False)])
         try:
             output = self._on(point.parameters.tolist(), map(array, point.arrays))
             if not np.iscomplexobj(output):  # as is a root of a negative float

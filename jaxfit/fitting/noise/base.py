@@ -222,7 +222,7 @@ class Noise:
         own._identity = type(own), traced.program, *numbers
         return own
 
-    def for_kernel(self) -> "Noise":
+    def for_kernel(self) -> Noise:
         """The same model, without whatever does not change its compiled code."""
         return self
 

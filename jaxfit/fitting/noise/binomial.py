@@ -81,7 +81,7 @@ class Binomial(Counts):
             p = jnp.where(scale > 0, weighted_probability / scale, 0)
             successes = self.terms(trials * share, trials * p)
             failures = self.terms(trials * (1 - share), trials * (1 - p))
-            curvature, _, loss = map(jnp.add, successes, failures)
+            curvature, _, loss = map(jnp.add, successes, failures, strict=False)
             return reweighted(trials * curvature, scale * (successes[1] - failures[1]), loss)
 
         return Misfit(jnp.zeros_like(y), scale, reweight)

@@ -51,7 +51,7 @@ class Gaussian(Noise):
             return "Errors follow from the given sigma."
         return super().describe_errors(dof)
 
-    def prepared(self, sigma_given: bool) -> "Gaussian":  # type: ignore[override]
+    def prepared(self, sigma_given: bool) -> Gaussian:  # type: ignore[override]
         return self
 
     def for_kernel(self) -> Noise:

@@ -30,7 +30,7 @@ def reduced(result: Fitted) -> tuple[Any, ...]:
     return restored, (type(result), Parcel(traced), fields)
 
 
-def restored(kind: type, parcel: "Parcel", fields: dict[str, Any]) -> Any:
+def restored(kind: type, parcel: Parcel, fields: dict[str, Any]) -> Any:
     estimates = Estimates.zeros(*fields["estimates"]["x"].shape)
     for name, values in fields["estimates"].items():
         setattr(estimates, name, values)
@@ -53,21 +53,21 @@ class Parcel:
     def __init__(self, traced: TracedModel) -> None:
         self.traced = traced
 
-    def __deepcopy__(self, memo: Any) -> "Parcel":
+    def __deepcopy__(self, memo: Any) -> Parcel:
         return self
 
     def __getstate__(self) -> tuple[str, bytes]:
         text = str(self.traced.model)
         try:
             return text, pickle.dumps(self.traced.model)
-        except (pickle.PicklingError, AttributeError, TypeError):
+        except pickle.PicklingError, AttributeError, TypeError:
             return text, pickle.dumps(LostModel(text))
 
     def __setstate__(self, state: tuple[str, bytes]) -> None:
         text, pickled = state
         try:
             model = pickle.loads(pickled)
-        except (AttributeError, ImportError):
+        except AttributeError, ImportError:
             model = LostModel(text)
         self.traced = TracedModel(model, names=(), layout=None, shapes=(), curve=None)
 

@@ -43,7 +43,7 @@ class Anatomy:
     opaque: bool = False
 
     @staticmethod
-    def of(problem: Problem, variables: int | None = None) -> "Anatomy":
+    def of(problem: Problem, variables: int | None = None) -> Anatomy:
         """A table may have more `variables` than the data: the arrays that the model read."""
         curve, data, parameters = problem
         sizes = len(parameters.names), len(data.x) if variables is None else variables
@@ -136,7 +136,7 @@ class Anatomy:
         return far
 
     @functools.cached_property
-    def _limits_of_moves(self) -> list["_Limit"]:
+    def _limits_of_moves(self) -> list[_Limit]:
         limits = [(i, None, 0.0) for i in np.flatnonzero(self.signed).tolist()]
         limits += [(i, None, float(self.turns[i] / 2)) for i in self.angles]
         pairs = [(i, j, 0.0) for e in self.exchanges for i, j in (e.key, e.key[::-1])]

@@ -43,9 +43,7 @@ class SearchTable(RowExecutor):
 
     reduced = False
 
-    def __init__(
-        self, problem: Problem, points: Points, whole: "SearchTable | None" = None
-    ) -> None:
+    def __init__(self, problem: Problem, points: Points, whole: SearchTable | None = None) -> None:
         self.points, self.whole = jax.tree.map(lambda a: np.asarray(a, float), points), whole
         inputs, y, sqrt_weights = self.points
         self.inputs, self.y = [*map(with_fit_axis, inputs)], y.values
@@ -56,7 +54,7 @@ class SearchTable(RowExecutor):
     @classmethod
     def over(
         cls, executor: Executor, rows: np.ndarray
-    ) -> Iterator[tuple[np.ndarray, "SearchTable", np.ndarray]]:
+    ) -> Iterator[tuple[np.ndarray, SearchTable, np.ndarray]]:
         """Tables of an executor's `rows`: each with its places among them, and which are good."""
         problem = executor.problem
         length = problem.data.y.values.size // problem.fit_count
@@ -70,7 +68,7 @@ class SearchTable(RowExecutor):
             yield chunk, table, valid
 
     @classmethod
-    def _of_one_curve(cls, problem: Problem, points: Points) -> "SearchTable":
+    def _of_one_curve(cls, problem: Problem, points: Points) -> SearchTable:
         """Flat and padded. Many points become their means over bins, or else a sample."""
         (inputs, y, sqrt_weights), curve = at_row(points, 0), problem.curve
         sqrt_weights = np.broadcast_to(1.0 if sqrt_weights is None else sqrt_weights, y.shape)
@@ -97,7 +95,7 @@ class SearchTable(RowExecutor):
         return table
 
     @classmethod
-    def padded(cls, problem: Problem, points: Points, whole: Any = None) -> "SearchTable":
+    def padded(cls, problem: Problem, points: Points, whole: Any = None) -> SearchTable:
         """The table of one fit's flat `points`."""
         inputs, y, sqrt_weights = points
         spare = padded_length(len(y)) - len(y)

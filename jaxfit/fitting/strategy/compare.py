@@ -19,7 +19,7 @@ class Comparison(NamedTuple):
     spare: np.ndarray  # each row's points, less the free parameters
 
     @classmethod
-    def of(cls, executor: Executor, options: SolveOptions, rows: np.ndarray) -> "Comparison":
+    def of(cls, executor: Executor, options: SolveOptions, rows: np.ndarray) -> Comparison:
         """For rows that the executor has run."""
         points = np.broadcast_to(executor.likelihood_terms()[0], executor.problem.fit_count)
         return cls(options.noise, points[rows] - len(executor.problem.parameters.free))

@@ -30,7 +30,7 @@ class RowFactors(NamedTuple):
     @classmethod
     def at(
         cls, executor: RowExecutor, noise: Noise, free: list[int], rows: Any, values: Any
-    ) -> "RowFactors":
+    ) -> RowFactors:
         """The columns come in the order of `free`."""
         width, moving = len(free) + 1, tuple(sorted(free))
 
@@ -59,7 +59,7 @@ class Complement(NamedTuple):
     scores: np.ndarray  # (rows, shared): each row's part of −Jᵀr, with its own parameters following
 
     @classmethod
-    def of(cls, rows: RowFactors, held: np.ndarray) -> "Complement":
+    def of(cls, rows: RowFactors, held: np.ndarray) -> Complement:
         """`held` marks, for each row, which of its own parameters (the first) are on a bound."""
         (count, own), width = held.shape, rows.square.shape[1]
         norms = np.hypot.reduce(rows.square, 1)
