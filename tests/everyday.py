@@ -98,7 +98,7 @@ def outcome(each, start, fit=None):
     try:
         with np.errstate(all="ignore"):
             rss = (fit or _with_jaxfit)(each, each.starts[start])
-    except RuntimeError, ValueError:
+    except ArithmeticError, RuntimeError, ValueError:
         return "failed"
     return "wrong" if each.is_wrong(rss) else "right"
 
