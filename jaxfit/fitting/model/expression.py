@@ -10,11 +10,14 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
+from jaxfit.backend.tracing.dispatch import _voigt
+
 LONGEST = 10_000
 DEEPEST = 200
 
 _UNARY = """abs arccos arccosh arcsin arcsinh arctan arctanh acos acosh asin asinh atan atanh cbrt
-    cos cosh exp exp2 expm1 log log10 log1p log2 sign sin sinc sinh sqrt square tan tanh"""
+    cos cosh exp exp2 expm1 imag log log10 log1p log2 real sign sin sinc sinh sqrt square tan
+    tanh"""
 _BINARY = "arctan2 atan2 heaviside hypot maximum minimum power"
 FUNCTIONS: dict[str, tuple[Callable[..., Any], int]] = {
     **{name: (getattr(jnp, name), 1) for name in _UNARY.split()},
@@ -24,6 +27,7 @@ FUNCTIONS: dict[str, tuple[Callable[..., Any], int]] = {
     "erfc": (lax.erfc, 1),
     "gammaln": (lax.lgamma, 1),
     "expit": (lax.logistic, 1),
+    "voigt": (_voigt, 3),
     "where": (jnp.where, 3),
 }
 _OPERATORS: dict[type, Callable[..., Any]] = {
@@ -99,6 +103,8 @@ class Expression:
             case ast.Constant(value=int() | float() as value):
                 number = float(str(value))  # a huge integer becomes infinite, as 1e999 does
                 return lambda values: number
+            case ast.Constant(value=complex() as imaginary):
+                return lambda values: imaginary
             case ast.Name():
                 name = self._spell(node)
                 if name in FUNCTIONS:

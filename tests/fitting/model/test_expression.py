@@ -17,6 +17,9 @@ X = np.linspace(0.1, 2, 5)
         ("a*sin(2*pi*x)\n + erf(x)", 3 * np.sin(2 * np.pi * X) + special.erf(X)),
         ("where(x < 1, a, 1/2)", np.where(X < 1, 3, 0.5)),
         ("a*((x > 0) + (x > 1))", 3 * (1 + (X > 1))),
+        ("a/(1 + 2j*x)^2", 3 / (1 + 2j * X) ** 2),
+        ("real(exp(1j*a*x)) + 2*imag(sqrt(-x + 0j))", np.cos(3 * X) + 2 * np.sqrt(X)),
+        ("a*voigt(x - 1, 0.3, 0.2)", 3 * special.voigt_profile(X - 1, 0.3, 0.2)),
         ("a*x + 10^30", 3 * X + 1e30),
     ],
 )
