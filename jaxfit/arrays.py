@@ -23,6 +23,8 @@ def as_array(value: Values, name: str, ndim: int | None = None) -> Any:
             value = jnp.asarray(value)
     if value.dtype.kind not in "biuf":
         raise TypeError(f"{name} must hold real numbers, not {value.dtype}")
+    if not value.dtype.isnative:  # as from a FITS file
+        value = value.astype(value.dtype.newbyteorder("="))
     if ndim is not None and (value.ndim != ndim or value.size == 0):
         wanted = ("a scalar", "a non-empty vector", "a non-empty matrix")[ndim]
         raise ValueError(f"{name} must be {wanted}, but it has shape {value.shape}")

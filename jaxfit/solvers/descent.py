@@ -7,7 +7,7 @@ pending trial. The first trial is the start, so the function is compiled only on
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from jax import Array
 from jaxfit.arrays import select, static
 from jaxfit.linalg import Gram, Linearisation, Solved, Triangle, diagonal, total
 from jaxfit.solvers.kinks import Bundle, Planes
+from jaxfit.solvers.pins import Pins
 from jaxfit.solvers.protocol import LeastSquaresProblem
 from jaxfit.solvers.trail import Trail, Visit
 from jaxfit.status import Status
@@ -45,6 +46,7 @@ class DescentState(NamedTuple):
     idle: Array  # steps since the last progress
     trail: Trail | None  # in the careful setting only
     bundle: Bundle | None  # likewise, unless the problem is known to be smooth
+    pins: Pins | None  # likewise, if the problem has rows to spare and can weigh them
 
     @property
     def value(self) -> Array:
@@ -76,6 +78,9 @@ class Descent(ABC):
     max_steps: int = 2000
     careful: bool = static(True)
 
+    # How many steps the fast setting takes before it gives up on ill-conditioned ground.
+    patience: ClassVar[float] = 50
+
     @abstractmethod
     def adapt(self, state: DescentState, gain: Array, measurable: Array) -> Array:
         """The next `control`, given the ratio of actual to predicted decrease."""
@@ -103,6 +108,7 @@ class Descent(ABC):
             return jnp.full(shape + lanes, value, dtype)
 
         zero, infinity = blank(), blank(value=np.inf)
+        rows = problem.weighable_rows(x) if self.careful else 0
         form = Triangle if self.careful else Gram
         return DescentState(
             x=x,
@@ -120,23 +126,47 @@ class Descent(ABC):
             idle=blank(dtype=np.int32),
             trail=Trail.start(x) if self.careful else None,
             bundle=Bundle.empty(x) if self.careful and not problem.is_smooth(x) else None,
+            pins=Pins(blank(rows, value=1), blank(dtype=bool)) if rows > size else None,
         )
 
     def step(self, problem: LeastSquaresProblem, state: DescentState) -> DescentState:
-        problem = problem.evaluated_at(state.trial) if self.careful else problem
+        columns = None
+        if self.careful:
+            problem, columns = problem.evaluated_at(state.trial, state.pins and state.pins.factors)
+        trial = state.trial
         candidate = problem.linearise(state.trial, self.careful)
         origin = Visit(state.x, state.model.norms, state.newton.step)
         state, improved = self._judge(problem, state, candidate)
         state, planes = self._look_for_kinks(problem, state, candidate)
         free = _free(problem, state, planes)
         state = _solve_undamped(state, candidate, origin, free)
-        return self._test(problem, self._propose(problem, state, planes, free), planes, improved)
+        state = self._test(problem, self._propose(problem, state, planes, free), planes, improved)
+        return state if columns is None else self._weigh_pins(state, columns, trial)
+
+    def _weigh_pins(self, state: DescentState, columns: Array, trial: Array) -> DescentState:
+        """Change the weight of any pins, given [J r] at the trial, and then evaluate x anew."""
+        if state.pins is None:
+            return state
+        converged = state.status == Status.CONVERGED
+        pins = state.pins.after_step(columns, trial, state.model.norms[-1], converged)
+        changed = jnp.any(pins.factors != state.pins.factors) & (self.max_steps > 0)
+        status = jnp.where(state.steps < self.max_steps, Status.RUNNING, Status.MAX_STEPS)
+        anew = state._replace(
+            status=status.astype(jnp.int32),
+            model=state.model._replace(norms=state.model.norms.at[-1].set(jnp.inf)),
+            scale=jnp.zeros_like(state.scale),
+            trial=state.x,
+            predicted=jnp.ones_like(state.predicted),
+            bundle=state.bundle and Bundle.empty(state.x),
+            pins=pins,
+        )
+        return select(changed & ((state.rejections == 0) | converged), anew, state)
 
     def _judge(
         self, problem: LeastSquaresProblem, state: DescentState, candidate: Linearisation
     ) -> tuple[DescentState, Array]:
         """Accept or reject the trial. Also say whether the objective fell measurably."""
-        first = state.steps < 0
+        first, anew = state.steps < 0, state.model.norms[-1] == jnp.inf
         finite = jnp.isfinite(total(candidate.norms))
         actual = 1 - (candidate.norms[-1] / state.model.norms[-1]) ** 2
         # Near the answer the decrease drowns in rounding long before the gradient does.
@@ -158,13 +188,15 @@ class Descent(ABC):
         strong = state.scale * jnp.abs(state.trial) > 3 * candidate.norms[-1]
         moved = (
             state.trial,
-            jnp.minimum(state.least_norm, candidate.norms[-1]),
+            jnp.where(
+                anew, candidate.norms[-1], jnp.minimum(state.least_norm, candidate.norms[-1])
+            ),
             candidate,
             jnp.maximum(candidate.norms[:-1], jnp.where(strong, state.scale / 2, state.scale)),
         )
         stayed = state.x, state.least_norm, state.model, state.scale
         x, least, model, scale = select(accepted, moved, stayed)
-        improved = first | (1 - (least / state.least_norm) ** 2 > slack)
+        improved = first | anew | (1 - (least / state.least_norm) ** 2 > slack)
         # A step that the damping kept far shorter than it could be says nothing about a stall.
         overdamped = (
             accepted
@@ -292,6 +324,7 @@ class Descent(ABC):
             x = jnp.where(closing & ~converged, closed, x)
             converged |= closing
             doubt = ~_normal_equations_suffice(problem, state, newton), Status.ILL_CONDITIONED
+            converged |= doubt[0] & (state.steps >= self.patience)  # which ends it as a failure
 
         status = jnp.where(state.steps >= self.max_steps, Status.MAX_STEPS, Status.RUNNING)
         status = jnp.where(stalled, Status.STALLED, status)

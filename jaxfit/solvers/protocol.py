@@ -72,8 +72,16 @@ class LeastSquaresProblem(Protocol):
     def precision(self) -> Array | None:
         """The error of r as a part of `magnitude`, where that exceeds rounding, or None."""
 
-    def evaluated_at(self, x: Array) -> LeastSquaresProblem:
-        """The same problem, which may keep J at x so that `curvature` need not compute it again."""
+    def weighable_rows(self, x: Array) -> int:
+        """How many `factors` `evaluated_at` takes: one for each residual, or none."""
+
+    def evaluated_at(
+        self, x: Array, factors: Array | None
+    ) -> tuple[LeastSquaresProblem, Array | None]:
+        """The problem with its residuals times `factors`, and the columns of [J r] if it has them.
+
+        It may keep those, so that `curvature` need not compute them again.
+        """
 
     def is_smooth(self, x: Array) -> bool:
         """Whether r is known to have no kinks, which saves looking for them. x gives the shape."""

@@ -10,7 +10,8 @@ from jax import Array, lax
 
 from jaxfit.arrays import only_when, pytree_class
 from jaxfit.backend.tracing.smooth import is_smooth
-from jaxfit.linalg import Gram, Linearisation, Triangle, matmul
+from jaxfit.linalg import Gram, Linearisation, Triangle, matmul, norm
+from jaxfit.solvers.pins import row_sizes
 
 # Beyond this, tracing one derivative for each parameter costs more than it saves.
 _MOST_SEPARATE_PARAMETERS = 32
@@ -34,8 +35,11 @@ class ProblemDefaults:
     noise: Array | None = None
     precision: Array | None = None
 
-    def evaluated_at(self, x: Array) -> Self:
-        return self
+    def weighable_rows(self, x: Array) -> int:
+        return 0
+
+    def evaluated_at(self, x: Array, factors: Array | None) -> tuple[Self, Array | None]:
+        return self, None
 
     def is_smooth(self, x: Array) -> bool:
         return False
@@ -81,9 +85,22 @@ class Residuals(ProblemDefaults):
     loss: Callable[[Array], Reweighted] | None = None
     known: tuple[Array, Array] | None = None
 
-    def evaluated_at(self, x: Array) -> Self:
-        """The same problem, with the columns at x at hand for `curvature` too."""
-        return replace(self, known=(x, jnp.asarray(self.columns(x))))
+    def weighable_rows(self, x: Array) -> int:
+        # Of the losses, only the robust ones take residuals. Those have a typical size.
+        takes_residuals = self.loss is None or self.noise is not None
+        return jax.eval_shape(self.function, x).size if takes_residuals else 0
+
+    def evaluated_at(self, x: Array, factors: Array | None) -> tuple[Self, Array | None]:
+        columns, problem = jnp.asarray(self.columns(x)), self
+        if factors is not None:
+            columns *= factors
+            most = jnp.where(jnp.any(factors < 1), norm(row_sizes(columns, x)), jnp.inf)
+            problem = replace(
+                self,
+                function=lambda x: factors * self.function(x),
+                magnitude=jnp.minimum(self.magnitude, most),
+            )
+        return replace(problem, known=(x, columns)), columns
 
     def is_smooth(self, x: Array) -> bool:
         return is_smooth(self.function, x)

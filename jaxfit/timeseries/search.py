@@ -133,6 +133,8 @@ class _Likelihood(ProblemDefaults):
 
 @pytree_class
 class _Hybrid(LevenbergMarquardt):
+    patience = np.inf  # roots that cancel are ill-conditioned, and may be the answer
+
     def step(self, problem: Any, state: DescentState) -> DescentState:
         return super().step(dataclasses.replace(problem, last=state), state)
 

@@ -113,3 +113,9 @@ def test_a_polynomial_that_lost_rank_says_so():
     fit = linear.polyfit([0, 1, 2, 2, 2], [1, 2, 3, 4, 5], 3)
     assert fit.status == Status.RANK_DEFICIENT and fit.series.rank == 3
     assert np.isnan(fit.coef).all() and np.isnan(fit.predict([0.5])).all()
+
+
+def test_big_endian_arrays_give_the_same_answer():
+    A, y = np.vander(np.arange(6.0), 3), np.cos(np.arange(6.0))
+    swapped = jf.linear.lstsq(A.astype(">f8"), y.astype(">f8"))
+    np.testing.assert_array_equal(swapped.coef, jf.linear.lstsq(A, y).coef)
