@@ -124,6 +124,8 @@ _FORMS: dict[str, list[Form]] = {
     "imag": [Form("{0}.imag")],
     "conj": [Form("np.conj({0})", "c")],
     "complex": [Form(_complex)],
+    "voigt": [Form(functools.partial(_special, "voigt_profile"), weight=100)],
+    "wofz": [Form(functools.partial(_special, "wofz"), weight=100)],
     "lgamma": [Form(_log_gamma, weight=30)],
     **{name: [Form(f"np.{name}({{0}})", weight=6)] for name in _UFUNCS},
     **{name: [Form(f"np.{name}({{0}})", "f", 10)] for name in _INVERSES},

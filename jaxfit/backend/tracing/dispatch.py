@@ -19,6 +19,8 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
+from jaxfit.backend.tracing import faddeeva
+
 ASSIGNMENT = (
     "An array cannot be changed in place: build a new one, as in y = np.where(x < a, new, y), "
     "y = y + term or np.concatenate([first, rest])"
@@ -33,7 +35,7 @@ _TAKE_LISTS = "block column_stack concatenate dstack hstack piecewise select sta
 # Those checked against SciPy. JAX's beta, hyp1f1 and hyp2f1 lose digits over part of the range.
 _SPECIAL = """betainc boxcox boxcox1p dawsn entr erf erfc erfcx erfinv exp1 expi expit
     fresnel gamma gammainc gammaincc gammaln gammasgn i0 i0e i1 i1e kl_div log_ndtr loggamma logit
-    ndtr ndtri owens_t poch psi rel_entr sici spence wofz xlog1py xlogy""".split()
+    ndtr ndtri owens_t poch psi rel_entr sici spence xlog1py xlogy""".split()
 
 
 class Untraceable(TypeError):
@@ -224,8 +226,8 @@ def _ufunc(ufunc: np.ufunc) -> Any:
     if ufunc is getattr(np, name, None) and hasattr(jnp, name):
         return getattr(jnp, name)
     if ufunc is getattr(sys.modules.get("scipy.special"), name, None):
-        if name == "voigt_profile":
-            return _voigt
+        if name in ("voigt_profile", "wofz"):
+            return getattr(faddeeva, name)
         if name in _SPECIAL:
             return getattr(_special(), "digamma" if name == "psi" else name)
         if name in ("cbrt", "exp2", "expm1", "log1p"):
@@ -237,13 +239,6 @@ def _horner(p: Any, x: Any) -> Any:
     """JAX's `polyval` is a loop, which would hide that the model treats each point alone."""
     x = jnp.asarray(x)
     return functools.reduce(lambda total, term: total * x + term, p, jnp.zeros(x.shape))
-
-
-def _voigt(x: Any, sigma: Any, gamma: Any) -> Any:
-    """Re w((x + iγ)/(σ√2))/(σ√2π), which is a Lorentzian where σ = 0."""
-    width = jnp.where(sigma == 0, 1, sigma) * 2**0.5
-    peak = _special().wofz((x + 1j * gamma) / width).real / (width * np.pi**0.5)
-    return jnp.where(sigma == 0, gamma / np.pi / (x**2 + gamma**2), peak)
 
 
 def _special() -> Any:

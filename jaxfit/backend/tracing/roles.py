@@ -61,6 +61,7 @@ class Role(NamedTuple):
 class _Value(NamedTuple):
     size: np.ndarray | None  # None for zero, which is like anything
     terms: frozenset[frozenset[int]]  # the inputs that each of its additive terms reads
+    imaginary: bool = False  # whether it is i times a real number
 
     @property
     def inputs(self) -> frozenset[int]:
@@ -83,8 +84,9 @@ def roles(
             return results[slot.at]
         if slot.kind == "input":
             return _Value(axes[slot.at] if slot.at < known else one, _term([slot.at]))
-        value = abs(scalars[slot.at] if slot.kind == "scalar" else slot.at)
-        return _Value(axes[-1] * math.log(value) if 0 < value < math.inf else None, _term([]))
+        value = scalars[slot.at] if slot.kind == "scalar" else slot.at
+        size = axes[-1] * math.log(abs(value)) if 0 < abs(value) < math.inf else None
+        return _Value(size, _term([]), value.imag != 0 == value.real)
 
     def varies(value: _Value) -> bool:
         return max(value.inputs, default=0) >= parameters
@@ -92,14 +94,15 @@ def roles(
     for primitive, params, slots, names in program.instructions:
         name, values = primitive.name, [read(slot) for slot in slots]
         terms = _term(i for value in values for i in value.inputs)
-        size = values[0].size if values else one
+        size, imaginary = values[0].size if values else one, False
         if name in SUMS or name in COMPARISONS:
             parts = sorted(values[name == "select_n" :], key=varies, reverse=True)
             sizes = [part.size for part in parts if part.size is not None]
             for other in sizes[1:]:
                 equations.add(sizes[0], other)
-            if varies(parts[0]):
-                shifting.update(*(part.inputs for part in parts if not varies(part)))
+            if varies(parts[0]):  # in x − c + i·g, c is a place and g is a width
+                along = [part for part in parts if part.imaginary == parts[0].imaginary]
+                shifting.update(*(part.inputs for part in along if not varies(part)))
             size = sizes[0] if sizes else None
             if name in ("add", "sub"):
                 terms = values[0].terms | values[1].terms
@@ -107,11 +110,16 @@ def roles(
                 size = one
         elif name in PRODUCTS or name == "div":
             left, right = values
+            imaginary = left.imaginary != right.imaginary
             if size is not None and right.size is not None:
                 size = size - right.size if name == "div" else size + right.size
             factors = _term(right.inputs) if name == "div" else right.terms
             if len(left.terms) * len(factors) <= _MOST_TERMS:
                 terms = frozenset(a | b for a in left.terms for b in factors)
+        elif name == "voigt":  # a density, whose widths have the units of its argument
+            for width in values[1:]:
+                equations.add(size, width.size)
+            size = None if size is None else -size
         elif name in TRANSCENDENTAL:
             equations.add(size, one)
             periodic.update(values[0].inputs if name in PERIODIC else ())
@@ -124,7 +132,7 @@ def roles(
         elif size is not None:
             size = size * (params["y"] if name == "integer_pow" else POWERS.get(name, 1))
             terms = values[0].terms if name in LINEAR_MAPS else terms
-        results.update(dict.fromkeys(names, _Value(size, terms)))
+        results.update(dict.fromkeys(names, _Value(size, terms, imaginary)))
 
     output = read(program.outputs[0])
     equations.add(output.size, axes[-2])

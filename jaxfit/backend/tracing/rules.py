@@ -73,7 +73,7 @@ _HALF_PI = 1.5707963267341256, 6.077100506303966e-11, 2.0222662487959506e-21
 
 @jax.custom_jvp
 @jax.jit
-def _sine_cosine(angle: Array) -> tuple[Array, Array]:
+def sine_cosine(angle: Array) -> tuple[Array, Array]:
     """Good to 2e-16 below 1e6 radians, and to the spacing of floats at `angle` above."""
     if angle.dtype != jnp.float64:
         return lax.optimization_barrier((lax.sin(angle), lax.cos(angle)))
@@ -93,9 +93,9 @@ def _sine_cosine(angle: Array) -> tuple[Array, Array]:
     return lax.optimization_barrier(pair)
 
 
-@_sine_cosine.defjvp
+@sine_cosine.defjvp
 def _sine_cosine_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, Any]:
-    sine, cosine = _sine_cosine(*primals)
+    sine, cosine = sine_cosine(*primals)
     return (sine, cosine), (cosine * tangents[0], -sine * tangents[0])
 
 
@@ -142,6 +142,6 @@ FORWARD_RULES: dict[Any, Callable[..., Array]] = {
     lax.pow_p: _power,
     lax.sqrt_p: _root,
     lax.div_p: _quotient,
-    lax.sin_p: lambda angle: _sine_cosine(angle)[0],
-    lax.cos_p: lambda angle: _sine_cosine(angle)[1],
+    lax.sin_p: lambda angle: sine_cosine(angle)[0],
+    lax.cos_p: lambda angle: sine_cosine(angle)[1],
 }

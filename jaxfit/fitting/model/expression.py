@@ -10,7 +10,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from jaxfit.backend.tracing.dispatch import _voigt
+from jaxfit.backend.tracing.faddeeva import voigt
 
 LONGEST = 10_000
 DEEPEST = 200
@@ -27,7 +27,7 @@ FUNCTIONS: dict[str, tuple[Callable[..., Any], int]] = {
     "erfc": (lax.erfc, 1),
     "gammaln": (lax.lgamma, 1),
     "expit": (lax.logistic, 1),
-    "voigt": (_voigt, 3),
+    "voigt": (voigt, 3),
     "where": (jnp.where, 3),
 }
 _OPERATORS: dict[type, Callable[..., Any]] = {
