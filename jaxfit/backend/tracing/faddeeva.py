@@ -49,7 +49,7 @@ def voigt(x: Any, sigma: Any, gamma: Any) -> Array:
 
 
 @functools.cache
-def _coefficients() -> list[float]:
+def _coefficients() -> list[Any]:
     """From the highest power down. They are the Fourier coefficients of (L² + t²)·exp(−t²)."""
     angles = np.pi * (np.arange(2 * _TERMS) + 0.5) / (2 * _TERMS)
     t = _POLE * np.tan(angles / 2)
