@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxfit.backend.interpreter.rules import dtype_of, require
+from jaxfit.backend.tracing import faddeeva
 
 
 class Form(NamedTuple):
@@ -124,8 +125,7 @@ _FORMS: dict[str, list[Form]] = {
     "imag": [Form("{0}.imag")],
     "conj": [Form("np.conj({0})", "c")],
     "complex": [Form(_complex)],
-    "voigt": [Form(functools.partial(_special, "voigt_profile"), weight=100)],
-    "wofz": [Form(functools.partial(_special, "wofz"), weight=100)],
+    "faddeeva": [Form(faddeeva.on_host, weight=100)],
     "lgamma": [Form(_log_gamma, weight=30)],
     **{name: [Form(f"np.{name}({{0}})", weight=6)] for name in _UFUNCS},
     **{name: [Form(f"np.{name}({{0}})", "f", 10)] for name in _INVERSES},

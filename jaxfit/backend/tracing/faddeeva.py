@@ -1,15 +1,15 @@
-"""The Faddeeva function w(z) = exp(−z²)·erfc(−iz) and the Voigt profile, each as one operation.
+"""The Faddeeva function w(z) = exp(−z²)·erfc(−iz), and the Voigt profile, by one operation.
 
-A trace then stays short, and the analyses of a program see a smooth function of each point. The
-interpreter calls SciPy. Compiled code sums Weideman's series (SIAM J. Numer. Anal. 31, 1994) in
-real arithmetic, which XLA vectorises. Its error is within 3e-15 of |w| in the upper half-plane.
+`faddeeva(x, y, width)` is w(z)/width at z = (x + iy)/width. A trace then stays short, and the
+analyses of a program see a smooth function of each point. The interpreter calls SciPy. Compiled
+code sums Weideman's series (SIAM J. Numer. Anal. 31, 1994) in real arithmetic, which XLA
+vectorises. Its error is within 3e-15 of |w| in the upper half-plane.
 
 The parameter `lower` says whether z may lie in the lower half-plane, which takes more work.
 """
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -24,28 +24,48 @@ from jaxfit.backend.tracing.rules import sine_cosine
 _TERMS = 40
 _POLE = math.sqrt(_TERMS / math.sqrt(2))  # the series has its only pole at z = −i·_POLE
 _FAR = 50  # beyond this |z|, the derivatives come from their asymptotic series
-_NARROWEST = 1e-9  # a sigma below this part of gamma leaves a Lorentzian, to the last digit
+_NARROWEST = 1e-9  # a width below this part of y gives the Lorentzian limit, to the last digit
 _ROOT_PI = math.sqrt(math.pi)
+
+_faddeeva_p = Primitive("faddeeva")
 
 
 def wofz(z: Any) -> Array:
     """As `scipy.special.wofz`."""
-    return _wofz_p.bind(jnp.asarray(z, jnp.result_type(z, 1j)), lower=True)
+    return _faddeeva(jnp.real(z), jnp.imag(z), 1.0, lower=True)
 
 
 def voigt_profile(x: Any, sigma: Any, gamma: Any, lower: bool = True) -> Array:
     """As SciPy's: Re w((x + i·gamma)/(sigma·√2))/(sigma·√2π)."""
-    dtype, rank = jnp.result_type(x, sigma, gamma, float), max(map(jnp.ndim, (x, sigma, gamma)))
-    if dtype.kind == "c":
-        raise TypeError("the arguments of a Voigt profile must be real")
-    arrays = [jnp.array(a, dtype, ndmin=jnp.ndim(a) and rank) for a in (x, sigma, gamma)]
-    return _voigt_p.bind(*arrays, lower=lower)
+    return _faddeeva(x, gamma, math.sqrt(2) * sigma, lower).real * (1 / _ROOT_PI)
 
 
 def voigt(x: Any, sigma: Any, gamma: Any) -> Array:
     """A Voigt profile of unit area, whatever the signs of its widths."""
     # At zero, where a bound may hold a width, JAX's `abs` has the slope of the positive side.
     return voigt_profile(x, jnp.abs(sigma), jnp.abs(gamma), lower=False)
+
+
+def on_host(x: Any, y: Any, width: Any) -> Any:
+    """The operation, for the interpreter."""
+    from scipy import special  # slow to import
+
+    scale = _scale(y, width, np)
+    return special.wofz(x * scale + 1j * (y * scale)) * scale
+
+
+def _faddeeva(x: Any, y: Any, width: Any, lower: bool) -> Array:
+    dtype, rank = jnp.result_type(x, y, width, float), max(map(np.ndim, (x, y, width)))
+    if dtype.kind == "c":
+        raise TypeError("the arguments of a Voigt profile must be real")
+    arrays = [jnp.asarray(a, dtype) for a in (x, y, width)]
+    arrays = [lax.broadcast_to_rank(a, rank) if a.ndim else a for a in arrays]
+    return _faddeeva_p.bind(*arrays, lower=lower)
+
+
+def _scale(y: Any, width: Any, xp: Any = jnp) -> Any:
+    """1/width, which stays finite at a width of zero."""
+    return 1 / xp.where(abs(width) <= abs(_NARROWEST * y), _NARROWEST * y, width)
 
 
 @functools.cache
@@ -63,9 +83,12 @@ def _reciprocal(real: Array, imaginary: Array) -> Array:
     return lax.complex(real * scale, -imaginary * scale)
 
 
-def _series(z: Array, lower: bool) -> Array:
+@functools.partial(jax.jit, static_argnames="lower")
+def _series(x: Array, y: Array, width: Array, lower: bool) -> Array:
     """w = q/√π + 2q²·p(2Lq − 1), where q = 1/(L − iz) and p is a polynomial."""
-    x, y = z.real, z.imag
+    scale = _scale(y, width)
+    # The barriers give the series a kernel of its own, or XLA would sum it in each that reads it.
+    x, y, scale = lax.optimization_barrier((x * scale, y * scale, scale))
     sign = jnp.where(y < 0, -1, 1) if lower else 1
     q = _reciprocal(_POLE + sign * y, -sign * x)
     real, imaginary = 2 * _POLE * q.real - 1, 2 * _POLE * q.imag
@@ -78,67 +101,40 @@ def _series(z: Array, lower: bool) -> Array:
     if lower:  # w(z) = 2·exp(−z²) − w(−z)
         size, (sine, cosine) = 2 * jnp.exp((y - x) * (y + x)), sine_cosine(-2 * x * y)
         w = jnp.where(y < 0, lax.complex(size * cosine, size * sine) - w, w)
-    # An infinite z has made NaN. XLA would sum the series again in each kernel that reads it.
-    return lax.optimization_barrier(jnp.where(jnp.isinf(x) | (y == jnp.inf), 0, w))
+    return lax.optimization_barrier(jnp.where(jnp.isinf(x) | (y == jnp.inf), 0, w * scale))
 
 
-def _slopes(z: Array, w: Array) -> tuple[Array, Array]:
-    """w′ = −2zw + 2i/√π, and (zw)′. Far from the origin, the terms of those would cancel."""
+@jax.jit
+def _slopes(x: Array, y: Array, width: Array, value: Array) -> tuple[Array, ...]:
+    """By each operand, from w′ = −2zw + 2i/√π. Far from the origin those two terms would cancel."""
+    scale = _scale(y, width)
+    x, y, w = jnp.broadcast_arrays(x * scale, y * scale, value * (1 / scale))
+    z, is_far = lax.complex(x, y), (x * x + y * y > _FAR**2) & (y >= 0)
     near = 2j / _ROOT_PI - 2 * z * w
-    is_far = (z.real**2 + z.imag**2 > _FAR**2) & (z.imag >= 0)
-    inverse = _reciprocal(jnp.where(is_far, z.real, 1), z.imag)
+    inverse = _reciprocal(jnp.where(is_far, x, 1), y)
     t = inverse * inverse * 0.5
     tail = t * (3 + t * (15 + t * (105 + t * 945)))
     far = -2j / _ROOT_PI * t * (1 + tail)
-    product = -inverse * (1j / _ROOT_PI * tail + 0.5 * far)
-    return jnp.where(is_far, far, near), jnp.where(is_far, product, w + z * near)
+    by_x = jnp.where(is_far, far, near) * scale**2
+    by_width = jnp.where(is_far, inverse * (1j / _ROOT_PI * tail + 0.5 * far), -w - z * near)
+    by_x, by_width = map(lax.optimization_barrier, (by_x, by_width * scale**2))
+    return by_x, 1j * by_x, by_width
 
 
-def _argument(x: Array, sigma: Array, gamma: Array) -> tuple[Array, Array]:
-    """z, and 1/(sigma·√2)."""
-    least = _NARROWEST * gamma
-    scale = 1 / (math.sqrt(2) * jnp.where(abs(sigma) <= abs(least), least, sigma))
-    return lax.complex(*jnp.broadcast_arrays(x * scale, gamma * scale)), scale
+def _jvp(operands: Any, tangents: Any, lower: bool) -> tuple[Array, Array]:
+    value = _faddeeva_p.bind(*operands, lower=lower)
+    pairs = zip(_slopes(*operands, value), tangents, strict=True)
+    terms = [slope * tangent for slope, tangent in pairs if type(tangent) is not ad.Zero]
+    return value, functools.reduce(jnp.add, terms)
 
 
-def _profile(x: Array, sigma: Array, gamma: Array, lower: bool) -> Array:
-    z, scale = _argument(x, sigma, gamma)
-    return _wofz_p.bind(z, lower=lower).real * (scale / _ROOT_PI)
+def _shape(*operands: Any, lower: bool) -> Any:
+    shape = np.broadcast_shapes(*[operand.shape for operand in operands])
+    return jax.core.ShapedArray(shape, np.result_type(operands[0].dtype, np.complex64))
 
 
-@functools.partial(jax.jit, static_argnames="lower")
-def _profile_slopes(x: Array, sigma: Array, gamma: Array, lower: bool) -> tuple[Array, ...]:
-    z, scale = _argument(x, sigma, gamma)
-    slope, product = _slopes(z, _wofz_p.bind(z, lower=lower))
-    unit = scale * scale / _ROOT_PI
-    return unit * slope.real, -math.sqrt(2) * unit * product.real, -unit * slope.imag
-
-
-@functools.partial(jax.jit, static_argnames="lower")
-def _wofz_slope(z: Array, lower: bool) -> tuple[Array]:
-    return (_slopes(z, _wofz_p.bind(z, lower=lower))[0],)
-
-
-def _primitive(name: str, compute: Callable[..., Array], slopes: Callable[..., Any]) -> Any:
-    """An operation on each element, whose `slopes` are its derivatives by each operand."""
-    primitive = Primitive(name)
-
-    def shape(*operands: Any, lower: bool) -> Any:
-        shapes = [operand.shape for operand in operands]
-        return jax.core.ShapedArray(np.broadcast_shapes(*shapes), operands[0].dtype)
-
-    def jvp(operands: Any, tangents: Any, lower: bool) -> tuple[Array, Array]:
-        pairs = zip(slopes(*operands, lower=lower), tangents, strict=True)
-        terms = [slope * tangent for slope, tangent in pairs if type(tangent) is not ad.Zero]
-        return primitive.bind(*operands, lower=lower), functools.reduce(jnp.add, terms)
-
-    primitive.def_impl(jax.jit(compute, static_argnames="lower"))
-    primitive.def_abstract_eval(shape)
-    mlir.register_lowering(primitive, mlir.lower_fun(compute, multiple_results=False))
-    ad.primitive_jvps[primitive] = jvp
-    (batching.defvectorized if compute is _series else batching.defbroadcasting)(primitive)
-    return primitive
-
-
-_wofz_p = _primitive("wofz", _series, _wofz_slope)
-_voigt_p = _primitive("voigt", _profile, _profile_slopes)
+_faddeeva_p.def_impl(_series)
+_faddeeva_p.def_abstract_eval(_shape)
+mlir.register_lowering(_faddeeva_p, mlir.lower_fun(_series, multiple_results=False))
+ad.primitive_jvps[_faddeeva_p] = _jvp
+batching.defbroadcasting(_faddeeva_p)

@@ -20,13 +20,13 @@ PERIODIC = _names("cos sin tan")
 # Their operand has no unit.
 TRANSCENDENTAL = PERIODIC | _names(
     """acos acosh asin asinh atan atanh bessel_i0e bessel_i1e cosh digamma erf erfc exp exp2
-    expm1 lgamma log log1p log2 logistic sinh tanh wofz"""
+    expm1 lgamma log log1p log2 logistic sinh tanh"""
 )
 POWERS = {"cbrt": 1 / 3, "rsqrt": -0.5, "sqrt": 0.5, "square": 2}
 ELEMENTWISE = (COMPARISONS | TRANSCENDENTAL).union(POWERS) | _names(
     """abs add and ceil complex conj convert_element_type copy div erf_inv floor igamma igammac
     imag integer_pow is_finite mul neg not or pow real round select_n sign stop_gradient sub
-    voigt xor"""
+    faddeeva xor"""
 )
 FACTORISATIONS = _names("cholesky eig eigh geqp3 geqrf lu qr svd triangular_solve")
 # JAX cannot differentiate these in one mode or in both, by some operand or by all.

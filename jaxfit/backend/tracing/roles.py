@@ -116,7 +116,7 @@ def roles(
             factors = _term(right.inputs) if name == "div" else right.terms
             if len(left.terms) * len(factors) <= _MOST_TERMS:
                 terms = frozenset(a | b for a in left.terms for b in factors)
-        elif name == "voigt":  # a density, whose widths have the units of its argument
+        elif name == "faddeeva":  # a density, whose widths have the units of its argument
             for width in values[1:]:
                 equations.add(size, width.size)
             size = None if size is None else -size

@@ -11,7 +11,7 @@ from jaxfit.backend.tracing.primitives import LINEAR_MAPS, PRODUCTS, SUMS, TRANS
 
 # A selection is smooth, because it is the comparison before it that makes a kink.
 _SMOOTH = (SUMS | PRODUCTS | LINEAR_MAPS | TRANSCENDENTAL).union(
-    ("complex", "conj", "div", "imag", "integer_pow", "pow", "rsqrt", "square", "voigt"),
+    ("complex", "conj", "div", "imag", "integer_pow", "pow", "rsqrt", "square", "faddeeva"),
     ("custom_jvp_call", "jit", "optimization_barrier", "scan", "split", "unstack"),
 )
 

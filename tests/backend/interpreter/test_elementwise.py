@@ -124,6 +124,6 @@ def test_operands_of_different_shapes_broadcast():
 def test_derivatives_and_every_listed_name_are_real():
     slope = jax.grad(lambda x: x * jnp.sin(x))
     np.testing.assert_allclose(interpreted(slope, 2.0)[0], np.sin(2) + 2 * np.cos(2))
-    internal = {"add_any", "lt_to", "le_to", "voigt", "wofz"}
+    internal = {"add_any", "lt_to", "le_to", "faddeeva"}
     unknown = {name for name in ELEMENTWISE if not hasattr(lax, f"{name}_p")}
     assert unknown <= internal | ({*NEWEST} if jax.__version_info__ < (0, 12) else set())
