@@ -1,4 +1,4 @@
-"""Commands. Only this layer touches files."""
+"""The `jaxfit` command."""
 
 import gc
 import importlib.util
@@ -13,8 +13,9 @@ BAD_INPUT, FAILED_FIT = 2, 3
 
 def main() -> None:
     """The `jaxfit` command."""
-    if not all(map(importlib.util.find_spec, ("openpyxl", "pandas", "typer"))):
+    if not all(map(importlib.util.find_spec, ("chardet", "openpyxl", "polars", "typer"))):
         sys.exit("jaxfit: the command needs the cli extra: in your clone, run pip install '.[cli]'")
+    gc.disable()  # or collections walk all that is being imported, many times over
     from jaxfit.cli.app import run
 
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
@@ -23,7 +24,8 @@ def main() -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     except (OSError, RuntimeError) as error:
         print(f"jaxfit: compiled code will not be kept: {error}", file=sys.stderr)
-    gc.freeze()  # or each collection, and the exit, walks all that JAX and pandas imported
+    gc.freeze()  # or each collection, and the exit, walks all that JAX and Polars imported
+    gc.enable()
     run(sys.argv[1:])
 
 

@@ -4,7 +4,7 @@ import inspect
 import re
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -12,8 +12,11 @@ import numpy as np
 import typer
 from typer import Argument, Option
 
-from jaxfit.cli import BAD_INPUT, FAILED_FIT, fits, output
-from jaxfit.cli.table import Format, abridged, read
+from jaxfit.cli import BAD_INPUT, FAILED_FIT, arguments, fits, output
+from jaxfit.cli.points import Roles, fitted_columns, gather
+from jaxfit.cli.sources import Format
+from jaxfit.cli.table import Table
+from jaxfit.cli.text import abridged
 from jaxfit.fitting.noise import LOSSES
 from jaxfit.models import LIBRARY
 
@@ -26,12 +29,12 @@ app = typer.Typer(
 )
 
 
-def run(arguments: Sequence[str]) -> None:
+def run(words: Sequence[str]) -> None:
     """Run a command and exit. A warning or a user's error is one line of standard error."""
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *where, **more: _tell(message)
         try:
-            app(list(arguments), prog_name="jaxfit")
+            app(list(words), prog_name="jaxfit")
         except (OSError, TypeError, ValueError) as error:
             _tell(re.sub(r"\bp0\b(?=,| for|:| \()", "--start", str(error)))
             sys.exit(BAD_INPUT)
@@ -49,12 +52,15 @@ Texts = list[str] | None
 def fit(
     file: Annotated[Path, Argument(help="CSV, TSV, spaced columns, .xlsx, or - for stdin.")],
     model: Annotated[list[str], _option("TEXT", "An expression or a name. Repeat to compare.")],
-    y: Annotated[str, Option(metavar="COLUMN", help="What is fitted.")] = "y",
+    y: Annotated[Texts, _option("COLUMN", "What is fitted. Repeat it, or use * and ?.")] = None,
     x: Annotated[Text, _option("COLUMN", "The column that the model calls x.")] = None,
     sigma: Annotated[Text, _option("COLUMN|NUMBER", "True standard deviations of y.")] = None,
     start: Annotated[Texts, _option("a=1,k=2", "Starts. The others are searched for.")] = None,
     bounds: Annotated[Texts, _option("a=0:5,k=0:", "Lower and upper bounds.")] = None,
     fixed: Annotated[Texts, _option("c=0", "Parameters that are not fitted.")] = None,
+    tied: Annotated[Texts, _option("b=2*a", "Parameters that follow from others.")] = None,
+    shared: Annotated[Texts, _option("k,c", "Parameters that all groups have in common.")] = None,
+    derived: Annotated[Texts, _option("half=log(2)/k", "Quantities to report too.")] = None,
     loss: Annotated[str, Option(metavar="NAME", help=f"One of {', '.join(LOSSES)}.")] = "l2",
     search: Annotated[
         bool | None, Option(help="Search in any case, or never. By default, when in doubt.")
@@ -70,11 +76,17 @@ def fit(
     nan_policy: Annotated[Literal["raise", "omit"], Option(help="For missing values.")] = "raise",
     missing: Annotated[Texts, _option("TEXT", "A cell that stands for no value.")] = None,
     skip: Annotated[Texts, _option("2,7-9", "Lines to leave out.")] = None,
+    keep: Annotated[Texts, _option("41", "Lines that are data, though they look odd.")] = None,
     sep: Annotated[Text, _option("CHARACTER", "Between cells; also 'tab' or 'space'.")] = None,
-    decimal: Annotated[Literal[".", ","], Option(help="The decimal mark.")] = ".",
-    thousands: Annotated[str, _option("CHARACTER", "The mark between thousands.")] = "",
-    encoding: Annotated[str, Option(metavar="NAME", help="Of a text file.")] = "utf-8",
-    sheet: Annotated[Text, _option("NAME", "Of a workbook; by default the first.")] = None,
+    decimal: Annotated[Literal[".", ","] | None, Option(help="The decimal mark.")] = None,
+    thousands: Annotated[Text, _option("CHARACTER", "The mark between thousands.")] = None,
+    encoding: Annotated[Text, _option("NAME", "Of text that is not Unicode or cp1252.")] = None,
+    sheet: Annotated[Text, _option("NAME", "By default the first that has --y.")] = None,
+    date_format: Annotated[Text, _option("%d/%m/%Y", "For dates that are ambiguous.")] = None,
+    time_unit: Annotated[
+        Literal["ms", "s", "min", "h", "d"] | None, Option(help="Of dates and times.")
+    ] = None,
+    time_origin: Annotated[Text, _option("TIME", "Time zero; by default the earliest.")] = None,
 ) -> None:
     """Fit a model to a table: jaxfit fit data.csv --model "a*exp(-k*t) + c" --y signal
 
@@ -87,77 +99,97 @@ def fit(
         raise ValueError("models are compared only with --loss l2 or poisson")
     if not 0 < level < 1:
         raise ValueError(f"--level must lie between 0 and 1, such as 0.95, not {level:g}")
+    ties = arguments.formulas("--tied", tied, "b=2*a")
+    names = arguments.parameter_names(choices, ties)
     given = {
-        "p0": _by_name("--start", start, float, "a=1.5", choices),
-        "bounds": _by_name("--bounds", bounds, _limits, "a=0:5, or a=0: for an open side", choices),
-        "fixed": _by_name("--fixed", fixed, float, "a=1.5", choices),
+        "p0": arguments.by_name("--start", start, float, "a=1.5", names),
+        "bounds": arguments.by_name("--bounds", bounds, arguments.limits, "a=0:5 or a=0:", names),
+        "fixed": arguments.by_name("--fixed", fixed, float, "a=1.5", names),
+        "tied": arguments.known("--tied", ties, names),
+        "shared": arguments.known("--shared", dict.fromkeys(arguments.items(shared)), names),
     }
-    sep = {"tab": "\t", r"\t": "\t", "space": " "}.get(sep or "", sep)
-    if sep and (len(sep.encode()) > 1 or sep in '"\r\n'):
-        raise ValueError(f"--sep must be one ASCII character, tab or space, not {sep!r}")
-    if thousands not in {"", ",", ".", "'", " "} - {decimal}:
+    asked = arguments.derived(derived, names)
+    extras = fits.Extras((level, intervals) if intervals else None, asked)
+    if thousands not in {None, ",", ".", "'", " "} or (thousands and thousands == decimal):
         raise ValueError("--thousands must be a comma, point, ' or space, and unlike --decimal")
-    form = Format(_lines(skip), sep, decimal, thousands, missing or (), encoding, sheet)
-    wanted = [y, x, sigma, by, *(name for c in choices for name in c.open_names)]
-    table = read(file, form, list(filter(None, wanted)))
+    form = Format(
+        skip=arguments.lines("--skip", skip),
+        keep=arguments.lines("--keep", keep),
+        sep=arguments.separator(sep),
+        decimal=decimal,
+        thousands=thousands,
+        missing=missing or (),
+        encoding=encoding,
+        sheet=sheet,
+        date_format=date_format,
+        time_unit=time_unit,
+        time_origin=time_origin,
+    )
+    y = y or ["y"]
+    wanted = [*y, x, sigma, by, *(name for c in choices for name in c.open_names)]
+    table = Table(file, form, list(filter(None, wanted)))
 
-    columns = {"y": table.find(y, "--y")}
+    data: dict[str, Any] = {}
+    errors: dict[str, list[int]] = {}
+    if sigma and not table.matches(sigma) and arguments.is_number(sigma):
+        data["sigma"] = float(sigma)
+    elif sigma:
+        errors["sigma"] = [i for c in table.headings(sigma, "--sigma", ()).values() for i in c]
+    grouping = table.find(by, "--by") if by else None
     # A Gaussian's sigma is not the column of errors.
     parameters = {sigma or "", *(name for each in given.values() for name in each)}
-    bound = [fits.bind(choice, table, x, columns["y"], parameters) for choice in choices]
+    bound = [fits.bind(choice, table, x, y, parameters) for choice in choices]
     if x and not any("x" in variables for variables in bound):
         raise ValueError(f"--x binds {x!r} to x, but no model reads x")
-    options: dict[str, Any] = {"loss": loss, "search": "auto" if search is None else search}
-    if sigma and not table.matches(sigma) and Format().number(sigma) is not None:
-        options["sigma"] = Format().number(sigma)
-    elif sigma:
-        columns["sigma"] = table.find(sigma, "--sigma")
-    used = [*(i for variables in bound for i in variables.values()), *columns.values()]
-    values = {i: table.numbers(i) for i in dict.fromkeys(used)}
-    if "sigma" in columns:
-        table.require(columns["sigma"], ~(values[columns["sigma"]] <= 0), "must be positive")
-    if loss == "poisson":
-        table.require(columns["y"], ~(values[columns["y"]] < 0), "is a negative count")
-    checked = values
-    if by:
-        codes, groups = table.groups(grouping := table.find(by, "--by"))
-        checked = {grouping: np.where(codes < 0, np.nan, 0), **values}
-    kept = fits.complete_rows(table, checked, nan_policy == "omit")
+    inputs = list(dict.fromkeys(i for variables in bound for i in variables.values()))
+    taken = {grouping, *inputs, *(i for columns in errors.values() for i in columns)}
+    roles = Roles(fitted_columns(table, y, taken), inputs, errors, grouping)
+    points = gather(table, roles, nan_policy == "omit", loss == "poisson")
+    data |= {"y": points.y, **points.errors}
+    if (groups := points.groups) is None and shared:
+        raise ValueError("--shared needs several groups: give --by, or more than one --y")
 
-    report = [f"Data: {kept.sum():,} rows. Fitted column: {table.names[columns['y']]!r}"]
-    if unused := table.listed(i for i in range(len(table.names)) if i not in checked):
+    headings = abridged([*map(repr, roles.y)], 30)
+    report = [
+        f"Data: {np.count_nonzero(np.bincount(points.lines)):,} rows. Fitted column: {headings}"
+    ]
+    if unused := table.listed(set(range(len(table.names))) - taken - set(roles.fitted)):
         report.append(f"Columns not used: {unused}")
     notes = list(dict.fromkeys(table.notes))
     for note in notes:
         _tell(note)
 
-    results: dict[str, Any] = {}
-    each, asked = {}, (level, intervals) if intervals else None
+    results, each = {}, {}
     for choice, variables in zip(choices, bound, strict=True):
-        data: dict[str, Any] = {key: values[i][kept] for key, i in columns.items()}
-        data["x"] = {name: values[i][kept] for name, i in variables.items()}
-        for key, named in given.items():
-            options[key] = {name: value for name, value in named.items() if name in choice.names}
-        if by:
-            found = fits.fit_groups(choice, data, codes[kept], len(groups), asked, **options)
-            found |= {"by": table.names[grouping], "groups": groups}
+        data["x"] = {name: points.variables[i] for name, i in variables.items()}
+        options = {"loss": loss, "search": "auto" if search is None else search}
+        options |= arguments.for_model(choice, given)
+        if groups is None:
+            result = fits.fit_one(choice.model, data, points.lines, **options)
+            found = fits.described(result, extras)
         else:
-            results[choice.text] = fits.fit_one(choice.model, data, table.lines[kept], **options)
-            found = fits.described(results[choice.text], asked)
+            found, result, _ = fits.fit_groups(
+                choice, data, points.codes, len(groups), extras, bool(shared), **options
+            )
+            found |= {"by": points.grouping, "groups": groups}
         found["variables"] = {name: table.names[i] for name, i in variables.items()}
-        each[choice.text] = found = found | {"y": table.names[columns["y"]]}
-        report += [] if json else output.report(found, results.get(choice.text), bool(out))
+        found["units"] = {table.names[i]: unit for i, unit in table.units.items() if unit}
+        found["y"] = list(roles.y) if len(roles.y) > 1 else table.names[roles.fitted[0]]
+        results[choice.text], each[choice.text] = result, found
+        report += [] if json else output.report(found, result, bool(out))
     if choices[1:]:
         ranking, found = fits.compared(each)
         report.append(f"\n{ranking}")
-        for text in each if by else ():
-            if won := list(map(repr, groups[ranking.best == text])):
+        for text in each if np.ndim(ranking.best) else ():
+            if won := list(map(repr, found["groups"][ranking.best == text])):
                 report.append(f"{text} is best for {abridged(won)}")
     found["notes"] = notes
     if out and np.any(found["success"]):
         output.save_table(out, found)
     if plot and np.any(found["success"]):
-        output.save_figure(plot, found, None if by else results[found.get("best", model[0])])
+        output.save_figure(
+            plot, found, results[found.get("best", model[0])] if groups is None else None
+        )
     print(output.as_json(found) if json else "\n".join(report))
     if failures := list(output.failures(found)):
         _tell("\njaxfit: ".join(failures))
@@ -182,33 +214,3 @@ def demo(plot: Annotated[Path, Option(help="The figure.")] = Path("out/demo.png"
 
 def _tell(message: Any) -> None:
     print(f"jaxfit: {message}", file=sys.stderr)
-
-
-def _by_name(
-    option: str, texts: Texts, parse: Callable[[str], Any], form: str, choices: list[fits.Choice]
-) -> dict[str, Any]:
-    values, names = {}, dict.fromkeys(name for choice in choices for name in choice.names)
-    for text in ",".join(texts).split(",") if texts else ():
-        name, _, value = map(str.strip, text.partition("="))
-        try:
-            values[name] = parse(value)
-        except ValueError:
-            raise ValueError(f"cannot read {text!r} in {option}: write {form}") from None
-        if name not in names:
-            raise ValueError(f"{option} names {name!r}, but the model has {', '.join(names)}")
-    return values
-
-
-def _limits(text: str) -> tuple[float | None, float | None]:
-    low, high = (float(side) if side.strip() else None for side in text.split(":"))
-    return low, high
-
-
-def _lines(texts: Texts) -> list[range]:
-    spans = []
-    for text in ",".join(texts).split(",") if texts else ():
-        ends = re.fullmatch(r"([1-9]\d*)(?:-(\d+))?", text.strip())
-        if not ends or not (span := range(int(ends[1]), int(ends[2] or ends[1]) + 1)):
-            raise ValueError(f"cannot read {text!r} in --skip: give lines from 1, as in 2,7-9")
-        spans.append(span)
-    return spans

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from jaxfit.cli.output import whole
 from jaxfit.fitting.api import fit, fit_batch
+from jaxfit.fitting.results.drafts import whole
 from jaxfit.fitting.results.result import FitResult
 
 # Cells treated with puromycin: Treloar (1974), as given by Bates and Watts (1988).

@@ -7,13 +7,16 @@ from collections.abc import Collection, Mapping
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
-from jaxfit.cli.table import Table, abridged
+from jaxfit.cli.sources import MOST_CELLS
+from jaxfit.cli.table import Table
 from jaxfit.criteria import Criteria
 from jaxfit.fitting.api import fit, fit_batch
 from jaxfit.fitting.model import Model
 from jaxfit.fitting.model.expression import Expression
+from jaxfit.fitting.noise import Binomial
 from jaxfit.fitting.results.export import fields
 from jaxfit.fitting.results.fitted import FitWarning
 from jaxfit.fitting.results.result import FitError, FitResult
@@ -56,16 +59,20 @@ def choose(text: str) -> Choice:
 
 
 def bind(
-    choice: Choice, table: Table, x: str | None, y: int, parameters: Collection[str]
+    choice: Choice, table: Table, x: str | None, fitted: list[str], parameters: Collection[str]
 ) -> dict[str, int]:
-    """The column of each variable. `parameters` are known not to be columns."""
+    """The column of each variable. `fitted` is `--y`, and `parameters` are no columns."""
+    y = [i for name in fitted for i in table.matches(name)]
     bound = {"x": table.find(x, "--x")} if x and "x" in choice.open_names else {}
     names = [name for name in choice.open_names if name not in (*bound, *parameters)]
     bound |= {name: table.find(name, "--model") for name in names if name in table.names}
-    if y in bound.values():
-        raise ValueError(f"{table.names[y]!r} is the fitted column: call it otherwise in the model")
-    for name in names:  # in another case, but T is a parameter if t has taken the column
-        if name not in bound and set(table.matches(name)) - {y, *bound.values()}:
+    for name in [table.names[i] for i in bound.values() if i in y]:
+        raise ValueError(f"{name!r} is the fitted column: call it otherwise in the model")
+    # Of the columns that a pattern offers for fitting, A and C are not the parameters a and c.
+    y += [i for name in fitted for i in table.matches_pattern(name) if i or bound]
+    # In another case, but T is a parameter if t has taken the column.
+    for name in names:
+        if name not in bound and set(table.matches(name)) - {*y, *bound.values()}:
             bound[name] = table.find(name, "--model")
             label = table.names[bound[name]]
             table.notes.append(f"{name} is the column {label!r}. To fit it, give it a --start.")
@@ -77,38 +84,24 @@ def bind(
             f"{table.listed()} of line {table.header}. Write x for a column and name it with --x, "
             "or see `jaxfit models` for the library"
         )
-    spare = [name for i, name in enumerate(table.names) if i not in (y, *bound.values())]
+    spare = [name for i, name in enumerate(table.names) if i not in (*y, *bound.values())]
     for name in names:
         if name not in bound and (close := difflib.get_close_matches(name, spare, 1, 0.7)):
             table.notes.append(f"{name} is a parameter. Did you mean the column {close[0]!r}?")
     return bound
 
 
-def complete_rows(table: Table, values: Mapping[int, np.ndarray], omit: bool) -> np.ndarray:
-    """Which rows have a value in each of these columns."""
-    kept = np.ones(len(table.lines), bool)
-    for column, numbers in values.items():
-        kept &= ~np.isnan(numbers)
-        if not omit:
-            fault = "is a missing value. Leave out all such lines with --nan-policy omit"
-            table.require(column, kept, fault)
-    if not kept.any():
-        raise ValueError(f"no line has a value in each of {table.listed(values)}")
-    known = np.array([numbers[kept] for numbers in values.values()])
-    if kept.sum() > 5 and np.allclose(known[:, :-1].sum(1), known[:, -1], 1e-4, 0):
-        last = table.lines[kept][-1]
-        raise ValueError(
-            f"line {last} is the total of those above: leave it out with --skip {last}"
-        )
-    if dropped := table.lines[~kept].tolist():
-        table.notes.append(f"Left out for a missing value: line {abridged(dropped)}.")
-    return kept
+class Extras(NamedTuple):
+    """What is asked for beside the estimates."""
+
+    intervals: tuple[float, str] | None  # the level and the method
+    derived: Mapping[str, str]  # formulas by name
 
 
 def fit_one(model: Model, data: dict[str, Any], lines: np.ndarray, **options: Any) -> FitResult:
     """The result, even of a failure."""
     try:
-        return fit(model, **data, **options)
+        return fit(model, **_arguments(data), **options)
     except FitError as error:
         return error.result
     except ValueError as error:
@@ -116,14 +109,27 @@ def fit_one(model: Model, data: dict[str, Any], lines: np.ndarray, **options: An
         raise ValueError(message) from None
 
 
-def described(result: FitResult, intervals: tuple[float, str] | None) -> dict[str, Any]:
-    found = fields(result) | {"estimated": result.estimated}
+def described(result: FitResult, extras: Extras) -> dict[str, Any]:
+    found: dict[str, Any] = fields(result) | {
+        "estimated": result.estimated,
+        "shared": list(result.shared),
+    }
     if result.success is False:  # the last state is no answer
-        found["params"] = dict.fromkeys(result.names, np.nan)
-    elif intervals:
-        found["level"], found["method"] = intervals
-        found["intervals"] = result.confidence_intervals(*intervals)
+        return found | {"params": dict.fromkeys(result.names, np.nan)}
+    if extras.intervals:
+        found["level"], found["method"] = extras.intervals
+        found["intervals"] = result.confidence_intervals(*extras.intervals)
+    for name, formula in extras.derived.items():
+        if set(Expression(formula).names) <= set(result.names):  # another model may have them
+            found.setdefault("derived", {})[name] = result.derived(formula)._asdict()
     return found
+
+
+def _arguments(data: dict[str, Any]) -> dict[str, Any]:
+    """`data` as `fit` takes it."""
+    if "trials" not in data:
+        return data
+    return {k: v for k, v in data.items() if k != "trials"} | {"noise": Binomial(data["trials"])}
 
 
 class _Fitted(Criteria, SimpleNamespace):
@@ -147,26 +153,35 @@ def fit_groups(
     data: dict[str, Any],
     codes: np.ndarray,
     count: int,
-    intervals: tuple[float, str] | None,
+    extras: Extras,
+    together: bool,
     **options: Any,
-) -> dict[str, Any]:
-    """The fields of one fit for each of `count` groups, from batches in which padding is masked."""
-    sizes, order = np.bincount(codes, minlength=count), np.argsort(codes, kind="stable")
+) -> tuple[dict[str, Any], FitResult, np.ndarray]:
+    """One fit for each of `count` groups, from batches in which padding is masked.
+
+    Returns the fields of all, and the batch with the most groups, and which those are. If the
+    groups must be fitted `together`, that is the only batch.
+    """
+    sizes = np.bincount(codes, minlength=count)
+    order = np.argsort(codes.astype(np.min_scalar_type(count)), kind="stable")  # by radix, if small
     starts = sizes.cumsum() - sizes
     # One long group must not pad thousands of short ones, so very unequal lengths are run apart.
     apart = count * sizes.max() > max(4 * len(codes), _FREE_PADDING)
-    classes = np.log2(sizes + 16).astype(int) // 2 * apart
-    members, parts = [np.flatnonzero(classes == each) for each in np.unique(classes)], []
+    if together and count * sizes.max() > 2 * MOST_CELLS:
+        raise ValueError("the groups differ too much in length for --shared or --save")
+    classes = np.log2(sizes + 16).astype(int) // 2 * (apart and not together)
+    members = sorted((np.flatnonzero(classes == each) for each in np.unique(classes)), key=len)
+    parts = []
     for groups in members:
         places = np.arange(max(int(sizes[groups].max()), len(choice.names)))
         padding = places >= sizes[groups, None]
         rows = order.take(starts[groups, None] + places * ~padding, mode="clip")
-        batch = {key: values[rows] for key, values in data.items() if key != "x"}
+        batch = jax.tree.map(lambda a, rows=rows: a[rows] if np.ndim(a) else a, data)
         batch["y"] = np.ma.array(batch["y"], mask=padding)
-        x = {name: values[rows] for name, values in data["x"].items()}
+        batch["x"] = {name: batch["x"][name] for name in data["x"]}  # JAX sorted them
         with warnings.catch_warnings(action="ignore", category=FitWarning):  # the report names them
-            result = fit_batch(choice.model, x, **batch, **options)
-        parts.append(described(result, intervals))
+            result = fit_batch(choice.model, **_arguments(batch), **options)
+        parts.append(described(result, extras))
     back = np.argsort(np.concatenate(members))
 
     def joined(*each: Any) -> Any:
@@ -176,4 +191,4 @@ def fit_groups(
             return tuple(map(joined, *each, strict=False))
         return np.concatenate(each)[back] if isinstance(each[0], np.ndarray) else each[0]
 
-    return joined(*parts)
+    return joined(*parts) if parts[1:] else parts[0], result, groups

@@ -1,24 +1,22 @@
 """Reports and files."""
 
-import contextlib
+import csv
 import json
 import math
 import re
-import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
-from jaxfit.cli.table import abridged
+from jaxfit.cli.text import abridged, printable
 from jaxfit.fitting.results import export
+from jaxfit.fitting.results.drafts import whole
 from jaxfit.status import Status
 
 TABLES, FIGURES = (".csv", ".tsv", ".xlsx", ".json"), (".png", ".pdf", ".svg")
 _MOST_LABELS = 30
-_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\ufffe\uffff]")
 _FORMULA = re.compile(r"(?![+-]\d*\.?\d+$)\s*[=+@-]")
 
 
@@ -32,15 +30,6 @@ def check(option: str, path: Path | None, suffixes: tuple[str, ...], source: Pat
         raise ValueError(f"{option} must be a file in a folder that exists, not {str(path)!r}")
     if path.exists() and source.exists() and path.samefile(source):
         raise ValueError(f"{option} would overwrite the data")
-
-
-@contextlib.contextmanager
-def whole(path: Path) -> Iterator[Path]:
-    """A draft that replaces `path` only once it has been written."""
-    with tempfile.TemporaryDirectory(dir=path.resolve().parent, prefix=".jaxfit") as folder:
-        draft = Path(folder, f"draft{path.suffix.lower()}")
-        yield draft
-        draft.replace(path.resolve())
 
 
 def as_json(found: dict[str, Any]) -> str:
@@ -58,18 +47,28 @@ def as_json(found: dict[str, Any]) -> str:
     return json.dumps(strict(found), allow_nan=False)
 
 
-def as_frame(found: dict[str, Any]) -> pd.DataFrame:
-    """For each model, a row for each group, or else for each parameter."""
+def as_columns(found: dict[str, Any]) -> list[tuple[str, np.ndarray]]:
+    """For each model, a row for each group, or else for each parameter. Headings may repeat."""
     each, grouped = found.get("comparison", [found]), "groups" in found
-    parts = list(map(export.frame, each))
-    frame = pd.concat(parts).reset_index(drop=grouped)
-    keys = ["model", *["status", "aic"] * (not grouped), "difference", "weight"]
-    for key in keys if each[1:] else ():
-        cells = [np.broadcast_to(f[key], len(part)) for f, part in zip(each, parts, strict=True)]
-        frame.insert(frame.shape[1], key, np.concatenate(cells), allow_duplicates=True)
-    if grouped:
-        frame.insert(0, found["by"], np.tile(found["groups"], len(each)), allow_duplicates=True)
-    return frame
+    keys = ["model", *["status", "aic"] * (not grouped), "difference", "weight"] * bool(each[1:])
+    parts = []
+    for one in each:
+        derived = one.get("derived", {})
+        one = one | {
+            "params": one["params"] | {name: d["value"] for name, d in derived.items()},
+            "stderr": one["stderr"] | {name: d["stderr"] for name, d in derived.items()},
+        }
+        rows = np.array(one["groups"] if grouped else list(one["params"]), object)
+        # Each heading is paired with its part of the table, since a parameter may be called weight.
+        part = {(one.get("by", "parameter"), "first"): rows}
+        part |= {(name, "fit"): cells for name, cells in export.columns(one).items()}
+        parts.append(part | {(k, "last"): np.broadcast_to(one[k], len(rows)) for k in keys})
+    headings = dict.fromkeys(key for part in parts for key in part)
+    first = next(iter(headings))
+    return [
+        (key[0], np.concatenate([p.get(key, np.full(len(p[first]), np.nan)) for p in parts]))
+        for key in sorted(headings, key=lambda key: key[1] == "last")
+    ]
 
 
 def save_table(path: Path, found: dict[str, Any]) -> None:
@@ -77,15 +76,21 @@ def save_table(path: Path, found: dict[str, Any]) -> None:
         if draft.suffix == ".json":
             draft.write_text(as_json(found) + "\n")
         elif draft.suffix == ".xlsx":
-            with pd.ExcelWriter(draft, engine="openpyxl") as writer:
-                _with_text(as_frame(found), printable).to_excel(writer, index=False)
-                for row in writer.book.active.iter_rows():
-                    for cell in row:
-                        if cell.data_type in "fe":  # text that looks like a formula or an error
-                            cell.data_type = "s"
+            import openpyxl  # slow to import
+
+            book = openpyxl.Workbook()
+            for row in _rows(as_columns(found), printable):
+                book.active.append([str(c) if c in (math.inf, -math.inf) else c for c in row])
+            for row in book.active.iter_rows():
+                for cell in row:
+                    if cell.data_type in "fe":  # text that looks like a formula or an error
+                        cell.data_type = "s"
+            book.save(draft)
         else:
-            frame = _with_text(as_frame(found), _never_a_formula)
-            frame.to_csv(draft, sep="\t" if draft.suffix == ".tsv" else ",", index=False)
+            with draft.open("w", encoding="utf-8", newline="") as file:
+                sep = "\t" if draft.suffix == ".tsv" else ","
+                writer = csv.writer(file, delimiter=sep, lineterminator="\n")
+                writer.writerows(_rows(as_columns(found), _never_a_formula))
 
 
 def save_figure(path: Path, found: dict[str, Any], result: Any) -> None:
@@ -120,12 +125,11 @@ def report(found: dict[str, Any], result: Any, shorten: bool) -> Iterator[str]:
     variables = [f"{name} = column {column!r}" for name, column in found["variables"].items()]
     yield f"\nVariables: {', '.join(variables) or 'none'}\nParameters: {', '.join(found['params'])}"
     if "groups" in found:
-        frame = _with_text(as_frame(found), printable)
-        frame = frame.drop(columns=["success", "steps", "log_likelihood", "aic", "bic"])
         yield f"Model: {found['model']}"
+        if found["shared"]:
+            yield f"Shared by all groups: {', '.join(found['shared'])}"
         yield f"{found['success'].sum():,} of {found['success'].size:,} fits converged.\n"
-        most = _MOST_LABELS if shorten else None
-        yield frame.to_string(index=False, float_format="{:.7g}".format, max_rows=most)
+        yield from _as_text(as_columns(found), shorten)
         for check, failed in found["checks"].items():
             if names := list(map(repr, found["groups"][failed])):
                 yield f'\nThe residuals fail the check "{check}" in {abridged(names)}'
@@ -136,6 +140,8 @@ def report(found: dict[str, Any], result: Any, shorten: bool) -> Iterator[str]:
         for name, (low, high) in found["intervals"].items():
             show = "{:.6g}" if high - low > 1e-4 * abs(low) else "{:.12g}"
             yield f"  {name}: {show.format(low)} to {show.format(high)}"
+    for name, derived in found.get("derived", {}).items():
+        yield f"{name} = {derived['value']:.6g} ± {derived['stderr']:.4g}"
 
 
 def failures(found: dict[str, Any]) -> Iterator[str]:
@@ -147,14 +153,36 @@ def failures(found: dict[str, Any]) -> Iterator[str]:
             yield f"the fit of {failed} failed ({name}): {Status[name].advice}"
 
 
-def printable(text: str) -> str:
-    """With escapes for control characters, which drive a terminal and corrupt a workbook."""
-    return _CONTROLS.sub(lambda match: repr(match[0])[1:-1], text)
-
-
 def _never_a_formula(text: str) -> str:
     return "'" * bool(_FORMULA.match(text)) + printable(text)
 
 
-def _with_text(frame: pd.DataFrame, change: Any) -> pd.DataFrame:
-    return frame.map(lambda v: change(v) if isinstance(v, str) else v).rename(columns=change)
+def _rows(columns: list[tuple[str, np.ndarray]], change: Callable[[str], str]) -> Iterator[Any]:
+    """The header and the rows, with `change` for each text and None for NaN."""
+
+    def cells(values: np.ndarray) -> list[Any]:
+        if values.dtype.kind in "OU":
+            return [change(v) if isinstance(v, str) else v for v in values.tolist()]
+        return np.where(values != values, None, values).tolist()  # type: ignore[call-overload]
+
+    yield [change(name) for name, _ in columns]
+    yield from zip(*(cells(values) for _, values in columns), strict=True)
+
+
+def _as_text(columns: list[tuple[str, np.ndarray]], shorten: bool) -> Iterator[str]:
+    count, half = len(columns[0][1]), _MOST_LABELS // 2
+    cut = shorten and count > _MOST_LABELS
+    shown = np.r_[:half, count - half : count] if cut else slice(None)
+    hidden = "success", "steps", "log_likelihood", "aic", "bic"
+    kept = [(n, v[shown]) for i, (n, v) in enumerate(columns) if not i or n not in hidden]
+    rows = [
+        [
+            f"{cell:.7g}" if isinstance(cell, float) else "NaN" if cell is None else str(cell)
+            for cell in row
+        ]
+        for row in _rows(kept, printable)
+    ]
+    if cut:
+        rows.insert(half + 1, ["..."] * len(kept))
+    widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
+    return (" ".join(map(str.rjust, row, widths, strict=True)) for row in rows)

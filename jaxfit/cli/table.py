@@ -1,125 +1,140 @@
-"""Reading a table. Every cell stays text until it is needed, and every row knows its line."""
+"""A table whose cells stay text until they are needed, and whose rows know their lines."""
 
-import codecs
-import contextlib
-import csv
-import dataclasses
 import functools
-import io
-import itertools
-import re
-import sys
+import unicodedata
 from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import Any, NoReturn
-from xml.etree.ElementTree import ParseError
-from zipfile import BadZipFile
+from typing import NoReturn
 
 import numpy as np
-import pandas as pd
+import polars as pl
 
-_SEPARATORS = "\t;,| "  # a space stands for any run of whitespace
-_HEADER_WITHIN = 200  # lines that are not blank
-_GAPS = frozenset(["", "na", "n/a", "#n/a", "nan", "null", "none"])
-_SUMMARY = re.compile(r"(?i)((.* |sub-?)?totals?|sum|mean|median|average|avg|st\w*\W*dev\w*)\W*")
-_MARKS = [(".", ""), (",", ""), (".", ","), (",", "."), (".", "'"), (".", " "), (",", " ")]
-_LOOKALIKES = str.maketrans("−\u00a0\u202f’", "-  '")
+from jaxfit.cli import numbers, times
+from jaxfit.cli.numbers import Fault, Reading
+from jaxfit.cli.sources import Format, among, read_grid
+from jaxfit.cli.summaries import Numbers, summaries
+from jaxfit.cli.text import abridged, folded, pattern
 
-
-@dataclasses.dataclass(frozen=True)
-class Format:
-    """The options that settle how a file is read."""
-
-    skip: Collection[range] = ()
-    sep: str | None = None
-    decimal: str = "."
-    thousands: str = ""
-    missing: Collection[str] = ()
-    encoding: str = "utf-8"
-    sheet: str | None = None
-
-    def number(self, cell: Any) -> float | None:
-        """NaN for a gap, and None for anything else that is no number."""
-        text = str(cell).strip()
-        if text.casefold() in _GAPS or text in self.missing:
-            return np.nan
-        if isinstance(cell, str):  # a spreadsheet's own numbers have no marks
-            text = text.translate(_LOOKALIKES)
-            whole, point, rest = text.partition(self.decimal)
-            if self.thousands and re.fullmatch(
-                rf"[+-]?[1-9]\d?\d?({re.escape(self.thousands)}\d{{3}})+", whole
-            ):
-                whole = whole.replace(self.thousands, "")
-            if "." in whole:
-                return None
-            text = whole + "." * len(point) + rest
-        try:
-            value = float(text)
-        except ValueError:
-            return None
-        return np.nan if value in self._missing_numbers else value
-
-    @functools.cached_property
-    def _missing_numbers(self) -> set[float | None]:
-        forms = Format(), dataclasses.replace(self, missing=())
-        return {form.number(text) for text in self.missing for form in forms}
+_GLANCE = 1000  # rows, which show what a column holds
 
 
-@dataclasses.dataclass
 class Table:
-    """`cells` has a row for each of `lines`. `notes` tell of whatever was not read."""
+    """The table in a file, or stdin for "-". Its header has `wanted[0]` and most of the rest.
 
-    names: list[str]
-    header: int  # its line
-    cells: np.ndarray
-    lines: np.ndarray
-    form: Format
-    notes: list[str]
+    Attributes:
+        columns: Text, with a cell for each of `lines`.
+        units: By column, from a row of units or from the cells.
+        notes: Tell of whatever was left out, or was read in a way that the user should know.
+    """
+
+    def __init__(self, path: Path, form: Format, wanted: list[str]) -> None:
+        grid = read_grid(path, form, wanted)
+        self.form, self.sep, self.header, self.notes = form, grid.sep, grid.header, grid.notes
+        self.names = [name.strip() for name in grid.names]
+        self.columns, self.lines, self.widths = grid.columns, grid.lines, grid.widths
+        self.units: dict[int, str] = {}
+        if numbers.is_number(pl.Series([name for name in self.names if name] or [""])).all():
+            first = [pl.Series([name]) for name in self.names]
+            self.columns = [pl.concat(pair) for pair in zip(first, self.columns, strict=True)]
+            self.lines, self.widths = np.r_[self.header, self.lines], np.r_[len(first), self.widths]
+            self.names = [f"column{i}" * bool(name) for i, name in enumerate(self.names, 1)]
+            self.notes.append(
+                f"Line {self.header} is data, so the columns are column1, column2, ..."
+            )
+        self._leave_out(self.widths == 0)
 
     def matches(self, name: str) -> list[int]:
         """The columns with exactly this name, or failing that, with it in another case."""
         exact = [i for i, label in enumerate(self.names) if label == name.strip()]
-        return exact or [i for i, label in enumerate(self.names) if _folded(label) == _folded(name)]
+        return exact or [i for i, label in enumerate(self.names) if folded(label) == folded(name)]
+
+    def matches_pattern(self, name: str) -> list[int]:
+        matcher = pattern(name)
+        return [
+            i for i, label in enumerate(self.names) if label and matcher.fullmatch(folded(label))
+        ]
 
     def find(self, name: str, option: str) -> int:
-        found = self.matches(name)
+        found = self.matches(name) or self._absent(name, option)
         if len(found) > 1:
             raise ValueError(f"line {self.header} names {len(found)} columns {name!r}: rename one")
-        if not found:
-            raise ValueError(
-                f"there is no column {name!r} for {option}. Line {self.header} gives the columns "
-                f"{self.listed()}. If that is not the header, use --skip {self.header} or --sep"
-                + "".join(f". {note[:-1]}" for note in self.notes)
-            )
         return found[0]
+
+    def headings(self, name: str, option: str, taken: Collection[int]) -> dict[str, list[int]]:
+        """The columns under each heading that a name or a pattern matches, except any `taken`.
+
+        Replicates repeat their heading, or follow it in columns that have none.
+        """
+        found = self.matches(name)
+        found = found or [
+            i for i in self.matches_pattern(name) if i not in taken and self._has_numbers(i)
+        ]
+        headings: dict[str, list[int]] = {}
+        for i in found or self._absent(name, option):
+            replicates = headings.setdefault(self.names[i], [])
+            replicates.append(i)
+            while self.names[i + 1 : i + 2] == [""] and self._has_numbers(i := i + 1):
+                replicates.append(i)
+        return headings
 
     def listed(self, columns: Iterable[int] | None = None) -> str:
         names = self.names if columns is None else [self.names[i] for i in columns]
         return abridged([repr(name[:80]) for name in names if name], 30)
 
-    def numbers(self, column: int) -> np.ndarray:
-        """Finite values, or NaN for gaps."""
-        cells, form, values = self.cells[:, column], self.form, None
-        if form.decimal == "." and not form.missing:
-            with contextlib.suppress(TypeError, ValueError):
-                values = cells.astype(float)
-        if values is None:
-            if None in (parsed := list(map(form.number, cells))):
-                row = parsed.index(None)
-                self.refuse(row, column, f"is not a number. {self._remedy(row, cells[row])}")
-            values = np.array(parsed)
-        self.require(column, ~np.isinf(values), "is not finite")
-        return values
+    def label(self, column: int) -> str:
+        """For an axis: the name, with any unit."""
+        return self.names[column] + (f" ({unit})" if (unit := self.units.get(column)) else "")
+
+    def values(
+        self, measured: Collection[int], variables: Collection[int]
+    ) -> dict[int, np.ndarray]:
+        """Finite numbers, or NaN for gaps, by column. Variables may be dates and times.
+
+        The rows that are no measurements leave the table here: units, remarks and summaries.
+        """
+        used = list(dict.fromkeys([*variables, *measured]))
+        if not len(self.lines):
+            raise ValueError(f"there are no data below the header on line {self.header}")
+        self._leave_out_prose(used)
+        self._check_widths(used)
+        readings = {i: self._read(i, i in variables) for i in used}
+        kept = ~self._summaries(readings, measured)
+        self._leave_out(~kept)
+        for i, (values, is_text, unit, note) in readings.items():
+            if is_text[kept].any():
+                row = int(is_text[kept].argmax())
+                self.refuse(row, i, f"is not a number. {self._remedy(row, i)}")
+            self.require(i, ~np.isinf(values[kept]), "is not finite")
+            if (coded := numbers.sentinel(values[kept]) & ~among(self.lines, self.form.keep)).any():
+                row, code = int(coded.argmax()), values[kept][coded][0]
+                self.refuse(
+                    row,
+                    i,
+                    f"is far from the rest. If it stands for no value, give --missing {code:.12g} "
+                    f"--nan-policy omit. If it was measured, give --keep {self._spelt(coded)}",
+                )
+            if i in variables and not note and numbers.could_be_dates(values[kept]):
+                note = (
+                    "the numbers are taken as they are. As dates, they count days from 1899-12-30"
+                )
+            self.units[i] = unit or self.units.get(i, "")
+            self.notes += [f"In column {self.names[i]!r}, {note}."] * bool(note)
+        return {i: reading.values[kept] for i, reading in readings.items()}
 
     def groups(self, column: int) -> tuple[np.ndarray, np.ndarray]:
         """Each row's group, or −1 for none, and the groups' names in order of appearance."""
-        codes, cells = pd.factorize(self.cells[:, column])
-        labels = [str(cell).strip() for cell in cells]
-        known = [label if label and label not in self.form.missing else None for label in labels]
-        merged, names = pd.factorize(np.array([*known, None], object))
-        if (alike := pd.Index(map(_folded, names)).duplicated(keep=False)).any():
-            self.notes.append(f"These are separate groups: {abridged([*map(repr, names[alike])])}.")
-        return merged[codes], names
+        cells = self.columns[column].unique(maintain_order=True)
+        labels = [unicodedata.normalize("NFC", cell).strip("\0") for cell in cells]
+        known = [
+            label for label in dict.fromkeys(labels) if label and label not in self.form.missing
+        ]
+        places = {label: i for i, label in enumerate(known)}
+        seen = self.columns[column].cast(pl.Enum(cells)).to_physical().to_numpy()
+        names = np.array(known, object)
+        if (alike := pl.Series([*map(folded, known)], dtype=pl.String).is_duplicated()).any():
+            listed = abridged([*map(repr, names[alike.to_numpy()])])
+            self.notes.append(f"These are separate groups: {listed}.")
+        return np.array([places.get(label, -1) for label in labels], int)[seen], names
 
     def require(self, column: int, good: np.ndarray, fault: str) -> None:
         if not good.all():
@@ -127,180 +142,116 @@ class Table:
             self.refuse(row, column, f"{fault}. Leave the line out with --skip {self.lines[row]}")
 
     def refuse(self, row: int, column: int, fault: str) -> NoReturn:
-        cell, name = str(self.cells[row, column])[:60], self.names[column]
-        raise ValueError(f"line {self.lines[row]}: {cell!r} in column {name!r} {fault}")
+        cell, name = self.columns[column][row][:60], self.names[column] or column + 1
+        raise ValueError(f"line {self.lines[row]}: {cell!r} in column {name!r} {fault}") from None
 
-    def _remedy(self, row: int, cell: Any) -> str:
-        readings: dict[float, str] = {}
-        for decimal, thousands in _MARKS:
-            if (value := Format(decimal=decimal, thousands=thousands).number(cell)) is not None:
-                option = f' --decimal "{decimal}"' * (decimal != self.form.decimal)
-                option += f' --thousands "{thousands}"' * bool(thousands)
-                readings.setdefault(value, f"With{option} it is {value:.12g}")
-        if readings:
-            return ". ".join(readings.values())
-        if re.match(r"\s*\d+([-/.]\w+[-/.]|:)\d", str(cell)):
-            return "Give dates and times as numbers, such as seconds from the start"
+    def _absent(self, name: str, option: str) -> NoReturn:
+        raise ValueError(
+            f"there is no column {name!r} for {option}. Line {self.header} gives the columns "
+            f"{self.listed()}. If that is not the header, use --skip {self.header} or --sep"
+            + "".join(f". {note[:-1]}" for note in self.notes)
+        )
+
+    def _spelt(self, rows: np.ndarray) -> str:
+        """The lines of `rows`, as `--skip` and `--keep` take them."""
+        return ",".join(map(str, self.lines[rows][:40])) + ",..." * (len(self.lines[rows]) > 40)
+
+    def _has_numbers(self, column: int) -> bool:
+        """Whether most cells are numbers or gaps, and more than a stray one are numbers."""
+        cells = self.columns[column][:_GLANCE]
+        count = numbers.is_number(cells).sum()
+        return count > max(1, (~numbers.gaps(cells, self.form)).sum() / 2)
+
+    def _leave_out(self, rows: np.ndarray, reason: str = "") -> None:
+        if rows.any():
+            self.notes += [f"Left out as {reason}: line {abridged(self.lines[rows])}."] * bool(
+                reason
+            )
+            self.columns = [cells.filter(~rows) for cells in self.columns]
+            self.lines, self.widths = self.lines[~rows], self.widths[~rows]
+
+    def _leave_out_prose(self, used: list[int]) -> None:
+        """Units above the data and remarks below them: rows with no value in a `used` column."""
+        count = len(self.lines)
+        rows = np.unique(np.r_[: min(count, 4), max(0, count - _GLANCE) : count])
+        cells = [self.columns[i].gather(rows) for i in used]
+        is_value = np.array([numbers.is_number(c) | times.is_time(c) for c in cells])
+        is_gap = np.array([numbers.gaps(c, self.form).to_numpy() for c in cells])
+        is_word = ~is_gap & [~c.str.contains(r"^\W{0,3}\d").to_numpy() for c in cells]
+        is_blank = np.array([(c == "").to_numpy() for c in cells])
+        prose = ~is_value.any(0) & (is_word | is_blank).any(0)
+        # Below a blank line or a remark, one number does not make data of "Temperature, 25".
+        apart = np.diff(self.lines, prepend=self.header)[rows] > 1
+        worded = np.logical_and.accumulate((prose | is_word.any(0))[::-1])[::-1]
+        free = ~among(self.lines[rows], self.form.keep)
+        above, below = np.zeros((2, count), bool)
+        above[rows] = np.logical_and.accumulate(prose & (rows < 4)) & free
+        below[rows] = np.logical_or.accumulate(worded & (prose | apart)) & free
+        if (above | below).all():  # then a message about the first cell says more
+            return
+        self.units = {i: self.columns[i][0].strip("()[]") for i in used if above[0]}
+        self._leave_out(below, "a remark below the data")
+        self._leave_out(above[~below], "units or further headings")
+
+    def _check_widths(self, used: list[int]) -> None:
+        """A cell too many, or where spaces separate them one too few, shifts the others."""
+        width = max([i for i, name in enumerate(self.names) if name] + used) + 1
+        # Only these separators can stand inside a number or a label.
+        beyond = (self.widths > width) & (self.sep in (",", " ") or self.widths > len(self.names))
+        bad = beyond | (self.widths < width) & (self.sep == " ")
+        if self.sep and bad.any():
+            row = bad.argmax()
+            raise ValueError(
+                f"line {self.lines[row]} has {'more' if beyond[row] else 'fewer'} cells than the "
+                f"{width} of line {self.header}: leave either out with --skip, or give --sep"
+                + ". Decimal commas need another separator, or quotes"
+                * (self.sep == ",")
+            )
+
+    def _read(self, column: int, may_be_times: bool) -> Reading:
+        cells, head = self.columns[column], self.columns[column][:20]
+        try:
+            if may_be_times:
+                timed = times.is_time(head).sum() > numbers.is_number(head).sum()
+                if timed or times.fits_format(head, self.form):
+                    return times.read_times(cells, self.form)
+            return numbers.read_numbers(cells, self.form, self.sep, lambda: self._marks_shown)
+        except Fault as fault:
+            self.refuse(fault.row, column, fault.text)
+
+    @functools.cached_property
+    def _marks_shown(self) -> set[str]:
+        numeric = [cells for i, cells in enumerate(self.columns) if self._has_numbers(i)]
+        return set().union(*map(numbers.marks_shown, numeric))
+
+    def _summaries(self, readings: dict[int, Reading], measured: Collection[int]) -> np.ndarray:
+        """Which rows are certainly summaries. One that may be a measurement stops the command."""
+        found, kept = np.zeros(len(self.lines), bool), among(self.lines, self.form.keep)
+        columns = [
+            Numbers(self.columns[i], reading.values)
+            for i, reading in readings.items()
+            if not times.is_time(self.columns[i][:20]).any()
+        ]
+        labels = [cells for i, cells in enumerate(self.columns) if i not in measured]
+        for rows, statistic, certain in summaries(labels, columns):
+            if kept[rows].all():
+                continue
+            lines = self._spelt(rows)
+            if not certain:
+                raise ValueError(
+                    f"line {lines} holds the {statistic} of the other rows: leave it out with "
+                    f"--skip {lines}, or if it was measured, give --keep {lines}"
+                )
+            found[rows] = True
+            self.notes.append(f"Left out as the {statistic} of other rows: line {lines}.")
+        return found
+
+    def _remedy(self, row: int, column: int) -> str:
+        cell = self.columns[column][row]
+        if times.is_time(pl.Series([cell]))[0]:
+            return "Only a variable can be a date or a time, and then all its cells in one form"
+        correct = "If it is negative, give it a minus sign" if cell[0] == "(" else "Correct it"
         return (
-            f"Correct it, or leave the line out with --skip {self.lines[row]}. If it stands for no "
-            f"value, give --missing {str(cell).strip()[:60]!r} --nan-policy omit"
+            f"{correct}, or leave the line out with --skip {self.lines[row]}. If it stands for no "
+            f"value, give --missing {cell[:60]!r} --nan-policy omit"
         )
-
-
-def read(path: Path, form: Format, wanted: list[str]) -> Table:
-    """The table in a file, or stdin for "-". Its header has `wanted[0]` and most of the rest."""
-    wanted = list(map(_folded, wanted))
-    if path.suffix.lower() in (".xls", ".ods", ".numbers"):
-        raise ValueError(f"{path.suffix} files cannot be read: save it as .xlsx or .csv")
-    reader = _read_excel if path.suffix.lower() in (".xlsx", ".xlsm") else _read_text
-    cells, lines, sep, notes = reader(path, form, wanted)
-    names, header = [str(cell).strip() for cell in cells[0]], int(lines[0])
-    if all(form.number(name) is not None for name in names):
-        names = [f"column{i}" * bool(name) for i, name in enumerate(names, 1)]
-        notes.append(f"Line {header} is data, so the columns are column1, column2 and so on.")
-    else:
-        cells, lines = cells[1:], lines[1:]
-    kept = np.ones(len(cells), bool)
-    for row in np.flatnonzero((cells[:, :2] == "").any(1)):
-        kept[row] = any(str(cell).strip() for cell in cells[row])
-    table = Table(names, header, cells[kept], lines[kept], form, notes)
-    if not kept.any():
-        raise ValueError(f"there are no data below the header on line {header}")
-    if sep:
-        _check_widths(table, sep)
-    _check_summaries(table)
-    return table
-
-
-def abridged(items: list[Any], most: int = 8) -> str:
-    more = f" and {len(items) - most:,} more" * (len(items) > most)
-    return ", ".join(map(str, items[:most])) + more
-
-
-def _read_text(path: Path, form: Format, wanted: list[str]) -> tuple[Any, Any, str, list[str]]:
-    raw = sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
-    remedy = "give its encoding, such as --encoding cp1252 or --encoding utf-16"
-    marked = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) and form.encoding == "utf-8"
-    try:
-        text = raw.decode("utf-16" if marked else form.encoding).removeprefix("\ufeff")
-    except UnicodeDecodeError as error:
-        line = len((raw[: error.start] + b".").splitlines())
-        raise ValueError(f"line {line} is not {form.encoding} text: {remedy}") from None
-    except LookupError as error:
-        raise ValueError(f"--encoding: {error}") from None
-    if "\0" in text:  # the parser would end a cell there
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise ValueError(f"line {line} has a zero byte. If the file is text, {remedy}")
-    lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
-    for span in form.skip:
-        lines[span.start - 1 : span.stop - 1] = [""] * len(lines[span.start - 1 : span.stop - 1])
-
-    head = itertools.islice(((i, s) for i, s in enumerate(lines) if s.strip()), _HEADER_WITHIN)
-    candidates = [
-        (i, sep, line.startswith("#"), _split(line.removeprefix("#"), sep))
-        for i, line in head
-        for sep in form.sep or _SEPARATORS
-    ]
-    first, sep, names, notes = _header(candidates, wanted)
-    lines = [lines[first].removeprefix("#"), *lines[first + 1 :]]
-    if sep == " ":
-        lines, width = list(map(str.strip, lines)), len(names) + 1
-    else:
-        width = min(len(names) + 16, max(line.count(sep) for line in lines) + 1)
-    try:
-        cells = pd.read_csv(
-            io.BytesIO("\n".join([*lines, ""]).encode()),
-            sep=r"\s+" if sep == " " else sep,
-            names=range(width),
-            dtype=object,
-            na_filter=False,
-            skip_blank_lines=False,
-            skipinitialspace=True,
-        ).to_numpy()
-    except pd.errors.ParserError as error:
-        place = re.search(r"(line|row) (\d+)", str(error))
-        line = first + (int(place[2]) + (place[1] == "row") if place else 1)
-        raise ValueError(
-            f"line {line} has too many cells or an unclosed quote: use --skip {line} or --sep"
-        ) from None
-    spans = np.ones(len(cells), int)
-    if len(cells) < len(lines):
-        spans += ["".join(row).count("\n") for row in cells]
-    numbers = first + 1 + spans.cumsum() - spans
-    if long := numbers[spans > 1].tolist():
-        notes.append(f"A quoted cell takes in the lines after line {abridged(long)}.")
-    return cells, numbers, sep, notes
-
-
-def _read_excel(path: Path, form: Format, wanted: list[str]) -> tuple[Any, Any, str, list[str]]:
-    try:
-        with pd.ExcelFile(path, engine="openpyxl") as book:
-            sheets = book.sheet_names
-            if (sheet := form.sheet or sheets[0]) not in sheets:
-                raise ValueError(f"--sheet is {sheet!r}, but the sheets are {sheets}")
-            frame = pd.read_excel(book, sheet, header=None, dtype=object, na_filter=False)
-    except BadZipFile, KeyError, ParseError:
-        raise ValueError(f"{path} is not an Excel workbook. If it is text, rename it") from None
-    cells = np.where(frame.isna(), "#N/A", frame.to_numpy(object))  # the errors of formulas
-    for span in form.skip:
-        cells[span.start - 1 : span.stop - 1] = ""
-    head = itertools.islice(((i, r) for i, r in enumerate(cells) if any(r != "")), _HEADER_WITHIN)
-    first, _, _, notes = _header([(i, "", False, list(map(str, row))) for i, row in head], wanted)
-    if len(sheets) > 1 and not form.sheet:
-        notes.append(f"Only the sheet {sheet!r} of {sheets} was read: choose with --sheet.")
-    return cells[first:], np.arange(first, len(cells)) + 1, "", notes
-
-
-def _header(
-    candidates: list[tuple[int, str, bool, list[str]]], wanted: list[str]
-) -> tuple[int, str, list[str], list[str]]:
-    """The best of some (row, separator, whether commented, cells), and a note of what is above."""
-
-    def merit(candidate: tuple[int, str, bool, list[str]]) -> tuple[Any, ...]:
-        row, sep, commented, cells = candidate
-        named = set(map(_folded, cells)) - {""}
-        if wanted[0] in named and len(cells) > 1:  # a title can have them too, among other words
-            found = len(named.intersection(wanted))
-            sure = found > 1 and sep != " "  # and then the first, not a second table below it
-            return 1 + sure, found, sep != " ", -row if sure else -len(named)
-        return 0, not commented, len(named) > 1 and sep != " ", -row, len(cells) > 1
-
-    if not candidates:
-        raise ValueError("the table is empty")
-    row, sep, _, cells = max(candidates, key=merit)
-    above = sorted({candidate[0] + 1 for candidate in candidates if candidate[0] < row})
-    note = f"The table starts on line {row + 1}. Not read: line {abridged(above)}."
-    return row, sep, cells, [note] * bool(above)
-
-
-def _check_widths(table: Table, sep: str) -> None:
-    """A cell too many, or where spaces separate them one too few, shifts the others."""
-    width = max(i for i, name in enumerate(table.names, 1) if name)
-    beyond, short = (table.cells[:, width:] != "").any(1), table.cells[:, width - 1] == ""
-    if (bad := beyond | (short & (sep == " "))).any():
-        row = bad.argmax()
-        raise ValueError(
-            f"line {table.lines[row]} has {'more' if beyond[row] else 'fewer'} cells than the "
-            f"{width} of line {table.header}: leave either out with --skip, or give --sep"
-            + ". Decimal commas need another separator, or quotes"
-            * (sep == ",")
-        )
-
-
-def _check_summaries(table: Table) -> None:
-    """A row of totals can be all numbers in the columns that are fitted."""
-    for column, cells in enumerate(table.cells.T):
-        if any(table.form.number(cell) is None for cell in cells[[0, -1]]):
-            for label in filter(lambda c: _SUMMARY.fullmatch(str(c).strip()), pd.unique(cells)):
-                if len(lines := table.lines[cells == label].tolist()) == 1:
-                    table.require(column, cells != label, "marks a summary, not a measurement")
-                table.notes.append(f"{label!r} is read as data, on line {abridged(lines)}.")
-
-
-def _split(line: str, sep: str) -> list[str]:
-    line = (" ".join(line.split()) if sep == " " else line)[: csv.field_size_limit()]
-    return next(csv.reader([line], delimiter=sep, skipinitialspace=sep != " "))
-
-
-def _folded(name: str) -> str:
-    return " ".join(name.split()).casefold()

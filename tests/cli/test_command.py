@@ -98,7 +98,63 @@ def test_missing_values_are_dropped_only_when_asked_and_then_named(command):
 
 def test_a_total_is_known_whatever_its_label(command):
     total = DATA.sum().to_frame().T.assign(well="Gesamt")
-    assert "--skip 98" in command(MODEL, pd.concat([DATA, total]), code=2).err
+    out, err = command(f"{MODEL} --json", pd.concat([DATA, total]))
+    np.testing.assert_allclose(estimates(strict(out)), expected(), rtol=1e-5)
+    assert "Left out as the total of other rows: line 98" in err
+
+
+def test_each_heading_of_a_wide_table_is_a_fit_of_its_replicates(command):
+    t = np.linspace(0, 6, 10)
+    y = decay(t[:, None], 2.5, np.r_[0.9, 0.9, 0.5, 0.5, 1.5], 0.5) + RNG.normal(0, 0.03, (10, 5))
+    y[-2:, -1] = np.nan
+    wide = pd.DataFrame(np.c_[t, y], columns=["t", "run A", "", "run B", "run B", "C"])
+    wide["note"] = "fine"
+    parts = [pd.DataFrame({"t": t.repeat(2), "signal": y[:, i : i + 2].ravel()}) for i in (0, 2)]
+    each = [*map(expected, parts), expected(pd.DataFrame({"t": t, "signal": y[:, 4]})[:-2])]
+    for options, count in (
+        ('--y "*"', 3),
+        ('--y "run*" --start c=1', 2),
+        ('--y "run A" --y "run B" --y c', 3),
+    ):
+        document = strict(command(f'--model "a*exp(-k*t) + c" {options} --json', wide).out)
+        assert document["groups"] == ["run A", "run B", "C"][:count]
+        np.testing.assert_allclose(estimates(document), np.stack(each[:count], -1), rtol=1e-4)
+
+
+def test_ties_and_derived_quantities(command):
+    options = f"{MODEL} --tied c=a/5 --derived half=log(2)/k --derived a*k"
+    document = strict(command(f"{options} --json --out fit.csv").out)
+    (a, k), (_, error) = expected(model=lambda t, a, k: decay(t, a, k, a / 5), p0=[2, 1])
+    assert document["params"] == pytest.approx({"a": a, "k": k, "c": a / 5})
+    half = {"value": np.log(2) / k, "stderr": np.log(2) / k**2 * error}
+    assert document["derived"]["half"] == pytest.approx(half, rel=1e-5)
+    assert pd.read_csv("fit.csv", index_col=0).loc["a*k", "value"] == pytest.approx(a * k)
+    assert f"half = {half['value']:.6g} ± " in command(options).out
+
+
+def test_groups_share_parameters(command):
+    options = f"{MODEL} --by well --shared k,c --derived half=log(2)/k --start a=2,k=1,c=0.5"
+    assert "Shared by all groups: k, c" in command(f"{options} --out fits.csv").out
+    stacked = expected(model=lambda t, *p: decay(t, np.take(p, GROUP), *p[4:]), p0=[2] * 4 + [1, 1])
+    saved = pd.read_csv("fits.csv", dtype={"well": str}, index_col="well")
+    found = saved.loc["007", ["a", "k", "a_stderr", "k_stderr"]].to_numpy(float)
+    np.testing.assert_allclose(found, stacked[:, [0, 4]].ravel(), rtol=1e-4)
+    np.testing.assert_allclose(saved["half"], np.log(2) / stacked[0, 4], rtol=1e-5)
+
+
+def test_dates_are_a_variable_with_a_stated_unit_and_origin(command):
+    stamps = pd.Timestamp("2026-03-01") + pd.to_timedelta(DATA["t"], "h")
+    options = f"{MODEL} --time-unit h --time-origin 2026-03-01 --json"
+    document = strict(command(options, DATA.assign(t=stamps)).out)
+    np.testing.assert_allclose(estimates(document), expected(), rtol=1e-5)
+    assert document["units"] == {"t": "h after 2026-03-01"}
+
+
+@pytest.mark.skipif(os.name != "posix", reason="other systems have no modes")
+def test_a_file_that_is_replaced_keeps_its_mode(command):
+    (path := Path("fit.csv")).touch(0o600)
+    command(f"{MODEL} --out fit.csv")
+    assert path.stat().st_size and path.stat().st_mode & 0o777 == 0o600
 
 
 @pytest.mark.parametrize("apart", [False, pytest.param(True, marks=pytest.mark.thorough)])
@@ -191,6 +247,10 @@ def test_a_failed_fit_gives_no_numbers_and_no_file(command, monkeypatch):
         (f"{MODEL} --sigma well", "in column 'well' is not a number"),
         (f"{MODEL} --loss l3", "loss must be one of"),
         (f"{MODEL} --level 95", "--level must lie"),
+        (f"{MODEL} --shared k", "--shared needs several groups"),
+        (f"{MODEL} --tied k", "write b=2*a"),
+        (f"{MODEL} --tied k=c --tied c=k", "circular"),
+        (f"{MODEL} --derived half=log(2)/kk", "--derived names 'kk'"),
         (f"{MODEL} --skip 0", "--skip"),
         (f"{MODEL} --encoding klingon", "--encoding"),
         (f"{MODEL} --model a*t --loss l1", "only with --loss l2"),

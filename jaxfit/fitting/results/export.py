@@ -32,7 +32,13 @@ def to_frame(result: Any) -> Any:
         >>> frame["value"].round(3).to_dict()
         {'a': 1.96, 'b': 1.06}
     """
-    return frame(fields(result))
+    import pandas as pd
+
+    shape = result._batch
+    if not shape:
+        return pd.DataFrame(columns(fields(result)), pd.Index(result.names, name="parameter"))
+    index = pd.MultiIndex.from_product(map(range, shape)) if shape[1:] else None
+    return pd.DataFrame(columns(fields(result)), index)
 
 
 def fields(result: Any) -> dict[str, Any]:
@@ -51,30 +57,29 @@ def plain(value: Any) -> Any:
     return np.asarray(value).tolist()
 
 
-def frame(found: Mapping[str, Any]) -> Any:
-    """`fields` as a frame, with the ends of any `intervals` beside the errors."""
-    import pandas as pd
-
+def columns(found: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """`fields` as a table, with the ends of any `intervals` beside the errors."""
     shape, names = np.shape(found["success"]), list(found["params"])
     each = {"value": found["params"], "stderr": found["stderr"]}
     for end, label in enumerate(("low", "high") if "intervals" in found else ()):
-        each[label] = {name: found["intervals"][name][end] for name in names}
+        each[label] = {name: ends[end] for name, ends in found["intervals"].items()}
     if not shape:
-        each["fixed"] = {name: name in found["fixed"] for name in names}
-        each |= {flag: found[flag] for flag in ("at_bound", "undetermined")}
-        return pd.DataFrame(each, pd.Index(names, name="parameter"))
-    table: dict[str, Any] = {}
+        table = {label: [by_name.get(n, np.nan) for n in names] for label, by_name in each.items()}
+        table["fixed"] = [name in found["fixed"] for name in names]
+        for flag in "at_bound", "undetermined":
+            table[flag] = [found[flag].get(name, False) for name in names]
+        return {label: np.array(cells) for label, cells in table.items()}
+    wide: dict[str, np.ndarray] = {}
 
     def add(label: str, values: Any) -> None:
-        while label in table or label in names:  # a parameter may be called rss
+        while label in wide or label in names:  # a parameter may be called rss
             label += "_"
-        table[label] = np.broadcast_to(values, shape).ravel()
+        wide[label] = np.broadcast_to(values, shape).ravel()
 
     for name in names:
-        table[name] = np.ravel(found["params"][name])
+        wide[name] = np.broadcast_to(found["params"][name], shape).ravel()
         for label in list(each)[1:]:
-            add(f"{name}_{label}", each[label][name])
+            add(f"{name}_{label}", each[label].get(name, np.nan))
     for label in _STATISTICS:
         add(label, found[label])
-    index = pd.MultiIndex.from_product(map(range, shape)) if shape[1:] else None
-    return pd.DataFrame(table, index)
+    return wide
