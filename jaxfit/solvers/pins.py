@@ -33,7 +33,7 @@ class Pins(NamedTuple):
         # A steep model has a few large rows at a poor start too, but those are not fitted.
         gap = jnp.where(jnp.all(~heavy | (misfits < sizes / _GAP)), _GAP, _GAP**2)
         found = (heavy.sum() <= len(x)) & (light > 0) & (sizes.max() > gap * light) & ~self.rising
-        # Once the pins are far heavier and hold, more weight would only cost the other rows their digits.
+        # Once the pins hold and are far heavier, more weight only costs the other rows digits.
         eased = self.factors < 1
         others = jnp.where(eased, 0, jnp.maximum(sizes, misfits)).max()
         held = sizes * eps**0.5 > others

@@ -117,5 +117,5 @@ def test_a_polynomial_that_lost_rank_says_so():
 
 def test_big_endian_arrays_give_the_same_answer():
     A, y = np.vander(np.arange(6.0), 3), np.cos(np.arange(6.0))
-    swapped = jf.linear.lstsq(A.astype(">f8"), y.astype(">f8"))
-    np.testing.assert_array_equal(swapped.coef, jf.linear.lstsq(A, y).coef)
+    swapped = linear.lstsq(A.astype(">f8"), y.astype(">f8"))
+    np.testing.assert_array_equal(swapped.coef, linear.lstsq(A, y).coef)
