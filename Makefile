@@ -23,7 +23,7 @@ test-short: $(VENV)/with-test
 test-all: $(VENV)/with-test
 	$(PYTEST)
 	$(PYTEST) -m "not thorough" --mode compile
-	$(PYTEST) -m "not thorough" --mode interpret tests/fitting
+	$(PYTEST) -m "not thorough" --mode interpret --x64 on tests/fitting
 
 lint: $(VENV)/with-lint
 	$(BIN)/ruff check .

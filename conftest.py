@@ -1,4 +1,7 @@
-"""Tests run with users' settings. `--mode` forces the interpreter or the compiler on all."""
+"""Tests run with users' settings. `--mode` forces the interpreter or the compiler on all.
+
+Fitting is tested with JAX's 64-bit mode off, and the core with it on. `--x64` forces either.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +12,16 @@ import jaxfit as jf
 from jaxfit.backend import tiering
 from jaxfit.backend.compile import forget
 
+_WITHOUT_X64 = (
+    *("jaxfit/fitting/", "tests/fitting/", "tests/cli/", "tests/experiments/"),
+    *("tests/test_docs", "tests/test_models", "tests/test_precision"),
+)
+
+jax.config.update("jax_enable_x64", True)  # for the arrays that test modules make on import
+
 
 def pytest_addoption(parser):
+    parser.addoption("--x64", choices=["on", "off"])
     parser.addoption("--mode", choices=["auto", "interpret", "compile"], default="auto")
 
 
@@ -57,6 +68,14 @@ def mode_of_test(request):
         return
     with tiering.mode(*marker.args):
         yield
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """`@pytest.mark.x64` is for a test whose own arithmetic in JAX needs float64."""
+    usual = "off" if item.nodeid.startswith(_WITHOUT_X64) else "on"
+    wanted = (item.config.getoption("--x64") or usual) == "on"
+    jax.config.update("jax_enable_x64", wanted or item.get_closest_marker("x64") is not None)
 
 
 @pytest.fixture(params=["interpret", "compile"])

@@ -13,6 +13,8 @@ import numpy as np
 from jaxfit.backend import tiering, turns
 from jaxfit.backend.compile import forget
 
+jax.config.update("jax_enable_x64", True)  # or the peers that use JAX would work in float32
+
 COLUMNS = "Work", "jaxfit", "First call", "Fastest peer", "Ratio", "Repaid after", "Other peers"
 _ROUNDS, _ROUND_SECONDS, _WARMING_SECONDS = 3, 0.15, 3
 

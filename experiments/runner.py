@@ -19,6 +19,8 @@ from matplotlib.figure import Figure
 from PIL import Image
 from tqdm import tqdm
 
+from jaxfit.backend.precision import in_float64
+
 NAMES = """regression_to_the_mean choice_of_norm steepest_descent two_wells sparse_systems
 six_regressions pareto_front cross_validation kl_divergence aic_and_bic basis_functions
 bias_and_variance growing_regressors system_identification recursive_least_squares
@@ -43,6 +45,7 @@ def script(name):
     return importlib.import_module(f"{__package__}.{name}" if __package__ else name)
 
 
+@in_float64
 def perform(name, out, seed=0, datasets=None):
     """Run one experiment, write its two files, and return its finding."""
     run = script(name).run

@@ -1,12 +1,10 @@
 """Fit models to data on JAX."""
 
 import importlib
-import os
 from types import ModuleType
 
-import jax
-
 from jaxfit import noise, solvers
+from jaxfit.backend import precision
 from jaxfit.fitting.api import fit, fit_batch
 from jaxfit.fitting.compat import curve_fit
 from jaxfit.fitting.model import Model
@@ -15,10 +13,6 @@ from jaxfit.fitting.results.fitted import FitWarning
 from jaxfit.fitting.results.result import FitError, FitResult
 from jaxfit.solve import Solution, least_squares, minimize
 from jaxfit.status import Status
-
-# In float32, thirty consecutive Unix seconds are one number. This is our only side effect.
-if "JAX_ENABLE_X64" not in os.environ:
-    jax.config.update("jax_enable_x64", True)
 
 __all__ = [
     "FitError",
@@ -35,6 +29,10 @@ __all__ = [
     "noise",
     "solvers",
 ]
+
+# In float32, thirty consecutive Unix seconds are one number, so all fitting is in float64.
+precision.scope(globals(), precision.like_inputs, ["Model", "least_squares", "minimize"])
+precision.scope(globals(), precision.in_float64, {*__all__} - {"Solution", "Status"})
 
 # Loaded on first use, so that a plain fit does not wait for their imports.
 _LAZY_MODULES = "basis ensemble linear losses models plots selection timeseries uncertainty".split()

@@ -80,9 +80,15 @@ def dates_of(series: Any) -> Any:
     return index if index.freq else type(index)(index, freq="infer")
 
 
+def is_float64_on() -> bool:
+    """Whether JAX's 64-bit mode is on here, for good or inside a scope."""
+    return jax.enable_x64.value
+
+
 def floating(*arrays: Any) -> Any:
     """The dtype to work in: that of the floating arrays, and at least float32."""
-    floats = [a.dtype for a in arrays if jnp.issubdtype(a.dtype, jnp.floating)]
+    dtypes = [jax.dtypes.canonicalize_dtype(a.dtype) for a in arrays]
+    floats = [dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)]
     return jnp.result_type(np.float32, *floats) if floats else jnp.result_type(float)
 
 

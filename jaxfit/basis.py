@@ -16,6 +16,7 @@ from jax import Array
 
 from jaxfit.arrays import as_array, is_traced, whole
 from jaxfit.backend.compile import blocking_jit
+from jaxfit.backend.precision import like_inputs, scope
 
 
 def polynomial(x: Any, degree: int) -> Array:
@@ -198,3 +199,6 @@ def _placed(x: Array, centres: Any, width: Any) -> tuple[Array, Array, Array]:
 
 def _with_constant(columns: Array, wanted: bool) -> Array:
     return jnp.pad(columns, ((0, 0), (int(wanted), 0)), constant_values=1)
+
+
+scope(globals(), like_inputs)

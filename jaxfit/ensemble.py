@@ -13,6 +13,7 @@ from jax import Array
 from jaxfit.arrays import Values, as_array, floating, pytree_class
 from jaxfit.backend.compile import blocking_jit, jit
 from jaxfit.backend.devices import using
+from jaxfit.backend.precision import like_inputs, scope
 from jaxfit.backend.tracing.program import without_jit
 from jaxfit.drivers.members import members, predicted, shares, sound, stacked
 from jaxfit.linear.data import Outcome, blank
@@ -301,3 +302,6 @@ def _box(values: Array) -> Box:
     inside = jnp.where(outliers, jnp.nan, values)
     whiskers = jnp.minimum(jnp.nanmin(inside, 0), lower), jnp.maximum(jnp.nanmax(inside, 0), upper)
     return Box((~finite).sum(0), jnp.nanmean(values, 0), median, lower, upper, *whiskers, outliers)
+
+
+scope(globals(), like_inputs)

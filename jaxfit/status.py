@@ -1,6 +1,13 @@
 """How a solve ended. Compiled code carries the integer; people read the advice."""
 
+import os
+import warnings
 from enum import IntEnum
+
+
+def warn(message: str, category: type[Warning]) -> None:
+    """Warn at the user's own line, however many of jaxfit's calls lie between."""
+    warnings.warn(message, category, skip_file_prefixes=(os.path.dirname(__file__) + os.sep,))
 
 
 class Status(IntEnum):

@@ -11,6 +11,7 @@ from jax.flatten_util import ravel_pytree
 
 from jaxfit.arrays import is_traced
 from jaxfit.backend.compile import blocking_jit, cached
+from jaxfit.backend.precision import like_inputs, scope
 from jaxfit.backend.tracing.program import Program
 from jaxfit.backend.tracing.zeros import with_still_zeros
 from jaxfit.drivers.failures import maskable, moving_part
@@ -229,3 +230,6 @@ def _scaled_errors(columns: Array, on_bound: Array, absolute: Array) -> Errors:
     noise = jnp.where(absolute, 1, jnp.where(spare > 0, model.norms[-1] / jnp.sqrt(spare), jnp.nan))
     stderr = jnp.where(known, noise * jnp.where(known, stderr, 0), stderr)
     return Errors(jnp.where(jnp.isfinite(model.norms).all(), stderr, jnp.nan), correlation)
+
+
+scope(globals(), like_inputs)

@@ -9,12 +9,12 @@ def run(code, **environment):
     return subprocess.run(command, env=inherited | environment, capture_output=True, text=True)
 
 
-def test_importing_only_turns_on_float64():
+def test_importing_changes_nothing():
     done = run("""
 import os, sys, jax
-before = dict(os.environ)
+before = dict(os.environ), dict(jax.config.values)
 import jaxfit
-assert jax.config.jax_enable_x64 and dict(os.environ) == before
+assert dict(os.environ) == before[0] and before[1].items() <= jax.config.values.items()
 assert not {"matplotlib", "pandas", "optax"} & set(sys.modules)
 jax.config.update("jax_num_cpu_devices", 2)  # refused once any array has been made
 """)
@@ -32,8 +32,3 @@ assert not xla_bridge._backends
 assert not {"scipy.special", "jax.scipy.special", "jaxfit.solvers.multistart"} & set(sys.modules)
 """)
     assert done.returncode == 0, done.stderr
-
-
-def test_the_front_door_says_when_float64_is_off():
-    done = run("import jaxfit; jaxfit.fit('a*x', [1, 2], [2, 4])", JAX_ENABLE_X64="0")
-    assert "64-bit mode is off" in done.stderr

@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
+from jaxfit.arrays import is_float64_on
 from jaxfit.backend.devices import on_cpu
 from jaxfit.backend.interpreter.translate import SUBROUTINE
 from jaxfit.backend.tiering import Tiered, cool
@@ -28,7 +29,7 @@ Work = Literal["tiny", "plain", "brief", "bulk"]
 
 
 def compiled(function: Callable[..., Any], work: Work = "plain") -> Callable[..., Any]:
-    """Run `function`, which must not be called from inside another `jit`.
+    """Run `function`, which must be called in float64 and not from inside another `jit`.
 
     Its results are NumPy's arrays while it is interpreted, and JAX's once it is compiled.
 
@@ -37,7 +38,14 @@ def compiled(function: Callable[..., Any], work: Work = "plain") -> Callable[...
     Bulk work repays a slower compilation, and the drivers spread it over the cores. Brief work
     has the same form, but is too short to repay that.
     """
-    return _tiered(_tuned(function, work), function, on_host=True)
+
+    @functools.wraps(function)
+    def in_scope(*args: Any) -> Any:
+        # This runs only in a trace, so it costs a warm call nothing.
+        assert is_float64_on(), "an entry point lacks its float64 scope: see backend/precision.py"
+        return function(*args)
+
+    return _tiered(_tuned(in_scope, work), in_scope, on_host=True)
 
 
 def is_hot(program: Callable[..., Any]) -> bool:

@@ -15,6 +15,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxfit.arrays import is_float64_on
 from jaxfit.backend import forks, turns
 
 _ASSUMED_CORES = 16
@@ -169,7 +170,7 @@ def on_all_cores[T, U](work: Callable[[T], U], items: Iterable[T]) -> list[U]:
 
 def _placed[T, U](work: Callable[[T], U]) -> Callable[[T, Any], U]:
     """`work` for another thread, which does not inherit this one's settings."""
-    x64, host = jax.config.jax_enable_x64, host_will_do()  # type: ignore[attr-defined]
+    x64, host = is_float64_on(), host_will_do()
 
     def placed(item: T, device: Any) -> U:
         _host_will_do.set(host)

@@ -12,6 +12,7 @@ import numpy as np
 import typer
 from typer import Argument, Option
 
+from jaxfit.backend.precision import in_float64
 from jaxfit.cli import BAD_INPUT, FAILED_FIT, arguments, fits, output
 from jaxfit.cli.points import Roles, fitted_columns, gather
 from jaxfit.cli.sources import Format
@@ -29,6 +30,7 @@ app = typer.Typer(
 )
 
 
+@in_float64
 def run(words: Sequence[str]) -> None:
     """Run a command and exit. A warning or a user's error is one line of standard error."""
     with warnings.catch_warnings():

@@ -1,10 +1,8 @@
 """`fit` and `fit_batch`."""
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
-import jax
 import numpy as np
 
 from jaxfit.backend.devices import using
@@ -28,7 +26,7 @@ from jaxfit.fitting.strategy.findings import Findings
 from jaxfit.fitting.strategy.shared import GlobalFit, shared_names
 from jaxfit.fitting.strategy.steps import SearchMode, estimate, unknown_starts
 from jaxfit.solvers import LevenbergMarquardt
-from jaxfit.status import Status
+from jaxfit.status import Status, warn
 
 _BATCH_TOLERANCE = 1e-8  # standard errors
 
@@ -211,9 +209,7 @@ def fit_batch(
             _require_faithful(result, problem, [source.filled()[0] for source in witness.x])
     if failures := np.count_nonzero(found.status):
         count = f"{failures} of {len(found)} fits failed, and their results are NaN"
-        warnings.warn(
-            "\n  ".join([count, *failure_counts(result.status)]), FitWarning, stacklevel=3
-        )
+        warn("\n  ".join([count, *failure_counts(result.status)]), FitWarning)
     return result
 
 
@@ -228,11 +224,6 @@ def _require_starts(problem: Problem, search: SearchMode) -> None:
 def _require_settings(max_steps: int, search: SearchMode) -> None:
     if not (isinstance(search, bool) or search == "auto"):
         raise ValueError(f'search must be "auto", True or False, not {search!r}')
-    if not jax.config.jax_enable_x64:  # type: ignore[attr-defined]
-        raise ValueError(
-            "fitting needs float64, but JAX's 64-bit mode is off: unset JAX_ENABLE_X64, or call "
-            'jax.config.update("jax_enable_x64", True)'
-        )
     if not isinstance(max_steps, (int, np.integer)) or max_steps < 1:
         raise ValueError(f"max_steps must be a positive integer, not {max_steps!r}")
 

@@ -6,7 +6,6 @@ Its errors have SciPy's types and begin with SciPy's phrases, since programs mat
 import contextlib
 import copy
 import functools
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, NoReturn
 
@@ -26,7 +25,7 @@ from jaxfit.fitting.parameters import inside
 from jaxfit.fitting.results.propagation import whiten
 from jaxfit.fitting.results.result import FitError, FitResult
 from jaxfit.fitting.results.sample import Sample
-from jaxfit.status import Status
+from jaxfit.status import Status, warn
 
 # These tune the way to a minimum. Every fit here ends at one, and chooses its own scales and steps.
 _HINTS = frozenset(
@@ -119,7 +118,7 @@ def curve_fit(
 
         pcov = np.where(np.isnan(pcov), np.inf, pcov)
         message = "Covariance of the parameters could not be estimated"
-        warnings.warn(message, OptimizeWarning, stacklevel=2)
+        warn(message, OptimizeWarning)
     if full_output:
         return popt, pcov, _information(Sample(result), sigma), result.status.advice, 1
     return popt, pcov

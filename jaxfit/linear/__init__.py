@@ -1,5 +1,6 @@
 """Linear regression in pure JAX. `docs/linear.md` is the manual."""
 
+from jaxfit.backend.precision import like_inputs, scope
 from jaxfit.linear.classify import Classifier, logistic, softmax
 from jaxfit.linear.data import Regression
 from jaxfit.linear.neighbours import Neighbours, nearest_neighbours
@@ -65,3 +66,5 @@ __all__ = [
     "threshold",
     "tradeoff",
 ]
+
+scope(globals(), like_inputs)

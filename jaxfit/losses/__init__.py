@@ -5,6 +5,7 @@ every term. Without `axis`, residuals and weights may be any pytree. A wrong sha
 and an invalid value gives NaN, in the gradient too.
 """
 
+from jaxfit.backend.precision import like_inputs, scope
 from jaxfit.losses.grids import interpolated
 from jaxfit.losses.likelihoods import binary_cross_entropy, cross_entropy, gaussian_nll, poisson_nll
 from jaxfit.losses.norms import lp_error, lp_norm
@@ -31,3 +32,5 @@ __all__ = [
     "soft_l1",
     "tikhonov",
 ]
+
+scope(globals(), like_inputs)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -40,13 +41,17 @@ def interpolated(axes: Sequence[ArrayLike], values: ArrayLike) -> Callable[[Arra
         if not is_traced(axis) and not np.all(np.diff(np.asarray(axis)) > 0):
             raise ValueError(f"axes[{at}] must increase strictly")
         table = jnp.moveaxis(_with_second_derivatives(axis, jnp.moveaxis(table, at, 0)), 0, at)
+    if not is_traced(table):  # JAX would refuse its own float64 arrays if the mode is then off
+        knots, table = jax.device_get((knots, table))
 
     def objective(x: Array) -> Array:
         point = flattened(x, None)
         if point.size != len(knots):
             raise ValueError(f"the grid has {len(knots)} axes, but x has {point.size} entries")
-        rows, weights = zip(*map(_spline_weights, knots, point, strict=False), strict=True)
-        cell = table[jnp.ix_(*rows)]
+        rows, weights = zip(
+            *map(_spline_weights, map(jnp.asarray, knots), point, strict=False), strict=True
+        )
+        cell = jnp.asarray(table)[jnp.ix_(*rows)]
         for weight in reversed(weights):
             cell = jnp.sum(cell * weight, -1)
         return cell

@@ -3,6 +3,7 @@
 Colours and fonts follow the caller's matplotlib style. Names and labels are drawn as plain text.
 """
 
+from jaxfit.backend.precision import in_float64, scope
 from jaxfit.plots.fits import fit, maps, result
 from jaxfit.plots.solving import cobweb, convergence, path
 from jaxfit.plots.statistics import (
@@ -28,3 +29,5 @@ __all__ = [
     "regularisation_path",
     "result",
 ]
+
+scope(globals(), in_float64)

@@ -1,5 +1,6 @@
 """Choosing a model: by held-out error, or by likelihood. `docs/selection.md` is the manual."""
 
+from jaxfit.backend.precision import like_inputs, scope
 from jaxfit.selection.comparison import Comparison, compare
 from jaxfit.selection.measures import kl_divergence, kl_from_samples, pareto_front, region_errors
 from jaxfit.selection.splits import Folds, Split, forward, kfold, leave_one_out, split
@@ -21,3 +22,5 @@ __all__ = [
     "region_errors",
     "split",
 ]
+
+scope(globals(), like_inputs)

@@ -24,6 +24,7 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
+from jaxfit.backend.callbacks import call_host
 from jaxfit.backend.tracing.differences import (
     PLAUSIBLE_NOISE,
     Line,
@@ -300,7 +301,7 @@ class _Call(NamedTuple):
         head, arrays = jnp.stack(operands[: 1 + self.parameters]), operands[1 + self.parameters :]
         callback = _Callback(method, options, self.shape)
         output = jax.ShapeDtypeStruct(self.shape, float)
-        return jax.pure_callback(callback, output, head, *arrays, vmap_method="expand_dims")
+        return call_host(callback, output, head, *arrays, vmap_method="expand_dims")
 
 
 @dataclass(frozen=True)

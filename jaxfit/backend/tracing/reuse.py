@@ -5,6 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any
 
+from jaxfit.arrays import is_float64_on
 from jaxfit.backend.tracing.snapshot import UNKNOWN
 
 
@@ -39,7 +40,7 @@ _first_lengths: Recent[int] = Recent(512)
 
 def recall[T](state: tuple[Any, ...], key: Hashable, make: Callable[[], T]) -> T:
     """`make()`, or what it gave before for this key, if `state` proves that nothing changed."""
-    return make() if UNKNOWN in state else _traces.get((state, key), make)
+    return make() if UNKNOWN in state else _traces.get((state, key, is_float64_on()), make)
 
 
 def padded_length(count: int) -> int:

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxfit.arrays import namespace
+from jaxfit.backend.callbacks import call_host
 from jaxfit.fitting.noise.base import Misfit, Noise, reweighted
 from jaxfit.fitting.noise.gaussian import Gaussian
 from jaxfit.solvers.residuals import Reweighted
@@ -52,11 +53,8 @@ class FixedScale(Gaussian):
         elif xp is np:
             value, first, second = rho(z)
         else:
-            value, first, second = jax.pure_callback(
-                lambda z: np.asarray(rho(np.array(z)), z.dtype),
-                jax.ShapeDtypeStruct((3, z.size), z.dtype),
-                z,
-                vmap_method="sequential",
+            value, first, second = call_host(
+                lambda z: np.asarray(rho(z)), jax.ShapeDtypeStruct((3, z.size), z.dtype), z
             )
         return value / 2, first * r, first + 2 * second * z
 

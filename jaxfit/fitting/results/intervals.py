@@ -1,7 +1,6 @@
 """Intervals for a result's parameters, its curve and quantities derived from it."""
 
 import inspect
-import warnings
 from collections.abc import Callable
 from numbers import Integral, Real
 from typing import Any, NamedTuple
@@ -21,6 +20,7 @@ from jaxfit.fitting.results.fitted import Fitted, FitWarning
 from jaxfit.fitting.results.profile import profile
 from jaxfit.fitting.results.propagation import propagate
 from jaxfit.fitting.results.sample import Sample, limits
+from jaxfit.status import warn
 
 MOST_RESAMPLES = 10**6
 
@@ -249,4 +249,4 @@ def _new_noise(result: Fitted, shape: tuple[int, ...], sigma: Any, weights: Any)
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, FitWarning, stacklevel=4)
+    warn(message, FitWarning)

@@ -1,0 +1,138 @@
+"""Float64 inside a scope, so that jaxfit leaves JAX's 64-bit mode as the user set it.
+
+A package ends its `__init__` with `scope(its public things, rule)`. The rule then holds for each
+function among them, and for every public method and property of each class.
+"""
+
+import functools
+import inspect
+import sys
+import weakref
+from collections.abc import Callable, Iterable
+from dataclasses import is_dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import api, core, dtypes
+
+from jaxfit.arrays import is_float64_on
+
+Rule = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+_SPECIAL = frozenset(["_repr_html_", "__call__", "__getitem__", "__repr__", "__str__"])
+_WIDE = np.dtype(np.float64), np.dtype(np.complex128)
+_scoped: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def in_float64[F: Callable[..., Any]](function: F) -> F:
+    """`function`, which always works in float64."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **named: Any) -> Any:
+        if is_float64_on():
+            return function(*args, **named)
+        _mend_conversion()
+        with jax.enable_x64(True):
+            return function(*args, **named)
+
+    _scoped.add(call)
+    return call  # type: ignore[return-value]
+
+
+def like_inputs[F: Callable[..., Any]](function: F) -> F:
+    """`function`, which works in float64 and returns NumPy if it is given nothing of JAX's.
+
+    With the mode on, or under a transformation, or given JAX's floats, it runs as it is written.
+    """
+    widened = in_float64(function)
+
+    @functools.wraps(function)
+    def call(*args: Any, **named: Any) -> Any:
+        if is_float64_on() or not core.trace_state_clean() or _has_jax_floats([args, named]):
+            return function(*args, **named)
+        return _on_host(widened(*args, **named))
+
+    _scoped.add(call)
+    return call  # type: ignore[return-value]
+
+
+def scope(namespace: dict[str, Any], rule: Rule, names: Iterable[str] | None = None) -> None:
+    """Apply `rule` to a module's `names`: by default its `__all__`, or all that it defines."""
+    own = (
+        name
+        for name, value in namespace.items()
+        if name[0] != "_" and getattr(value, "__module__", None) == namespace["__name__"]
+    )
+    for name in list(names or namespace.get("__all__") or own):
+        value = namespace[name]
+        if isinstance(value, type):
+            _scope_class(value, rule)
+        elif inspect.isfunction(value) and value not in _scoped:
+            namespace[name] = rule(value)
+            # Pickle looks for a function in the module that defined it.
+            setattr(sys.modules[value.__module__], value.__name__, namespace[name])
+
+
+def _scope_class(cls: type[Any], rule: Rule) -> None:
+    for name in dir(cls):
+        member = inspect.getattr_static(cls, name, None)
+        function = getattr(member, "fget", getattr(member, "func", member))
+        public = name[0] != "_" or name in _SPECIAL
+        if not (public and inspect.isfunction(function)) or function in _scoped:
+            continue
+        if isinstance(member, property):
+            setattr(cls, name, member.getter(rule(function)))
+        elif isinstance(member, functools.cached_property):
+            setattr(cls, name, member := functools.cached_property(rule(function)))
+            member.__set_name__(cls, name)
+        elif member is function:
+            setattr(cls, name, rule(function))
+    for subclass in cls.__subclasses__():
+        _scope_class(subclass, rule)
+
+
+def _has_jax_floats(value: Any) -> bool:
+    """Whether any array is JAX's and narrower than float64. Keys and counts have no say."""
+    if isinstance(value, jax.Array):
+        return value.dtype not in _WIDE and dtypes.issubdtype(value.dtype, np.inexact)
+    if isinstance(value, dict):  # JAX would sort its keys, which may not be possible
+        return any(map(_has_jax_floats, value.values()))
+    if type(value) in (list, tuple):
+        return any(map(_has_jax_floats, value))
+    leaves = jax.tree.leaves(value)
+    if leaves and leaves[0] is value:  # no pytree, though it may hold arrays, as an ensemble does
+        leaves = [*getattr(value, "__dict__", {}).values()] if is_dataclass(value) else []
+    return any(_has_jax_floats(leaf) for leaf in leaves if isinstance(leaf, jax.Array))
+
+
+def _on_host(result: Any) -> Any:
+    """A result with NumPy's arrays, since JAX would round its own once the scope has ended."""
+    if inspect.isfunction(result):
+        return like_inputs(result)
+    if isinstance(result, dict):  # JAX would sort its keys
+        return type(result)({key: _on_host(value) for key, value in result.items()})
+
+    def convert(leaf: Any) -> Any:
+        is_array = isinstance(leaf, jax.Array) and isinstance(leaf.dtype, np.dtype)
+        return np.array(leaf)[()] if is_array else leaf
+
+    return jax.tree.map(convert, result)
+
+
+@functools.cache
+def _mend_conversion() -> None:
+    """Make JAX convert a NumPy array anew if the form that it remembers is of the other mode.
+
+    While a trace holds a captured array, JAX reuses that conversion in either mode. So the
+    scope would get a rounded copy, or the user's float32 program a float64 one.
+    """
+    remembering = dtypes.canonicalize_value
+
+    def convert(value: Any) -> Any:
+        converted = remembering(value)
+        if type(value) is np.ndarray and converted.dtype != dtypes.canonicalize_dtype(value.dtype):
+            return remembering(value.view())
+        return converted
+
+    dtypes.canonicalize_value = api.canonicalize_value = convert  # type: ignore[attr-defined]
