@@ -49,6 +49,7 @@ def background(x, level, *, tilt):
 
 
 @pytest.mark.parametrize("name", models.LIBRARY)
+@pytest.mark.x64
 def test_each_curve_is_its_formula_and_is_finite_everywhere(name):
     values, expected = CURVES[name]
     model = models.LIBRARY[name](prefix="p_")

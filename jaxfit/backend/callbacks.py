@@ -28,7 +28,9 @@ def call_host(
     words = [lax.bitcast_convert_type(a, np.uint32) if a.dtype.itemsize == 8 else a for a in arrays]
     host = _InWords(function, *dtypes, is_float64_on())
     results = jax.pure_callback(host, packed, *words, vmap_method=vmap_method)
-    return jax.tree.unflatten(structure, map(lax.bitcast_convert_type, results, dtypes[1]))
+    return jax.tree.unflatten(
+        structure, map(lax.bitcast_convert_type, results, dtypes[1], strict=True)
+    )
 
 
 @dataclass(frozen=True)

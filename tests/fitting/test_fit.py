@@ -69,6 +69,7 @@ def test_likelihood_and_criteria():
     assert (line.aic, line.bic) == pytest.approx((peer.aic + 2, peer.bic + np.log(40)))
 
 
+@pytest.mark.x64
 def test_every_form_of_model_and_x_agrees():
     class Callable:
         def __call__(self, x, a, k, c):

@@ -115,6 +115,7 @@ def test_every_success_on_pure_noise_is_stationary(start):
             assert abs(column @ residual) < 1e-6 * np.linalg.norm(column) * np.linalg.norm(residual)
 
 
+@pytest.mark.x64
 def test_a_model_that_is_not_pointwise():
     def model(x, a, k):
         return a * jnp.cumsum(jnp.exp(-k * (x - x.mean())))

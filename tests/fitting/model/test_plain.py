@@ -112,6 +112,7 @@ MODELS = [
 
 
 @pytest.mark.parametrize("model", MODELS, ids=lambda f: f"line {f.__code__.co_firstlineno}")
+@pytest.mark.x64
 def test_the_answer_is_that_of_plain_calls(model):
     y = np.array(model(X.copy(), *TRUTH), float) + NOISE
     expected, covariance = optimize.curve_fit(
@@ -130,6 +131,7 @@ def test_the_answer_is_that_of_plain_calls(model):
     assert np.isfinite(BUFFER).all() and X[0] == 0.1
 
 
+@pytest.mark.x64
 def test_a_jitted_helper_is_fitted_as_it_runs(monkeypatch):
     helper = jax.jit(lambda x, k: jnp.exp(-k * GAIN * x))
 
