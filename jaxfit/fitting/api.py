@@ -18,7 +18,7 @@ from jaxfit.fitting.execute.stream import executor_for_one
 from jaxfit.fitting.model import Model, as_written, broadcasts
 from jaxfit.fitting.noise import Noise
 from jaxfit.fitting.options import SolveOptions
-from jaxfit.fitting.problem import Problem, pose
+from jaxfit.fitting.problem import Posed, Problem, pose
 from jaxfit.fitting.results.fitted import FitWarning
 from jaxfit.fitting.results.report import failure_counts
 from jaxfit.fitting.results.result import FitError, FitResult
@@ -43,8 +43,10 @@ def fit(
     bounds: Mapping[str, Any] | None = None,
     fixed: Mapping[str, Any] | None = None,
     tied: Mapping[str, str] | None = None,
+    priors: Mapping[str, Any] | None = None,
     loss: str = "l2",
     noise: Noise | None = None,
+    sigma_x: Any = None,
     search: SearchMode = "auto",
     nan_policy: str = "raise",
     max_steps: int = LevenbergMarquardt.max_steps,
@@ -55,7 +57,8 @@ def fit(
     Args:
         model: Any function `f(x, a, b, ...)`, an expression, or a `Model`.
         x: An array, or a tuple or mapping of arrays.
-        y: The measurements, in the shape that the model returns.
+        y: The measurements, in the shape that the model returns. If they are complex, each part
+            is a point.
         p0: Starting values, by name or in order. A missing one is the function's default, or
             is searched for.
         sigma: True standard deviations of `y`: w = 1/σ², and the covariance is not rescaled.
@@ -64,10 +67,14 @@ def fit(
         fixed: Values by name for the parameters that are not to be fitted.
         tied: Formulas by name, such as `{"b_centre": "a_centre + 1.18"}`. A new name in one
             becomes a parameter, so a bound on that gives an inequality.
+        priors: `(value, standard error)` by name, for what is known from elsewhere. Each is one
+            more point, and the start of its parameter if `p0` has none.
         loss: `"l2"`, `"l1"` or `"linf"`; `"poisson"` for counts; or, against outliers,
             `"huber"`, `"soft_l1"`, `"cauchy"` or `"bisquare"`, whose scale is `sigma` or is
             estimated from the data.
         noise: In place of `loss`, a noise model such as `jf.noise.Binomial(trials)`.
+        sigma_x: Standard deviations of `x`, in its form, for a fit by orthogonal distance. Beside
+            `sigma` they are true ones, and beside `weights` they are relative as 1/√w is.
         search: `"auto"` searches for a start that is missing, and again if the fit fails or its
             residuals leave it in doubt. `False` stays with the given start. `True` always searches.
         nan_policy: `"raise"`, or `"omit"` to leave out points with a NaN. Masks are honoured.
@@ -85,7 +92,7 @@ def fit(
         0.5
     """
     _require_settings(max_steps, search)
-    problem, traced = pose(
+    posed = pose(
         model,
         x,
         y,
@@ -95,11 +102,19 @@ def fit(
         bounds=bounds,
         fixed=fixed,
         tied=tied,
+        priors=priors,
         loss=loss,
         noise=noise,
+        sigma_x=sigma_x,
         nan_policy=nan_policy,
     )
-    points, free, findings = problem.data.points(), len(problem.parameters.free), Findings()
+    return fit_posed(posed, search, max_steps, devices)
+
+
+def fit_posed(posed: Posed, search: SearchMode, max_steps: int, devices: Any = None) -> FitResult:
+    """The rest of `fit`, once its arguments have been read."""
+    problem, findings = posed.problem(), Findings()
+    points, free = problem.data.points(), len(problem.parameters.free)
     _require_starts(problem, search)
     with using(devices, points.y):
         executor = executor_for_one(problem, points)
@@ -110,9 +125,9 @@ def fit(
             )
         options = SolveOptions(problem.data.noise, max_steps=max_steps, check=True)
         found = estimate(executor, options, search, findings)
-    result = FitResult(traced, problem.parameters, found, Record(problem.data), findings)
+    result = FitResult(posed.traced, problem.parameters, found, Record(posed.data), findings)
     if problem.curve.needs_check:
-        _require_faithful(result, problem, points.inputs)
+        _require_faithful(result, points.inputs)
     if found.status[0]:
         _raise_failure(result, problem, points)
     return result
@@ -130,8 +145,10 @@ def fit_batch(
     bounds: Mapping[str, Any] | None = None,
     fixed: Mapping[str, Any] | None = None,
     tied: Mapping[str, str] | None = None,
+    priors: Mapping[str, Any] | None = None,
     loss: str = "l2",
     noise: Noise | None = None,
+    sigma_x: Any = None,
     search: SearchMode = "auto",
     nan_policy: str = "raise",
     max_steps: int = LevenbergMarquardt.max_steps,
@@ -161,7 +178,7 @@ def fit_batch(
     _require_settings(max_steps, search)
     if (dtype := np.dtype(dtype)) not in (np.float32, np.float64):
         raise ValueError(f"dtype must be float64 or float32, not {dtype}")
-    problem, traced = pose(
+    posed = pose(
         model,
         x,
         y,
@@ -171,14 +188,32 @@ def fit_batch(
         bounds=bounds,
         fixed=fixed,
         tied=tied,
+        priors=priors,
         loss=loss,
         noise=noise,
+        sigma_x=sigma_x,
         nan_policy=nan_policy,
         batched=True,
         lazy=not len(shared),  # a global fit reads every row in every step
     )
-    (_, data, parameters), shared, rank = problem, shared_names(shared, problem), 0
-    if (length := data.y.values.shape[-1]) < (own := len(parameters.free) - len(shared)):
+    return fit_posed_batch(posed, search, max_steps, shared, dtype, devices)
+
+
+def fit_posed_batch(
+    posed: Posed,
+    search: SearchMode,
+    max_steps: int,
+    shared: str | Sequence[str] = (),
+    dtype: Any = np.float64,
+    devices: Any = None,
+) -> FitResult:
+    """The rest of `fit_batch`, once its arguments have been read."""
+    (traced, parameters, data), problem = posed, posed.problem()
+    shared, rank, noise = shared_names(shared, problem), 0, problem.data.noise
+    if shared and not (noise.independent and not noise.is_tuned):
+        what = "priors" if parameters.priors else f"{noise.name} noise"
+        raise ValueError(f"shared cannot be used with {what}: give the rows to fit_joint")
+    if (length := problem.data.y.values.shape[-1]) < (own := len(parameters.free) - len(shared)):
         raise ValueError(
             f"y has {length} points on its last axis, fewer than the {own} free "
             "parameters: add data, or fix some parameters"
@@ -187,10 +222,10 @@ def fit_batch(
         raise ValueError("a fit with shared parameters decides when to search: leave out search")
     _require_starts(problem, search)
     record, findings = Record(data), Findings()
-    options = SolveOptions(data.noise, max_steps=max_steps, tolerance=_BATCH_TOLERANCE, check=True)
+    options = SolveOptions(noise, max_steps=max_steps, tolerance=_BATCH_TOLERANCE, check=True)
 
     def solve_rows(rows: Problem) -> Estimates:
-        if dtype == np.float64 or traced.untraced:
+        if dtype == np.float64 or traced.untraced or problem.data is not data:
             return estimate(BatchExecutor(rows), options, search, findings)
         curve = parameters.substituted(traced.trace(dtype), len(traced.names), traced.shapes, dtype)
         return estimate(Float32Executor(rows, curve), options, search, findings)
@@ -206,7 +241,7 @@ def fit_batch(
         witness = data.rows(slice(result._strongest, result._strongest + 1))
         result._witness = witness = witness.map(lambda c: c._replace(values=np.array(c.values)))
         if problem.curve.needs_check:
-            _require_faithful(result, problem, [source.filled()[0] for source in witness.x])
+            _require_faithful(result, [source.filled()[0] for source in witness.x])
     if failures := np.count_nonzero(found.status):
         count = f"{failures} of {len(found)} fits failed, and their results are NaN"
         warn("\n  ".join([count, *failure_counts(result.status)]), FitWarning)
@@ -228,9 +263,10 @@ def _require_settings(max_steps: int, search: SearchMode) -> None:
         raise ValueError(f"max_steps must be a positive integer, not {max_steps!r}")
 
 
-def _require_faithful(result: FitResult, problem: Problem, x: list[np.ndarray]) -> None:
+def _require_faithful(result: FitResult, x: list[np.ndarray]) -> None:
     """Refuse a fit whose trace differs from a plain call at the answer."""
-    model, names, layout, _, curve, *_ = result._traced
+    model, names, layout, shapes, curve, *_ = result._traced
+    x = x[: len(shapes)]  # the noise model's arrays follow the variables
     values = result._all_values[result._strongest, : len(names)]
     assert curve is not None
     model.require_faithful(curve, names, layout, Point(values, [np.asarray(a, float) for a in x]))

@@ -33,7 +33,7 @@ class Column(NamedTuple):
         return Column(self.name, self.values[rows], None if self.mask is None else self.mask[rows])
 
 
-def column(name: str, value: Any, lazy: bool = False) -> Column:
+def column(name: str, value: Any, lazy: bool = False, complex: bool = False) -> Column:
     """`value` as real numbers, in their own dtype and not copied.
 
     If `lazy`, a large array in a file or on an accelerator is left there, to be sliced.
@@ -49,9 +49,9 @@ def column(name: str, value: Any, lazy: bool = False) -> Column:
             array = _from_objects(array, value)
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must be a rectangular array of numbers: {error}") from None
-    if array.dtype.kind not in "biuf":
+    if array.dtype.kind not in ("biufc" if complex else "biuf"):
         remedy = {
-            "c": "stack its real and imaginary parts",
+            "c": "only y and its sigma may be complex",
             "M": "dates need a start and a unit, as in (t - t.min()) / np.timedelta64(1, 'D')",
             "m": "durations need a unit, as in t / np.timedelta64(1, 's')",
         }.get(array.dtype.kind, "convert it first")

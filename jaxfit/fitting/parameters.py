@@ -31,6 +31,7 @@ class ParameterMap(NamedTuple):
     invalid: np.ndarray | None = None  # (fits,): whose own start or bounds are bad
     missing: tuple[int, ...] = ()  # positions whose start is only a placeholder
     ties: Ties | None = None
+    priors: dict[str, np.ndarray] | None = None  # (fits, 2): a value and its standard error
 
     @property
     def all_names(self) -> tuple[str, ...]:
@@ -40,7 +41,9 @@ class ParameterMap(NamedTuple):
     def rows(self, rows: Any) -> Self:
         """The map of some of the fits."""
         arrays = {"start": self.start, "bounds": self.bounds, "invalid": self.invalid}
-        return self._replace(**{k: take(a, rows) for k, a in arrays.items() if a is not None})  # type: ignore[arg-type]
+        priors = self.priors and {name: take(a, rows) for name, a in self.priors.items()}
+        taken: Any = {k: take(a, rows) for k, a in arrays.items() if a is not None}
+        return self._replace(**taken, priors=priors)
 
     def starts(self, rows: np.ndarray) -> np.ndarray:
         """A row of `start` for each of `rows`. It must not be written to."""
@@ -95,12 +98,13 @@ def parameter_map(
     fixed: Any,
     tied: Any,
     batch: Shape,
+    priors: Any = None,
 ) -> ParameterMap:
     """Check the arguments of a fit of a model whose parameters are `names`."""
     ties = None
     if tied := _by_name("tied", tied, names, '{"b": "2*a"}'):
         variables = layout if isinstance(layout, tuple) else ("x",)
-        ties = Ties.of(tied, names, variables, declared_names(p0, bounds, fixed))
+        ties = Ties.of(tied, names, variables, declared_names(p0, bounds, fixed, priors))
     every = ties.names if ties else names
     given = _by_name("p0", p0, every, "") if hasattr(p0, "keys") else _in_order(names, p0, ties)
     if "e" in every and "e" not in declared_names(p0, bounds, fixed, tied):
@@ -112,15 +116,41 @@ def parameter_map(
             )
     fixed = _by_name("fixed", fixed, every, '{"c": 0.0}')
     bounds = _by_name("bounds", bounds, every, '{"k": (0, None)}')
+    if priors := _by_name("priors", priors, every, '{"k": (0.9, 0.05)}'):
+        priors = {name: _prior(name, pair, fixed, batch) for name, pair in priors.items()}
+        given = {**_starts_from(priors, {**model.bounds, **bounds}, batch), **given}
     if not ties:
-        return _arranged(model, names, given, bounds, fixed, batch)
+        found = _arranged(model, names, given, bounds, fixed, batch)
+        return found._replace(priors=priors) if priors else found
     for name in tied:
         if name in fixed or bounds.get(name) is not None:
             raise ValueError(
                 f"{name} is tied, so it can be neither fixed nor bounded. For an inequality, put "
                 'a new name in the tie and bound that, as in {"b": "a + gap"}'
             )
-    return _arranged(model, ties.independent, given, bounds, fixed, batch)._replace(ties=ties)
+    found = _arranged(model, ties.independent, given, bounds, fixed, batch)
+    return found._replace(ties=ties, priors=priors or None)
+
+
+def _prior(name: str, pair: Any, fixed: Mapping[str, Any], batch: Shape) -> np.ndarray:
+    if name in fixed:
+        raise ValueError(f"{name} is fixed, so it can have no prior: choose one")
+    if not isinstance(pair, tuple | list | np.ndarray) or len(pair) != 2:
+        raise TypeError(f"the prior of {name} must be (value, standard error), not {pair!r}")
+    rows = _rows([_number("priors", name, number, batch) for number in pair], batch)
+    if len(rows) == 1 and not (np.isfinite(rows).all() and rows[0, 1] > 0):
+        raise ValueError(f"the prior of {name} needs a finite value and a positive error: {pair!r}")
+    return rows
+
+
+def _starts_from(priors: Mapping[str, np.ndarray], bounds: Any, batch: Shape) -> dict[str, Any]:
+    """Each prior's value, within any bounds."""
+    starts = {}
+    for name, rows in priors.items():
+        value = rows[0, 0] if len(rows) == 1 else rows[:, 0].reshape(batch)
+        limits = (-np.inf, np.inf) if bounds.get(name) is None else _pair(name, bounds[name], batch)
+        starts[name] = inside(value, *limits)
+    return starts
 
 
 def _arranged(

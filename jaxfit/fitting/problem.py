@@ -1,13 +1,17 @@
 """What is being fitted, put together from the arguments of `fit` or `fit_batch`."""
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from jaxfit.fitting.columns import as_rows, check_digits, column
+from jaxfit.fitting.assembly import assembled
+from jaxfit.fitting.columns import Column, as_rows, check_digits, column
+from jaxfit.fitting.data.auxiliary import with_auxiliary
 from jaxfit.fitting.data.dataset import Dataset, weighting_column
 from jaxfit.fitting.data.dimensions import Dimensions
+from jaxfit.fitting.data.outputs import Outputs, without_gaps
 from jaxfit.fitting.data.variables import variables
 from jaxfit.fitting.model import Curve, Layout, Model, Shape, Untraceable, as_model, broadcasts
 from jaxfit.fitting.noise import choose_noise
@@ -58,6 +62,20 @@ class TracedModel(NamedTuple):
         return self.model.curve(self.names, self.layout, self.shapes, dtype)
 
 
+class Posed(NamedTuple):
+    """A fit as the user gave it, which is what a result keeps."""
+
+    traced: TracedModel
+    parameters: ParameterMap
+    data: Dataset
+
+    def problem(self) -> Problem:
+        traced, parameters, data = self
+        assert traced.curve is not None
+        curve = parameters.substituted(traced.curve, len(traced.names), traced.shapes)
+        return Problem(*assembled(curve, data, parameters), parameters)
+
+
 def pose(
     model: Any,
     x: Any,
@@ -72,47 +90,111 @@ def pose(
     loss: str,
     noise: Any,
     nan_policy: str,
+    priors: Any = None,
+    sigma_x: Any = None,
     batched: bool = False,
     lazy: bool = False,
-) -> tuple[Problem, TracedModel]:
+) -> Posed:
     """Check the arguments, and trace the model. If `lazy`, large data stay in their file."""
     model, noise = as_model(model), choose_noise(loss, noise, sigma is not None)
     if nan_policy not in ("raise", "omit"):
         raise ValueError(f'nan_policy must be "raise" or "omit", not {nan_policy!r}')
     if dimensions := None if type(y) is np.ndarray else Dimensions.of(x, y, batched):
         per_point, per_fit = dimensions.per_point, dimensions.per_fit
-        x, y = per_point("x", x), per_point("y", y)
+        x, y, sigma_x = per_point("x", x), per_point("y", y), per_point("sigma_x", sigma_x)
         sigma, weights = per_point("sigma", sigma), per_point("weights", weights)
         noise = noise.with_weighting(per_point)
         p0, bounds, fixed = per_fit("p0", p0), per_fit("bounds", bounds), per_fit("fixed", fixed)
-    declared = () if type(x) is np.ndarray else declared_names(p0, bounds, fixed, tied)
+        priors = per_fit("priors", priors)
+    declared = () if type(x) is np.ndarray else declared_names(p0, bounds, fixed, tied, priors)
+    lazy = lazy and priors is None
     layout, inputs = variables(model, x, declared, lazy)
-    measured = column("y", y, lazy)
-    shape = measured.values.shape
+    measured = column("y", y, lazy, complex=True)
+    shape, names = measured.values.shape, model.names(layout, p0)
     if batched and len(shape) < 2:
         raise ValueError(
             f"y has shape {shape}, but a batch needs (..., points): use fit for one curve"
         )
-    batch, names = shape[:-1] if batched else (), model.names(layout, p0)
-    parameters = parameter_map(
-        model, names, layout, p0=p0, bounds=bounds, fixed=fixed, tied=tied, batch=batch
-    )
-    if batched:
-        shapes = tuple(as_rows(source, batch, slice(0)).values.shape[1:] for source in inputs)
-    else:
-        shapes = tuple([source.values.shape for source in inputs])
+
+    def mapped(batch: Shape) -> ParameterMap:
+        return parameter_map(
+            model,
+            names,
+            layout,
+            p0=p0,
+            bounds=bounds,
+            fixed=fixed,
+            tied=tied,
+            priors=priors,
+            batch=batch,
+        )
+
+    traced, parameters, batch = trace_model(model, names, layout, inputs, mapped, shape, batched)
+    curve, own = traced.curve, shape[len(batch) :]
+    assert curve is not None
+    if curve.complex != (measured.values.dtype.kind == "c"):
+        kinds = ("the model", "y") if curve.complex else ("y", "the model")
+        raise TypeError(
+            "{} is complex, but {} is real: make both complex, or neither".format(*kinds)
+        )
+    if curve.shape[curve.complex :] != own:
+        _require_constant(curve, inputs, traced.shapes, own, batched)
+    weighting = weighting_column(noise, sigma, weights, shape, lazy, curve.complex)
+    data = Dataset(inputs, measured, weighting, noise, nan_policy == "omit", layout, batch)
+    if curve.complex or (batched and len(own) > 1):
+        data = _flattened(data, Outputs(own, curve.complex))
+    if sigma_x is not None or not noise.pointwise:
+        data = with_auxiliary(data, curve, sigma_x)
+    return Posed(traced._replace(dimensions=dimensions) if dimensions else traced, parameters, data)
+
+
+def trace_model(
+    model: Model,
+    names: tuple[str, ...],
+    layout: Layout,
+    x: Sequence[Column],
+    mapped: Callable[[Shape], ParameterMap],
+    shape: Shape,
+    batched: bool,
+) -> tuple[TracedModel, ParameterMap, Shape]:
+    """The trace, the parameters, and the batch: the axes of y's `shape` that the model lacks."""
+    shapes = tuple([c.values.shape[-1:] if batched else c.values.shape for c in x])
     try:
         curve, untraced = model.curve(names, layout, shapes), ""
     except Untraceable as refusal:
         untraced = str(refusal)
     if untraced:  # outside the handler, so that an error of the model's own stands alone
-        curve = opaque_curve(model, names, layout, inputs, batch, parameters)
-    if curve.shape != shape[len(batch) :]:
-        _require_constant(curve, inputs, shapes, shape[len(batch) :], batched)
-    weighting = weighting_column(noise, sigma, weights, shape, lazy)
-    data = Dataset(inputs, measured, weighting, noise, nan_policy == "omit", layout, batch)
-    problem = Problem(parameters.substituted(curve, len(names), shapes), data, parameters)
-    return problem, TracedModel(model, names, layout, shapes, curve, dimensions, untraced)
+        try:
+            batch = shape[:-1] if batched else ()
+            parameters = _checked(mapped, batch, x)
+        except ValueError:  # only a call will show whether the next axis is of outputs
+            if len(shape) < 3 or not batched:
+                raise
+            parameters = _checked(mapped, batch := shape[:-2], x)
+        curve = opaque_curve(model, names, layout, x, batch, parameters)
+    own = curve.shape[curve.complex :]
+    several = 1 < len(own) < len(shape) and shape[-len(own) :] == own
+    batch = shape[: -len(own) if several else -1] if batched else ()
+    traced = TracedModel(model, names, layout, shapes, curve, None, untraced)
+    return traced, _checked(mapped, batch, x), batch
+
+
+def _checked(mapped: Callable[[Shape], ParameterMap], batch: Shape, x: Any) -> ParameterMap:
+    for source in x if batch else ():
+        as_rows(source, batch, slice(0))
+    return mapped(batch)
+
+
+def _flattened(data: Dataset, outputs: Outputs) -> Dataset:
+    if outputs.complex and not data.noise.support[0] < 0:
+        raise ValueError(f"a complex y cannot have {data.noise.name} noise")
+    data = data.map(lambda c: column(c.name, c.values, complex=True)._replace(mask=c.mask))
+    y, weighting = (c and outputs.flattened(c, data.batch) for c in (data.y, data.weighting))
+    assert y is not None
+    if (gaps := outputs.gaps_in(data.x, data.batch, data.omit_nan)) is not None:
+        y = y._replace(mask=gaps if y.mask is None else gaps | y.mask)
+        data = data._replace(x=[*map(without_gaps, data.x)])
+    return data._replace(y=y, weighting=weighting, outputs=outputs)
 
 
 def _require_constant(curve: Curve, inputs: Any, shapes: Any, wanted: Shape, batched: bool) -> None:
@@ -126,6 +208,6 @@ def _require_constant(curve: Curve, inputs: Any, shapes: Any, wanted: Shape, bat
         else "flatten a column with .ravel(), or for many curves use fit_batch"
     )
     raise ValueError(
-        f"the model returns shape {curve.shape} for {given}, but y has shape {wanted} for "
-        f"one fit: {remedy}"
+        f"the model returns shape {curve.shape[curve.complex :]} for {given}, but y has shape "
+        f"{wanted} for one fit: {remedy}"
     )

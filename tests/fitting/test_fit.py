@@ -225,7 +225,7 @@ def spoil(values, index, value):
         ({"y": [Y, Y]}, ValueError, "fit_batch"),
         ({"x": X[:2], "y": Y[:2]}, ValueError, "2 usable points, fewer than the 3"),
         ({"x": [], "y": []}, ValueError, "0 usable points"),
-        ({"y": Y + 1j}, TypeError, "y must hold real"),
+        ({"y": Y + 1j}, TypeError, "y is complex, but the model is real"),
         ({"y": ["a"] * 40}, TypeError, "y must hold real"),
         ({"x": np.arange(40).astype("datetime64[s]")}, TypeError, "timedelta64"),
         ({"x": np.arange(40) + 2**62}, ValueError, "x varies too little"),

@@ -8,6 +8,7 @@ import numpy as np
 from jaxfit.arrays import namespace
 from jaxfit.fitting.chunks import PerFit
 from jaxfit.fitting.columns import Column, as_rows, column, raise_fault
+from jaxfit.fitting.data.outputs import Outputs
 from jaxfit.fitting.model import Layout, Shape, broadcasts
 from jaxfit.fitting.noise import Noise
 
@@ -52,15 +53,19 @@ class Dataset(NamedTuple):
     omit_nan: bool = False  # a NaN leaves its point out, and is no fault
     layout: Layout = None  # how the variables were given
     batch: Shape = ()  # the leading axes of y, which run over the fits
+    auxiliary: Sequence[Column] = ()  # what the noise model reads beside the variables
+    outputs: Outputs | None = None  # the form of one fit's y, if it has been flattened
+    name: str = ""  # if it is one of those of a joint fit
 
     @property
     def columns(self) -> list[Column]:
-        return [*self.x, self.y] if self.weighting is None else [*self.x, self.y, self.weighting]
+        return [*self.x, *self.auxiliary, self.y, *([self.weighting] if self.weighting else ())]
 
     def map(self, function: Callable[[Column], Column]) -> Self:
         """The same data set, with `function` applied to each column."""
         x, weighting = [*map(function, self.x)], self.weighting and function(self.weighting)
-        return self._replace(x=x, y=function(self.y), weighting=weighting)
+        auxiliary = self.auxiliary and [*map(function, self.auxiliary)]
+        return self._replace(x=x, y=function(self.y), weighting=weighting, auxiliary=auxiliary)
 
     def rows(self, rows: slice = slice(None)) -> Self:
         """Some fits of a batch, which are read from any file. Each column is (fits, points)."""
@@ -183,7 +188,7 @@ def ignore_fault(source: Column, bad: np.ndarray, what: str, remedy: str) -> Non
 
 
 def weighting_column(
-    noise: Noise, sigma: Any, weights: Any, shape: Shape, lazy: bool = False
+    noise: Noise, sigma: Any, weights: Any, shape: Shape, lazy: bool = False, complex: bool = False
 ) -> Column | None:
     """Whichever of `sigma`, `weights` and the noise model's own array weighs a y of this shape."""
     if sigma is not None and weights is not None:
@@ -191,10 +196,12 @@ def weighting_column(
     name, values = ("weights", weights) if sigma is None else ("sigma", sigma)
     if values is not None and not noise.takes_weights:
         raise ValueError(f"{type(noise).__name__} counts fix their own variance: leave out {name}")
+    if values is not None and noise.weighting():
+        raise ValueError(f"{type(noise).__name__} gives the size of the noise: leave out {name}")
     name, values = noise.weighting() or (name, values)
     if values is None:
         return None
-    source = column(name, values, lazy)
+    source = column(name, values, lazy, complex)
     if not broadcasts(source.values.shape, shape):
         raise ValueError(
             f"{name} has shape {source.values.shape}, but y has shape {shape}: give a scalar or "

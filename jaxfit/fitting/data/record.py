@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxfit.fitting.columns import MOST_COPIED, Column, column
 from jaxfit.fitting.data.dataset import Dataset, weighting_column
+from jaxfit.fitting.model import broadcasts
 from jaxfit.fitting.model.forms import arranged
 from jaxfit.fitting.noise import LEAST_SQUARES, LOSSES, Noise
 
@@ -21,6 +22,7 @@ class FitData(NamedTuple):
     weights: np.ndarray | None
     nan_policy: str
     noise: Noise | None = None
+    sigma_x: Any = None
 
     @property
     def used(self) -> np.ndarray:
@@ -28,8 +30,12 @@ class FitData(NamedTuple):
         x = self.x.values() if isinstance(self.x, dict) else self.x
         x = [column("x", array) for array in ([x] if isinstance(x, np.ndarray) else x)]
         noise = self.noise or LEAST_SQUARES
-        weighting = weighting_column(noise, self.sigma, self.weights, self.y.shape)
-        return Dataset(x, column("y", self.y), weighting, noise).used()
+        y = abs(self.y)
+        sigma, weights = (None if a is None else a.real for a in (self.sigma, self.weights))
+        weighting = weighting_column(noise, sigma, weights, y.shape)
+        if y.ndim > 2:  # the x of a batch has no axis of outputs
+            x = [source for source in x if broadcasts(source.values.shape, y.shape)]
+        return Dataset(x, column("y", y), weighting, noise).used()
 
 
 class Record:
@@ -66,19 +72,25 @@ class Record:
             c.name: c.values if c.mask is None else np.ma.array(c.values, mask=c.mask)
             for c in data.columns
         }
+        if data.outputs:
+            for source in filter(None, (data.y, data.weighting)):
+                given[source.name] = data.outputs.restored(given[source.name])
         x = arranged(data.layout, [given[source.name] for source in data.x], dict)
+        errors = [given.get(f"sigma_{source.name}") for source in data.x]
+        uncertain = any(error is not None for error in errors)
         return FitData(
             x,
             given["y"],
-            sigma=given.get("sigma"),
+            sigma=None if data.noise.weighting() else given.get("sigma"),
             weights=given.get("weights"),
             nan_policy="omit" if data.omit_nan else "raise",
-            noise=None if data.noise.name in LOSSES else data.noise,
+            noise=None if uncertain or data.noise.name in LOSSES else data.noise,
+            sigma_x=arranged(data.layout, errors, dict) if uncertain else None,
         )
 
     def __getstate__(self) -> dict[str, Any]:
         """Plain values, without data that are elsewhere or the repeats in a broadcast array."""
-        nothing: Any = {"x": [], "y": None, "weighting": None}
+        nothing: Any = {"x": [], "auxiliary": (), "y": None, "weighting": None}
         data = self.kept.map(_compact) if self.in_memory else self.kept._replace(**nothing)
         return {"dataset": data._asdict(), "samples": self.samples, "weighting": self.weighting}
 

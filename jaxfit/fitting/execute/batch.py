@@ -54,7 +54,9 @@ class BatchExecutor(RowExecutor):
         index: Any = slice(rows[0], rows[-1] + 1) if (np.diff(rows) == 1).all() else rows
         chunk = data.map(lambda c: _on_device(c, rows)) if self.on_device else data.take(index)
         points = chunk.points(on_fault)
-        inputs, y, sqrt_weights = points.in_order() if curve.any_length else points
+        inputs, y, sqrt_weights = (
+            points.in_order() if curve.any_length and data.noise.pointwise else points
+        )
         if np.isnan(self.point_counts[index]).any():
             self.point_counts[index], self.constants[index] = chunk.likelihood_terms(
                 y, sqrt_weights

@@ -13,7 +13,7 @@ from jaxfit.fitting.checks import Scores, Terms, scores_of
 from jaxfit.fitting.data.dataset import Points
 from jaxfit.fitting.estimates import Estimates, pack
 from jaxfit.fitting.model import Curve
-from jaxfit.fitting.noise.base import Noise, weighted
+from jaxfit.fitting.noise.base import ModelAt, Noise, weighted
 from jaxfit.fitting.options import SolveOptions
 from jaxfit.fitting.problem import Problem
 from jaxfit.linalg import Triangle
@@ -110,15 +110,16 @@ class Kernel(NamedTuple):
 
     def residuals(self, settings: Array, controls: Array, points: Points) -> Residuals:
         """The solver's problem. A point whose weight is zero may hold anything."""
-        inputs, y, sqrt_weights = points
+        _, y, sqrt_weights = points
         count = (
             y.size if sqrt_weights is None else jnp.broadcast_to(sqrt_weights > 0, y.shape).sum()
         )
         misfit = self.noise.misfit(y, sqrt_weights, self.tuning(controls))
 
         def function(x: Any) -> Array:
-            model = self._model(settings, controls, inputs, x).astype(y.dtype)
-            return weighted(sqrt_weights, y.shape, model - misfit.target)
+            model = self._model(settings, controls, y.dtype, x)
+            curve = self.noise.effective_curve(model, points, self.tuning(controls))
+            return weighted(sqrt_weights, y.shape, curve - misfit.target)
 
         return Residuals(
             function,
@@ -137,24 +138,30 @@ class Kernel(NamedTuple):
     def measure(self, settings: Array, controls: Array, points: Points) -> tuple[Array, Array]:
         """|r| at the start; then the largest weighted model, the count, and the noise's sums."""
         inputs, y, sqrt_weights = points
-        model = self._model(settings, controls, inputs, self.start(controls))
-        model = lax.optimization_barrier(model.astype(y.dtype))
-        r, ones, model, y = (
-            weighted(sqrt_weights, y.shape, a) for a in (model - y, jnp.ones_like(y), model, y)
+        model = self._model(settings, controls, y.dtype, self.start(controls))
+        mean = lax.optimization_barrier(model(inputs))
+        r, ones, size = (
+            weighted(sqrt_weights, y.shape, a) for a in (mean - y, jnp.ones_like(y), mean)
         )
-        sums = self.noise.residual_sums(r, y, ones > 0, self.tuning(controls))
-        return jnp.abs(r), jnp.array([jnp.abs(model).max(), jnp.sum(ones > 0), *sums])
+        sums = self.noise.residual_sums(
+            _knowing(model, inputs, mean), points, self.tuning(controls)
+        )
+        return jnp.abs(r), jnp.array([jnp.abs(size).max(), jnp.sum(ones > 0), *sums])
 
     def terms(
         self, settings: Array, controls: Array, points: Points, x: Array, unit: Array, zero: Any
     ) -> Terms:
         """What the checks read at x, in this `unit`. `zero` is near y, which keeps digits."""
         inputs, y, sqrt_weights = points
-        mean = self._model(settings, controls, inputs, x).astype(y.dtype)
-        mean = lax.optimization_barrier(jnp.broadcast_to(mean, y.shape))
+        model, tuning = self._model(settings, controls, y.dtype, x), self.tuning(controls)
+        mean = lax.optimization_barrier(jnp.broadcast_to(model(inputs), y.shape))
+        curve = self.noise.effective_curve(_knowing(model, inputs, mean), points, tuning)
         factors = 1 if sqrt_weights is None else sqrt_weights
-        r, v = self.noise.standardised(y, mean, factors, self.tuning(controls))
-        terms = r / unit, jnp.full_like(y, v), (mean - zero) / unit, (mean - y) / unit
+        r, v = self.noise.standardised(y, curve, factors, tuning)
+        level, misfit = mean - zero, mean - y
+        if count := self.noise.unmeasured:  # which are in other units than the curve
+            level, misfit = level.at[-count:].set(0), misfit.at[-count:].set(0)
+        terms = r / unit, jnp.full_like(y, v), level / unit, misfit / unit
         return Terms(*(jnp.where(factors > 0, term, 0).ravel() for term in terms))
 
     def scores(self, settings: Array, controls: Array, points: Points, packed: Array) -> Array:
@@ -171,13 +178,25 @@ class Kernel(NamedTuple):
         faint = named.explained > 1 - _SOLVERS_ERROR**2
         return jnp.where(faint, jnp.stack(named._replace(structure=0.0, uneven=0.0)), scores)
 
-    def _model(self, settings: Array, controls: Array, inputs: Any, x: Any) -> Array:
+    def _model(self, settings: Array, controls: Array, dtype: Any, x: Any) -> ModelAt:
         moving = dict(zip(self.free, x, strict=True))
         values = [moving[i] if i in moving else controls[i] for i in range(self.size)]
-        return self.program(settings[_SOLVER_SETTINGS:], [*values, *inputs], forward=True)[0]
+
+        def model(inputs: Any, frozen: bool = False) -> Array:
+            arguments = [*(lax.stop_gradient(values) if frozen else values), *inputs]
+            return self.program(settings[_SOLVER_SETTINGS:], arguments, forward=True)[0].astype(
+                dtype
+            )
+
+        return model
 
     def _free(self, values: Array) -> Array:
         return values if len(self.free) == self.size else jnp.stack([values[i] for i in self.free])
+
+
+def _knowing(model: ModelAt, known: Any, curve: Array) -> ModelAt:
+    """`model`, which gives `curve` for the `known` inputs without tracing them again."""
+    return lambda inputs, frozen=False: curve if inputs is known else model(inputs, frozen)
 
 
 def with_median(sizes: Any, sums: Any) -> np.ndarray:

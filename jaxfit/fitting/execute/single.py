@@ -37,7 +37,12 @@ class SingleExecutor:
     sorts = True
 
     def __init__(self, problem: Problem, points: Points) -> None:
-        if problem.curve.any_length and points.y.ndim == 1 and self.sorts:
+        if (
+            problem.curve.any_length
+            and points.y.ndim == 1
+            and self.sorts
+            and problem.data.noise.pointwise
+        ):
             points = points.in_order()
         self.problem, self.points = problem, points
         _, y, sqrt_weights = points

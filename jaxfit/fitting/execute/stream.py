@@ -30,9 +30,8 @@ _CPU_CHUNK, _GPU_CHUNK = 1 << 18, 1 << 22  # the most points in one call
 def executor_for_one(problem: Problem, points: Points) -> SingleExecutor:
     """A stream if the fit is large and can be cut up. A linear programme needs all of J."""
     large = points.y.size > _LARGEST_WHOLE and problem.curve.pointwise
-    return (StreamExecutor if large and problem.data.noise.smooth else SingleExecutor)(
-        problem, points
-    )
+    divisible = problem.data.noise.smooth and problem.data.noise.pointwise
+    return (StreamExecutor if large and divisible else SingleExecutor)(problem, points)
 
 
 def stratified(count: int, size: int) -> np.ndarray:

@@ -33,6 +33,8 @@ class Curve(NamedTuple):
     functions: tuple[Any, ...] = ()  # the user's functions in it, frozen when it was traced
     needs_check: bool = False  # whether the trace could differ from a plain call
     opaque: Opaque | None = None  # the function that the program calls, if it is not a trace
+    complex: bool = False  # whether the first axis of the output is its real and imaginary parts
+    source: Curve | None = None  # the user's curve, if this has priors after it
 
     @classmethod
     def of(cls, traced: Traced, shapes: Sequence[Shape]) -> Self:

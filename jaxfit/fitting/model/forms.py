@@ -273,6 +273,13 @@ class Combination:
 Form = Formula | Function | Combination
 
 
+def real_parts(output: Any) -> Any:
+    """A traced output, with the real and imaginary parts of a complex one on a new first axis."""
+    if not jnp.iscomplexobj(output):
+        return output
+    return jnp.stack([jnp.real(output := jnp.asarray(output)), jnp.imag(output)])
+
+
 def leaves(form: Form) -> list[Formula | Function]:
     """The formulas and functions that make up `form`, in order."""
     if isinstance(form, Combination):

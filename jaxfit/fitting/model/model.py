@@ -10,6 +10,7 @@ from types import FunctionType
 from typing import Any, NamedTuple, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxfit.backend.tracing.dispatch import Untraceable
@@ -28,9 +29,10 @@ from jaxfit.fitting.model.forms import (
     Layout,
     arranged,
     leaves,
+    real_parts,
     with_functions,
 )
-from jaxfit.fitting.model.plain import PlainCall, require_real
+from jaxfit.fitting.model.plain import PlainCall
 
 _ONE_NUMBER = "Each parameter is one number: for a vector of them, write f(x, *p)"
 
@@ -194,12 +196,15 @@ class Model:
             whole = tuple([dtype if dtype.kind in "biu" else np.dtype(float) for dtype in own])
             for dtypes in [(), whole] if any(dtype.kind != "f" for dtype in whole) else [()]:
                 try:
-                    opaque = Opaque(PlainCall(self._form, names, layout, dtypes), point, bounds)
+                    opaque = Opaque(
+                        call := PlainCall(self._form, names, layout, dtypes), point, bounds
+                    )
                 except Exception as error:
                     latest = error
                     continue
                 program, scalars, _, _ = opaque.traced()
-                return Curve(program, False, scalars, [], opaque.shape, functions, opaque=opaque)
+                curve = Curve(program, False, scalars, [], opaque.shape, functions, opaque=opaque)
+                return curve._replace(complex=opaque.shape[:1] == (2,) and call.is_complex(point))
             errors.append(latest)
         if isinstance(errors[0], IndexError) and "scalar variable" in str(errors[0]):
             raise TypeError(f"the model indexes a parameter. {_ONE_NUMBER}") from errors[0]
@@ -247,9 +252,11 @@ class Model:
             x = arranged(layout, arrays)
             exact = jax.default_matmul_precision("highest") if dtype == np.float32 else None
             with exact or contextlib.nullcontext():  # or a product inside a loop would be TF32
-                return form.evaluate(x, dict(zip(names, values, strict=True)))
+                output = form.evaluate(x, dict(zip(names, values, strict=True)))
+            kinds.add(jnp.iscomplexobj(output))
+            return real_parts(output)
 
-        form = self._form
+        form, kinds = self._form, set[bool]()
         function = form.function if isinstance(form, Function) else None
         known = _refused.get(function) if type(function) is FunctionType else None
         if known and known.state == (state, layout):
@@ -270,11 +277,10 @@ class Model:
             if type(function) is FunctionType and isinstance(error, Untraceable):
                 _refused[function] = _Refusal((state, layout), reason)
             return reason
-        require_real(traced.outputs[0])
         modes = traced.program.modes
         if self.has_functions and modes and modes.forward is None and modes.reverse is None:
             return "JAX can trace the model but cannot differentiate it"
-        curve = Curve.of(traced, shapes)
+        curve = Curve.of(traced, shapes)._replace(complex=True in kinds)
         return curve._replace(functions=self._frozen_functions(), needs_check=NEEDS_CHECK in state)
 
 

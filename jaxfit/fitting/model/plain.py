@@ -37,8 +37,19 @@ class PlainCall:
                 array = jnp.array  # type: ignore[assignment]
         # NumPy's scalars have a shape and methods, and give infinity or NaN where floats raise.
         output = self._on([*point.parameters], map(array, point.arrays))
-        require_real(output)
+        if np.iscomplexobj(output):
+            output = np.ma.stack([output.real, output.imag])
         return np.ma.filled(output.astype(float), np.nan)
+
+    def is_complex(self, point: Point) -> bool:
+        """Whether the first axis of the output is its real and imaginary parts."""
+        with np.errstate(all="ignore"):
+            arrays = (
+                map(_exactly, point.arrays, self.dtypes, strict=True)
+                if self.dtypes
+                else point.arrays
+            )
+            return np.iscomplexobj(self._on([*point.parameters], map(np.array, arrays)))
 
     def _on(self, values: list[float], arrays: map) -> np.ndarray:
         x = arranged(self.layout, [*arrays])
@@ -75,11 +86,6 @@ def _exactly(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     if not np.array_equal(cast := array.astype(dtype), array, equal_nan=True):
         raise ValueError(f"the model needs x as {dtype}")
     return cast
-
-
-def require_real(output: np.ndarray) -> None:
-    if output.dtype.kind == "c":
-        raise TypeError("the model is complex: fit its real and imaginary parts, stacked")
 
 
 def _uses_float32(program: Program) -> bool:

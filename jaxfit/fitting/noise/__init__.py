@@ -5,12 +5,21 @@ from typing import Any
 from jaxfit.fitting.noise.base import Noise
 from jaxfit.fitting.noise.binomial import Binomial
 from jaxfit.fitting.noise.counts import Poisson
-from jaxfit.fitting.noise.gaussian import LEAST_SQUARES, Gaussian
+from jaxfit.fitting.noise.gaussian import IN_ORDER, LEAST_SQUARES, Gaussian
 from jaxfit.fitting.noise.norms import LeastAbsolute, Minimax
 from jaxfit.fitting.noise.robust import Robust
 from jaxfit.losses import ROBUST
 
-__all__ = ["LEAST_SQUARES", "LOSSES", "Binomial", "Gaussian", "Noise", "Poisson", "choose_noise"]
+__all__ = [
+    "IN_ORDER",
+    "LEAST_SQUARES",
+    "LOSSES",
+    "Binomial",
+    "Gaussian",
+    "Noise",
+    "Poisson",
+    "choose_noise",
+]
 
 
 def _by_name(sigma_given: bool) -> dict[str, Noise]:

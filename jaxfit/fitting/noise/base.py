@@ -30,6 +30,23 @@ class Misfit(NamedTuple):
     reweight: Callable[[Array], Reweighted] | None = None  # None for the sum of squares
 
 
+class ModelAt(Protocol):
+    def __call__(self, inputs: Any, frozen: bool = False) -> Array:
+        """The curve at these inputs. If it is `frozen`, it has no slope in the parameters."""
+
+
+class Draw(NamedTuple):
+    """What a parametric bootstrap draws new data from. First axes broadcast over the data sets."""
+
+    shape: tuple[int, ...]  # (data sets, points)
+    y: np.ndarray
+    mean: np.ndarray
+    sd: np.ndarray  # σ, or 1/√w
+    level: Any  # s
+    inputs: list[Any]  # shared, or marked `PerFit`
+    tuning: Any
+
+
 class LocalSolver(Protocol):
     """Fits of the problem's `rows` from `starts`. `changes` are fields of `SolveOptions`."""
 
@@ -62,6 +79,11 @@ class Noise:
         smooth: Whether the loss has a curvature, for Gauss–Newton steps and standard errors.
         reweights: Whether `misfit` gives a `reweight`.
         resists_outliers: Whether a search should disregard isolated spikes.
+        pointwise: Whether the points may be sorted, or taken a block at a time.
+        independent: Whether each point has just the noise that `variance` states, and no other's.
+        is_tuned: Whether it has numbers to find from the residuals, for which `Stacked` runs it.
+        estimated_count: How many of those the criteria count, beside the level s.
+        unmeasured: How many of the last points are priors or constraints.
         effort: The cost of a fit, in least-squares fits.
         tuning_size: How many numbers for each fit `misfit` takes as its `tuning`.
         residual_sum_count: How many numbers `residual_sums` gives.
@@ -83,7 +105,9 @@ class Noise:
     outside = "outside its range"
     is_likelihood = True
     smooth = reweights = True
-    resists_outliers = False
+    resists_outliers = is_tuned = False
+    pointwise = independent = True
+    estimated_count = unmeasured = 0
     effort = 1
     tuning_size = residual_sum_count = 0
     misfit_name = "deviance"
@@ -93,6 +117,11 @@ class Noise:
     @property
     def name(self) -> str:
         return type(self).__name__
+
+    @property
+    def comparable(self) -> bool:
+        """Whether the norms of two fits say which is better. If not, their `misfit` does."""
+        return self.is_likelihood and not self.is_tuned
 
     def variance(self, mean: Any) -> Any:
         """V(μ), for each point."""
@@ -111,6 +140,13 @@ class Noise:
     def with_weighting(self, change: Callable[[str, Any], Any]) -> Self:
         """The same model, with `change(name, values)` for that array."""
         return self
+
+    def placed(self, shape: tuple[int, ...], complete: bool, first: int) -> tuple[Noise, list[Any]]:
+        """The model for a y of this `shape`, and any arrays that its compiled code reads.
+
+        Those follow the variables, from place `first`. y is `complete` if no point can be left out.
+        """
+        return self, []
 
     def check(self, y: Any, weighting: Any, forbid: Forbid) -> None:
         """Pass to `forbid` the measurements that cannot occur."""
@@ -131,6 +167,10 @@ class Noise:
         return xp.where(used & xp.isfinite(terms), terms, 0).sum(-1)
 
     # In compiled code.
+
+    def effective_curve(self, model: ModelAt, points: Any, tuning: Array) -> Array:
+        """The curve, or one whose gaps from y are independent where the model's own are not."""
+        return model(points.inputs)
 
     def misfit(self, y: Array, sqrt_weights: Array | None, tuning: Array) -> Misfit:
         """Fisher scoring: each step is least squares under the variance at the current curve."""
@@ -163,15 +203,47 @@ class Noise:
             careful=careful, max_steps=max_steps, tolerance=tolerance, damping=damping
         )
 
-    def residual_sums(self, r: Array, y: Array, used: Array, tuning: Array) -> list[Array]:
-        """The sums over the weighted residuals r that its `solve` asks `measure` for."""
+    def residual_sums(self, model: ModelAt, points: Any, tuning: Array) -> list[Array]:
+        """The sums over the points that its `solve` or its `retuned` asks for."""
         return []
 
     # Fitting.
 
     def solve(self, local: LocalSolver, rows: np.ndarray, starts: np.ndarray) -> Estimates:
         """The nearest minimum, with whatever else has to be estimated on the way."""
-        return local.solve(self, rows, starts)
+        return self.solve_at(local, rows, starts)
+
+    def solve_at(self, local: LocalSolver, rows: Any, starts: Any, **changes: Any) -> Estimates:
+        """The nearest minimum at one tuning, by way of its `guides` if need be."""
+        found = local.solve(self, rows, starts, **changes)
+        for guide in self.guides if np.count_nonzero(found.status) else ():
+            if (stuck := np.flatnonzero(found.unfinished)).size:
+                own = changes if guide.tuning_size else {}
+                rough = local.solve(guide, rows[stuck], starts[stuck], **own)
+                near = local.parameters.with_free(starts[stuck], rough.x)
+                found.keep_better(stuck, local.solve(self, rows[stuck], near, **changes), None)
+        return found
+
+    @property
+    def guides(self) -> tuple[Noise, ...]:
+        """Other losses, whose minima are starts for a fit that has failed."""
+        return ()
+
+    def retuned(self, tuning: np.ndarray, sums: np.ndarray, rank: Any) -> np.ndarray:
+        """A better tuning for each fit of `rank` parameters, from its `residual_sums`."""
+        return tuning
+
+    def tuned_constant(self, tuning: np.ndarray, sums: np.ndarray) -> Any:
+        """What the tuning adds to `constant`."""
+        return 0
+
+    def estimates(self, tuning: np.ndarray) -> dict[str, np.ndarray]:
+        """The tuning of each fit, by the names that users know."""
+        return {}
+
+    def at(self, tuning: Any) -> Self:
+        """The model whose `variance` is that at this tuning, of one fit or with a row for each."""
+        return self
 
     def first_guesses(self, values: np.ndarray, linear: Any, errors: np.ndarray) -> list[Any]:
         """Starts to try in turn, given a least-squares answer and its `linear` parameters."""
@@ -191,6 +263,11 @@ class Noise:
     def draw(self, rng: np.random.Generator, mean: Any, sd: Any, shape: Any) -> np.ndarray:
         """New responses about `mean`, where `sd` is s/√w."""
         return rng.normal(mean, sd * np.sqrt(self.variance(mean)), shape)
+
+    def simulate(self, rng: np.random.Generator, draw: Draw) -> Draw:
+        """`draw`, with new responses for its `y`, and any new `inputs`."""
+        y = self.at(draw.tuning).draw(rng, draw.mean, draw.level * draw.sd, draw.shape)
+        return draw._replace(y=y)
 
     def wild_multipliers(self, rng: np.random.Generator, shape: Any) -> np.ndarray:
         """What the wild bootstrap multiplies each residual by."""
@@ -241,6 +318,14 @@ def weighted(sqrt_weights: Array | None, shape: tuple[int, ...], values: Array) 
     if sqrt_weights is not None:
         values = jnp.where(sqrt_weights > 0, sqrt_weights * values, 0)
     return jnp.broadcast_to(values, shape).ravel()
+
+
+def raised_amplitudes(values: np.ndarray, linear: Any, errors: np.ndarray) -> np.ndarray:
+    """Least squares can leave a curve that is not positive, which larger amplitudes may mend."""
+    raised = values.copy()
+    raised[:, linear] = abs(values[:, linear])
+    raised[:, linear] += np.nan_to_num(errors[:, linear], nan=0.1, posinf=0.1)
+    return raised
 
 
 def reweighted(curvature: Array, slope: Array, loss: Array) -> Reweighted:

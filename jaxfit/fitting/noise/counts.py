@@ -10,8 +10,14 @@ import numpy as np
 from jax import Array
 
 from jaxfit.arrays import namespace
-from jaxfit.fitting.estimates import Estimates
-from jaxfit.fitting.noise.base import Forbid, LocalSolver, Misfit, Noise, reweighted, weighted
+from jaxfit.fitting.noise.base import (
+    Forbid,
+    Misfit,
+    Noise,
+    raised_amplitudes,
+    reweighted,
+    weighted,
+)
 from jaxfit.fitting.noise.gaussian import LEAST_SQUARES
 
 
@@ -55,22 +61,13 @@ class Counts(Noise):
         variance = jnp.maximum(sqrt_weights**2 * self.variance(mean), 1e-30)
         return sqrt_weights**2 * (mean - y) / jnp.sqrt(variance + 1), variance / (variance + 1)
 
-    def solve(self, local: LocalSolver, rows: np.ndarray, starts: np.ndarray) -> Estimates:
-        found = local.solve(self, rows, starts)
-        # Fisher's steps crawl over empty bins, and negative rates wall off a distant start.
-        for guide in replace(self, observed_curvature=True), LEAST_SQUARES:
-            if (stuck := np.flatnonzero(found.unfinished)).size:
-                rough = local.solve(guide, rows[stuck], starts[stuck])
-                near = local.parameters.with_free(starts[stuck], rough.x)
-                found.keep_better(stuck, local.solve(self, rows[stuck], near), margin=None)
-        return found
+    @property
+    def guides(self) -> tuple[Noise, ...]:
+        """Fisher's steps crawl over empty bins, and negative rates wall off a distant start."""
+        return replace(self, observed_curvature=True), LEAST_SQUARES
 
     def first_guesses(self, values: np.ndarray, linear: Any, errors: np.ndarray) -> list[Any]:
-        """Least squares can leave a rate that is not positive, so also raise its amplitudes."""
-        raised = values.copy()
-        raised[:, linear] = abs(values[:, linear])
-        raised[:, linear] += np.nan_to_num(errors[:, linear], nan=0.1, posinf=0.1)
-        return [values, raised]
+        return [values, raised_amplitudes(values, linear, errors)]
 
     def describe_errors(self, dof: int) -> str:
         return f"Errors follow from {type(self).__name__} statistics."

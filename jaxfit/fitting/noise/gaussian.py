@@ -58,4 +58,10 @@ class Gaussian(Noise):
         return LEAST_SQUARES
 
 
-LEAST_SQUARES = Gaussian()
+class InOrder(Gaussian):
+    """For points that must be neither sorted nor taken a block at a time."""
+
+    pointwise = False
+
+
+LEAST_SQUARES, IN_ORDER = Gaussian(), InOrder()

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxfit.fitting.estimates import Estimates
-from jaxfit.fitting.noise.base import LocalSolver, Misfit, Noise, reweighted, weighted
+from jaxfit.fitting.noise.base import LocalSolver, Misfit, ModelAt, Noise, reweighted, weighted
 from jaxfit.fitting.noise.gaussian import Gaussian
 from jaxfit.losses import NORMAL_MEDIAN, ROBUST
 from jaxfit.solvers.residuals import Reweighted
@@ -84,7 +84,11 @@ class Robust(Gaussian):
         most = 3 * _Tuning(*tuning).cutoff / ROBUST[self.name].cutoff
         return jnp.clip(sqrt_weights * (mean - y), -most, most), 1
 
-    def residual_sums(self, r: Array, y: Array, used: Array, tuning: Array) -> list[Array]:
+    def residual_sums(self, model: ModelAt, points: Any, tuning: Array) -> list[Array]:
+        inputs, y, sqrt_weights = points
+        arrays = model(inputs) - y, y, jnp.ones_like(y)
+        r, y, ones = (weighted(sqrt_weights, points.y.shape, array) for array in arrays)
+        used = ones > 0
         _, slope, curvature = self._derivatives(r, _Tuning(*tuning).cutoff)
         curvature = jnp.where(used, curvature, 0)
         terms = abs(r), r * r, slope * slope, curvature, curvature * curvature, used & (y == 0)

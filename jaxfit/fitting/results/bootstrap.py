@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxfit.fitting.chunks import pieces, take
+from jaxfit.fitting.chunks import at_rows, pieces, take
 from jaxfit.fitting.estimates import Estimates
+from jaxfit.fitting.noise.base import Draw
 from jaxfit.fitting.results.propagation import whiten
 from jaxfit.fitting.results.sample import Sample, limits
 
@@ -34,8 +35,13 @@ def bootstrap(
         )
         for part in pieces(np.arange(len(members)), sample.y.shape[1]):
             owners = group[members[part]]
-            y, picks = _draw(sample, owners, take(residuals, members[part]), scheme, known, rng)
-            found[part] = sample.redraw(owners, y, picks, _TOLERANCE)
+            x, picks = at_rows(sample.x, owners), None
+            if scheme == "parametric":
+                draw = sample.noise.simulate(rng, _source(sample, owners, x, rng))
+                x, y = draw.inputs, draw.y
+            else:
+                y, picks = _draw(sample, owners, take(residuals, members[part]), scheme, rng)
+            found[part] = sample.redraw(owners, x, y, picks, _TOLERANCE)
         values = parameters.expand(parameters.with_free(result._values[group[members]], found.x))
         values, loose = (
             a.reshape(len(group), count, -1) for a in (values, np.isinf(found.unit_stderr))
@@ -88,16 +94,25 @@ def _leveraged(
     return residuals, stdtrit(freedom, (1 + level) / 2) / ndtri((1 + level) / 2)
 
 
+def _source(sample: Sample, owners: np.ndarray, x: list[Any], rng: Any) -> Draw:
+    """The fitted distribution. Its level varies by √(dof/χ²), so estimates follow Student's t."""
+    result, level = sample.result, np.ones((1, 1))
+    if not sample.noise.known_scale:
+        dof = np.ravel(result.dof)[owners, None]
+        level = result._noise_level[owners, None] * np.sqrt(dof / rng.chisquare(dof))
+    y, fitted, sd = (take(a, owners) for a in (sample.y, sample.fitted, sample.sd))
+    tuning = np.zeros((1, 0)) if sample.tuning is None else sample.tuning[owners]
+    return Draw((len(owners), y.shape[1]), y, fitted, sd, level, x, tuning)
+
+
 def _draw(
-    sample: Sample, owners: np.ndarray, residuals: np.ndarray, scheme: str, known: bool, rng: Any
+    sample: Sample, owners: np.ndarray, residuals: np.ndarray, scheme: str, rng: Any
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """New measurements for each of `owners`, and for pairs the point that each belongs to."""
     y, fitted, sd, used = (
         take(a, owners) for a in (sample.y, sample.fitted, sample.sd, sample.used)
     )
     noise, shape, points = sample.noise, (len(owners), y.shape[1]), used.sum(1, keepdims=True)
-    if known:
-        return noise.draw(rng, fitted, sd, shape), None
     if scheme == "wild":
         return fitted + sd * residuals * noise.wild_multipliers(rng, shape), None
     if sample.additive:
@@ -105,9 +120,6 @@ def _draw(
         # √(n/χ²) mends both: for a linear model the estimates then follow Student's t.
         scale = np.sqrt(points / rng.chisquare(np.ravel(sample.result.dof)[owners, None]))
         y = fitted + scale * sd * residuals
-    if scheme == "parametric":
-        level = np.hypot.reduce(residuals, 1, keepdims=True) / np.sqrt(points)
-        return noise.draw(rng, fitted, scale * level * sd, shape), None
     order = np.argsort(~used, 1, stable=True)  # the points in use come first
     draws = (rng.random(shape) * (points * (1 + (scheme == "residuals")))).astype(np.intp)
     if scheme == "residuals":  # with either sign, so that they need no centring

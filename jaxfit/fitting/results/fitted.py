@@ -5,13 +5,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxfit.criteria import Criteria, fingerprint
+from jaxfit.fitting.assembly import assembled, whole_noise
 from jaxfit.fitting.checks import LIMITS
 from jaxfit.fitting.chunks import take
 from jaxfit.fitting.columns import Column, as_rows
-from jaxfit.fitting.data.dataset import Dataset, as_input, ignore_fault
+from jaxfit.fitting.data.dataset import Dataset, as_input
+from jaxfit.fitting.data.outputs import Outputs
 from jaxfit.fitting.data.record import FitData, Record
 from jaxfit.fitting.data.variables import variables
 from jaxfit.fitting.estimates import Estimates
@@ -19,7 +22,8 @@ from jaxfit.fitting.model import Curve, Layout, Model, as_model
 from jaxfit.fitting.noise import Noise
 from jaxfit.fitting.opaque import opaque_curve
 from jaxfit.fitting.parameters import ParameterMap
-from jaxfit.fitting.problem import TracedModel
+from jaxfit.fitting.problem import Problem, TracedModel
+from jaxfit.fitting.results.reproduction import leaves_misfit
 from jaxfit.fitting.strategy.findings import Findings
 from jaxfit.status import Status
 
@@ -37,6 +41,16 @@ class Errors(NamedTuple):
     correlation: np.ndarray
 
 
+@dataclass(frozen=True)
+class _Spread:
+    """For `Curve.wrapped`: both parts of a complex curve, broadcast to this `shape`."""
+
+    shape: tuple[int, ...]
+
+    def __call__(self, model: Any, values: Any, x: Any) -> Any:
+        return jnp.stack([jnp.broadcast_to(part, self.shape) for part in model(values, x)])
+
+
 @dataclass(repr=False, eq=False)
 class Fitted(Criteria):
     """The fields of a `FitResult`, on which its intervals, report and exports are built."""
@@ -52,7 +66,7 @@ class Fitted(Criteria):
 
     def __post_init__(self) -> None:
         self.names, data = self._parameters.all_names, self._record.kept
-        self._noise: Noise = data.noise
+        self._noise: Noise = whole_noise(data.noise, self._parameters)
         self._batch = data.batch
 
     @property
@@ -80,6 +94,14 @@ class Fitted(Criteria):
     def tied(self) -> dict[str, str]:
         """The formula of each tied parameter."""
         return dict(self._parameters.ties.formulas) if self._parameters.ties else {}
+
+    @property
+    def priors(self) -> dict[str, tuple[Any, Any]]:
+        """The value and standard error of each parameter that was known from elsewhere."""
+        priors = (self._parameters.priors or {}).items()
+        return {
+            n: tuple(a[0].tolist() if len(a) == 1 else map(self._shaped, a.T)) for n, a in priors
+        }
 
     @cached_property
     def params(self) -> dict[str, Any]:
@@ -181,13 +203,15 @@ class Fitted(Criteria):
 
     @property
     def estimated(self) -> Any:
-        """The k of `aic` and `bic`: independent parameters, and the noise level if estimated."""
+        """The k of `aic` and `bic`: independent parameters, and what was estimated of the noise."""
         names, free = self._parameters.names, self._parameters.free
         held = np.isnan(self._estimates.unit_stderr) & self._movable
         common = np.isin([names[i] for i in free], self.shared)
         own = self._pooled(self._estimates.rank + held[:, ~common].sum(1))
         once = self._shared_rank + self._pooled(held[:, common].sum(1), np.maximum)
-        return self._count(own + once + (not self._errors_are_absolute))
+        return self._count(
+            own + once + self._noise.estimated_count + (not self._errors_are_absolute)
+        )
 
     @property
     def data(self) -> FitData:
@@ -299,7 +323,12 @@ class Fitted(Criteria):
 
     def _evaluate(self, x: Any, part: Model | None) -> np.ndarray:
         curve, inputs = self._curve_at(x, part)
-        return curve.evaluate(self._values, inputs).reshape(self._batch + curve.shape)
+        return self._as_outputs(curve.evaluate(self._values, inputs), curve)
+
+    def _as_outputs(self, rows: np.ndarray, curve: Curve) -> np.ndarray:
+        """A value for each fit and each point of `curve`, as the model would give them."""
+        rows = Outputs(curve.shape[curve.complex :], curve.complex).restored(rows)
+        return rows.reshape(self._batch + rows.shape[1:])
 
     def _curve_at(self, x: Any, part: Model | None = None) -> tuple[Curve, list[Any]]:
         """The fitted model or a `part` of it, and the variables as its `evaluate` takes them."""
@@ -321,11 +350,13 @@ class Fitted(Criteria):
         curve, fitted_form = traced.curve, (layout, shapes) == (traced.layout, traced.shapes)
         if curve is None or part or traced.untraced or not fitted_form:
             curve = self._curve_of(self._unchanged_model(), layout, columns)
-        shape = curve.shape or np.broadcast_shapes(*shapes)
+        shape = curve.shape[curve.complex :] or np.broadcast_shapes(*shapes)
         if part is not None:  # even a constant part has a value at each point
             curve = self._curve_of(part, layout, columns)
         curve = self._parameters.substituted(curve, len(traced.names), shapes)
-        return curve._replace(shape=shape), inputs
+        if curve.complex and curve.shape[1:] != shape:
+            curve = curve.wrapped(_Spread(shape), len(self._parameters.names), shapes)
+        return curve._replace(shape=(2,) * curve.complex + shape), inputs
 
     def _curve_of(self, model: Model, layout: Layout, columns: Any) -> Curve:
         """`model` as it is now: traced, or called as in the fit. A batch's `columns` are rows."""
@@ -366,17 +397,10 @@ class Fitted(Criteria):
         data = data.rows(slice(row, row + 1)) if self._batch and not self._witness else data
         shapes = tuple(source.values.shape[bool(self._batch) :] for source in data.x)
         now = self._curve_of(model, data.layout, data.x)
-        curve = self._parameters.substituted(now, len(traced.names), shapes)
-        _, y, sqrt_weights = data.points(ignore_fault)
-        inputs = data.inputs()
-        fitted = curve.evaluate(self._values[[row]], inputs).reshape(curve.shape)
-        with np.errstate(all="ignore"):
-            factors = 1.0 if sqrt_weights is None else sqrt_weights
-            terms = self._noise.contributions(y.astype(float), fitted, factors)
-            norm = np.hypot.reduce(np.where(factors > 0, terms, 0), None)
-        # A deviance loses half of its digits where it is near zero.
-        slack = 1e-4 * found.norm[row] + 100 * found.rounding[row] + 1e-3 * self._noise.known_scale
-        same = abs(norm - found.norm[row]) <= slack
+        parameters = self._parameters.rows([row])
+        curve = parameters.substituted(now, len(traced.names), shapes)
+        problem = Problem(*assembled(curve, data, parameters), parameters)
+        same = leaves_misfit(problem, found[[row]], self._values[[row]])
         if same and traced.curve is None:
             self._traced = traced._replace(layout=data.layout, shapes=shapes, curve=now)
         return same

@@ -13,8 +13,9 @@ from jaxfit.backend.tracing.program import trace
 from jaxfit.backend.tracing.reuse import recall
 from jaxfit.backend.tracing.snapshot import snapshot
 from jaxfit.fitting.columns import column
-from jaxfit.fitting.model import Curve, broadcasts
+from jaxfit.fitting.model import Curve, Shape, broadcasts
 from jaxfit.fitting.model.expression import Expression
+from jaxfit.fitting.noise.stacked import Stacked
 from jaxfit.fitting.results.bootstrap import bootstrap
 from jaxfit.fitting.results.fitted import Fitted, FitWarning
 from jaxfit.fitting.results.profile import profile
@@ -95,6 +96,7 @@ def band(
     A `"confidence"` band, f ± t·√(gᵀCg) with g = ∂f/∂params, holds the true curve. Its C
     includes any parameter that ended on a bound. A `"prediction"` band adds the noise, to hold a
     new measurement. If the fit's `sigma` or `weights` varied between points, give theirs at `x`.
+    Each part of a complex curve has a band of its own.
 
     Examples:
         >>> result = jf.fit("a*x + b", [0, 1, 2, 3], [1.1, 2.9, 5.1, 6.9])
@@ -114,10 +116,12 @@ def band(
     if kind == "confidence":
         ends = np.array([values - critical * errors, values + critical * errors])
     else:
-        sd = _new_noise(result, shape, sigma, weights).reshape(errors.shape)
+        sd = _new_noise(result, shape, sigma, weights, curve.complex).reshape(errors.shape)
+        if isinstance(noise, Stacked):
+            noise = noise.at(Sample(result).tuning if noise.is_tuned else None)
         ends = noise.prediction_interval(values, errors, sd, critical, level)
     ends = ends.clip(*noise.support)
-    return ends[0].reshape(shape), ends[1].reshape(shape)
+    return result._as_outputs(ends[0], curve), result._as_outputs(ends[1], curve)
 
 
 def derived(result: Fitted, quantity: str | Callable[..., Any]) -> Derived:
@@ -221,7 +225,7 @@ def _bootstrap(result: Fitted, level: float, resample: Any, count: int, seed: An
     return ends
 
 
-def _new_noise(result: Fitted, shape: tuple[int, ...], sigma: Any, weights: Any) -> Any:
+def _new_noise(result: Fitted, shape: Shape, sigma: Any, weights: Any, complex: bool) -> Any:
     """The standard deviation of a new measurement at each point."""
     weighting, each = (
         result._record.weighting,
@@ -234,7 +238,10 @@ def _new_noise(result: Fitted, shape: tuple[int, ...], sigma: Any, weights: Any)
         raise ValueError(f"this fit's prediction band takes the noise of new points as {name}")
     sd: Any = 1.0
     if given is not None:
-        given = column(name, given).filled()
+        given = column(name, given, complex=complex).filled()
+        if complex:  # whose parts have an axis of their own, after the batch's
+            given = np.broadcast_to(given, np.delete(shape, axis := len(result._batch)))
+            given = np.stack([given.real, given.imag if np.iscomplexobj(given) else given], axis)
         if not broadcasts(given.shape, shape) or (given < 0).any():
             raise ValueError(f"{name} must not be negative, and must broadcast to shape {shape}")
         with np.errstate(divide="ignore"):
@@ -242,6 +249,7 @@ def _new_noise(result: Fitted, shape: tuple[int, ...], sigma: Any, weights: Any)
     elif weighting:
         sample = Sample(result)
         sd = np.where(sample.used & result._estimates.converged[:, None], sample.sd, np.nan)
+        sd = sd[:, : sd.shape[1] - sample.noise.unmeasured]
         if (np.fmin.reduce(sd, 1) < (largest := np.fmax.reduce(sd, 1))).any():
             raise ValueError(f"the fit's {weighting} varied between points: give {name} at x too")
         sd = largest.reshape(each)

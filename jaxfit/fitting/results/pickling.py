@@ -1,5 +1,6 @@
 """How a result is pickled: by named fields, so that later versions can read them."""
 
+import contextlib
 import pickle
 from typing import Any, NoReturn
 
@@ -7,6 +8,7 @@ from jaxfit.fitting.estimates import Estimates
 from jaxfit.fitting.parameters import ParameterMap
 from jaxfit.fitting.problem import TracedModel
 from jaxfit.fitting.results.fitted import Fitted
+from jaxfit.fitting.results.sample import Sample
 from jaxfit.fitting.search.anatomy import Exchange
 from jaxfit.fitting.strategy.findings import Findings
 
@@ -22,12 +24,21 @@ def reduced(result: Fitted) -> tuple[Any, ...]:
         "findings": {
             "exchangeable": sorted(map(tuple, result._findings.exchangeable)),
             "lower": result._findings.lower,
+            "tuning": _tuning(result),
         },
         "shared": result.shared,
         "shared_rank": result._shared_rank,
         "witness": result._witness,
     }
     return restored, (type(result), Parcel(traced), fields)
+
+
+def _tuning(result: Fitted) -> Any:
+    """Worked out now, since the model or the data may be gone when the result is opened."""
+    with contextlib.suppress(ValueError):
+        if result._findings.tuning is None and result._noise.is_tuned:
+            return Sample(result).tuning
+    return result._findings.tuning
 
 
 def restored(kind: type, parcel: Parcel, fields: dict[str, Any]) -> Any:
@@ -40,7 +51,7 @@ def restored(kind: type, parcel: Parcel, fields: dict[str, Any]) -> Any:
         ParameterMap(**fields["parameters"]),
         estimates,
         fields["record"],
-        Findings({Exchange(*each) for each in findings["exchangeable"]}, lower=findings["lower"]),
+        Findings(**findings | {"exchangeable": {Exchange(*e) for e in findings["exchangeable"]}}),
         fields["shared"],
         fields["shared_rank"],
         fields["witness"],

@@ -76,10 +76,12 @@ def _from_jacobian(
         if not sample.additive:
             width = reach * _lengths(weighted, jacobian * sample.sd[rows, None], shared)
     scale = result._error_scale[rows]
-    if not noise.is_likelihood:  # a robust fit's errors can exceed what its noise level gives
+    if not (noise.is_likelihood and noise.independent):  # J alone does not give such errors
         unit = _lengths(weighted, np.eye(len(names)) * moving[..., None], shared)
         ratios = result._estimates.unit_stderr[rows] / unit
-        scale = scale * np.where(np.isfinite(ratios), ratios, 1).max(1, initial=1)
+        scale = scale * np.where(np.isfinite(ratios), ratios, 1).max(
+            1, initial=int(noise.independent)
+        )
     return scale[:, None] * _lengths(weighted, slopes, shared)
 
 

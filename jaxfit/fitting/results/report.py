@@ -1,5 +1,6 @@
 """A result's report, as text or as HTML."""
 
+import contextlib
 import html
 import itertools
 import math
@@ -63,6 +64,9 @@ def _parts(result: Fitted) -> Iterator[str | _Grid]:
         yield f"Variables: {', '.join(map(str, layout))}"
     if reason := result._traced.untraced:
         yield f"Derivatives are numerical, because {reason}"
+    if priors := result.priors:
+        known = (n if np.ndim(v) else f"{n} = {v:.6g} ± {e:.4g}" for n, (v, e) in priors.items())
+        yield f"Priors, each counted as a point: {', '.join(known)}"
     yield from _batch_parts(result) if result._batch else _single_parts(result)
 
 
@@ -113,6 +117,9 @@ def _statistics(result: Fitted) -> Iterator[str]:
         criteria = f"AIC {result.aic:.3f}   BIC {result.bic:.3f}"
         yield f"log-likelihood {result.log_likelihood:.3f}   {criteria}"
     yield noise.describe_errors(dof)
+    with contextlib.suppress(ValueError):  # a report must not fail, even if the data are gone
+        if found := result.noise_parameters.items():  # type: ignore[attr-defined]
+            yield "Estimated of the noise: " + ", ".join(f"{n} = {v:.4g}" for n, v in found)
 
 
 def _row(result: Fitted, name: str) -> tuple[str, ...]:

@@ -37,6 +37,16 @@ class FitResult(Fitted):
     _repr_html_ = report.as_html
     __reduce__ = pickling.reduced
 
+    @property
+    def noise_parameters(self) -> dict[str, Any]:
+        """What was estimated of the noise model, such as `rho` or `power`, by name."""
+        if not self._noise.is_tuned:
+            return {}
+        known = self._findings.tuning
+        tuning: Any = Sample(self).tuning if known is None else known
+        found = self._noise.estimates(tuning)
+        return {name: self._shaped(values) for name, values in found.items()}
+
     def plot(self, *args: Any, **options: Any) -> Any:
         """The fit and its residuals, or a batch's parameter maps. See `jaxfit.plots.result`."""
         from jaxfit import plots  # matplotlib is slow to import

@@ -10,13 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxfit.fitting.assembly import assembled
 from jaxfit.fitting.chunks import PerFit, at_rows, take, with_fit_axis
 from jaxfit.fitting.columns import Column
 from jaxfit.fitting.data.dataset import Dataset, ignore_fault
+from jaxfit.fitting.data.outputs import Outputs
 from jaxfit.fitting.estimates import Estimates
 from jaxfit.fitting.execute.batch import BatchExecutor
-from jaxfit.fitting.noise import LEAST_SQUARES
-from jaxfit.fitting.noise.constrained import Constrained
+from jaxfit.fitting.noise import IN_ORDER, LEAST_SQUARES
+from jaxfit.fitting.noise.stacked import Stacked
 from jaxfit.fitting.options import SolveOptions
 from jaxfit.fitting.problem import Problem
 from jaxfit.fitting.results.fitted import Fitted
@@ -42,16 +44,19 @@ class Sample:
         sd: The relative noise of each point: σ, or 1/√w, or one.
         used: Which points were fitted.
         additive: Whether the size of the noise is the same whatever the curve.
+
+    The points are as they were solved: a complex y has its real parts and then its imaginary ones,
+    and any priors come last. `as_given` undoes that.
     """
 
     def __init__(self, result: Fitted) -> None:
         self.result, self.noise, data = result, result._noise, result._record.dataset()
-        curve, self.x = result._curve_for(data.layout, data.x)
-        shape = data.y.values.shape
-        self.curve, self.weighted = (
-            curve._replace(shape=shape[len(data.batch) :]),
-            bool(data.weighting),
-        )
+        curve, _ = result._curve_for(data.layout, data.x)
+        self.outputs = data.outputs or Outputs(data.y.values.shape[len(data.batch) :], False)
+        curve, data = assembled(curve, data._replace(omit_nan=True), result._parameters)
+        self.x, shape = (data.rows() if data.batch else data).inputs(), data.y.values.shape
+        self.curve = curve._replace(shape=shape[len(data.batch) :])
+        self.weighted = bool(data.weighting)
         _, y, sqrt_weights = data._replace(omit_nan=True).points(ignore_fault)
         rows = math.prod(data.batch), math.prod(self.curve.shape)
         sqrt_weights = np.broadcast_to(1.0 if sqrt_weights is None else sqrt_weights, shape)
@@ -60,6 +65,25 @@ class Sample:
         fitted = self.curve.evaluate(result._values, self.x)
         self.y, self.fitted = np.where(self.used, [y.reshape(rows), fitted], 0)
         self.additive = not np.ndim(self.noise.variance(self.fitted[:1]))
+
+    def as_given(self, rows: np.ndarray) -> np.ndarray:
+        """An array of shape (fits, points), in the form of y after an axis of fits."""
+        return self.outputs.restored(rows[:, : rows.shape[1] - self.noise.unmeasured])
+
+    @functools.cached_property
+    def tuning(self) -> np.ndarray | None:
+        """What the noise model found for each fit, if it has anything to find."""
+        result, noise = self.result, self.noise
+        if result._findings.tuning is None and isinstance(noise, Stacked) and noise.is_tuned:
+            rows = np.flatnonzero(result._estimates.converged)
+            tuning = np.full((len(self.y), noise.tuning_size), np.nan)
+            if rows.size:
+                executor = self._own_data(rows)
+                local = Local(executor, executor.problem.parameters, SolveOptions(noise))
+                values, rank = result._values[rows], result._estimates.rank[rows]
+                tuning[rows] = noise.tuning_at(local, np.arange(len(rows)), values, rank)
+            result._findings.tuning = tuning
+        return result._findings.tuning
 
     @functools.cached_property
     def breaks(self) -> list[int]:
@@ -104,13 +128,13 @@ class Sample:
         return np.where(self.used[rows, None] & present & np.isfinite(slopes), slopes, 0)
 
     def redraw(
-        self, owners: np.ndarray, y: np.ndarray, picks: np.ndarray | None, tolerance: float
+        self, owners: np.ndarray, x: Any, y: np.ndarray, picks: np.ndarray | None, tolerance: float
     ) -> Estimates:
-        """A fit of each row of `y` in place of that of its owner, among the sample's rows.
+        """A fit of each row of `x` and `y` in place of its owner's, among the sample's rows.
 
         `picks` says which point each new measurement is of.
         """
-        x, sd = at_rows(self.x, owners), take(self.sd, owners)
+        sd = take(self.sd, owners)
         if picks is not None:
             x, sd = [*x, PerFit(picks)], np.take_along_axis(sd, picks, 1)
         wrapper = _picked if picks is not None else _flat if len(self.curve.shape) != 1 else None
@@ -139,7 +163,11 @@ class Sample:
             *(take(a, owners) for a in (self.y, self.sd, self.used)),
         )
         wrapper: Any = _flat if len(self.curve.shape) != 1 else None
+        tuning = None if self.tuning is None else self.tuning[owners]
         if (dependent := ~np.isin(held, result._places)).any():  # no bound can hold these
+            noise = Stacked.of(noise).with_unmeasured(1)
+            if tuning is not None:  # which would otherwise weigh the new point too
+                unit_errors = unit_errors * [*noise.each(0, tuning)][-1][-1]
             last = starts[rows, held], np.where(dependent, _STIFFNESS * unit_errors, 1), dependent
             y, sd, used = (
                 np.c_[np.broadcast_to(a, (len(rows), a.shape[1])), b]
@@ -147,9 +175,9 @@ class Sample:
             )
             assert parameters.ties is not None
             x, wrapper = [*x, PerFit(chosen)], _WithParameter(parameters.ties)
-            noise = Constrained(noise.for_kernel())
         values = starts[:, result._places]
         options = _near(noise, tolerance, (chosen[:, result._places] > 0) | self.pinned[owners])
+        options = options._replace(tuning=tuning)
         executor = self._executor(wrapper, x, y, sd, used, owners)
         if quick:
             found = executor.run(options._replace(max_steps=30), rows, values)
@@ -180,7 +208,8 @@ class Sample:
         sigma = Column("sigma", sd, None, len(sd) < len(owners)) if needs_sd else None
         # These are responses already, so no noise model has anything to check or convert.
         measured = Column("y", np.broadcast_to(y, shape), mask)
-        data = Dataset(inputs, measured, sigma, LEAST_SQUARES, batch=shape[:1])
+        noise = LEAST_SQUARES if self.noise.pointwise else IN_ORDER
+        data = Dataset(inputs, measured, sigma, noise, batch=shape[:1])
         return BatchExecutor(Problem(curve, data, parameters))
 
 

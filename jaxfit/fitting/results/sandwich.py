@@ -22,6 +22,10 @@ def sandwich_stderr(result: Fitted) -> dict[str, Any]:
     """
     if result.shared or not result._noise.is_likelihood:
         raise ValueError("sandwich errors need a likelihood and no shared parameters")
+    if not result._noise.independent:
+        raise ValueError(
+            "sandwich errors need independent points with one noise model, and no priors or sigma_x"
+        )
     sample, found, stderr = Sample(result), result._estimates, result._stderr.copy()
     moving = np.isfinite(found.unit_stderr) & ~sample.pinned[:, result._parameters.free]
     for rows in pieces(np.flatnonzero(found.converged), sample.y.shape[1] * len(result.names)):

@@ -47,7 +47,11 @@ class Anatomy:
         """A table may have more `variables` than the data: the arrays that the model read."""
         curve, data, parameters = problem
         sizes = len(parameters.names), len(data.x) if variables is None else variables
-        found = _analysed(curve.program, curve.scalars.tobytes(), parameters.free, *sizes)
+        own = curve.source or curve  # a prior is in other units than y
+        found = _analysed(own.program, own.scalars.tobytes(), parameters.free, *sizes)
+        if curve.source:  # a tied parameter with a prior may not be affine in the others
+            linear = affine_inputs(curve.program, parameters.free)
+            found = _with_linear(found, tuple(i for i in found.linear if i in linear))
         return replace(found, opaque=True) if curve.opaque else found
 
     def parts_of(self, chosen: Collection[int]) -> list[Part]:
@@ -155,6 +159,10 @@ class _Limit(NamedTuple):
 def _alike(one: Role, other: Role) -> bool:
     same_units = np.array_equal(one.powers, other.powers)  # type: ignore[arg-type]
     return same_units and (one.shifts, one.periodic) == (other.shifts, other.periodic)
+
+
+def _with_linear(found: Anatomy, linear: tuple[int, ...]) -> Anatomy:
+    return found if linear == found.linear else replace(found, linear=linear)
 
 
 @functools.lru_cache(maxsize=256)

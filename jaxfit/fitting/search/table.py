@@ -132,14 +132,15 @@ class SearchTable(RowExecutor):
 
     def per_point(self, array: np.ndarray) -> Any:
         """Shape (rows, length), with NaN at the points left out; None unless it lines up with y."""
-        if array[0].size == 1 < self.length or not broadcasts(array.shape[1:], self.y.shape[1:]):
+        data, size = self.problem.data, array[0].size
+        spare = data.noise.unmeasured
+        if (data.outputs or spare) and 1 < size < self.length and (self.length - spare) % size == 0:
+            array = np.tile(array.reshape(len(array), -1), (self.length - spare) // size)
+            array = np.pad(array, [(0, 0), (0, spare)])
+        if size == 1 < self.length or not broadcasts(array.shape[1:], self.y.shape[1:]):
             return None
         values = self._flat(array)
-        return (
-            values
-            if self.sqrt_weights is None
-            else np.where(self._flat(self.sqrt_weights) > 0, values, np.nan)
-        )
+        return values if self.sqrt_weights is None else np.where(self._weights > 0, values, np.nan)
 
     def magnitude(self, rows: np.ndarray) -> np.ndarray:
         """The norm of each row's weighted y."""
@@ -172,8 +173,9 @@ class SearchTable(RowExecutor):
 
     @functools.cached_property
     def _weights(self) -> np.ndarray:
-        """The roots of the weights, flat."""
-        return self._flat(np.ones(1) if self.sqrt_weights is None else self.sqrt_weights)
+        """The roots of the weights, flat, and zero for a prior."""
+        weights = self._flat(np.ones(1) if self.sqrt_weights is None else self.sqrt_weights)
+        return weights * (np.arange(self.length) < self.length - self.problem.data.noise.unmeasured)
 
     @functools.cached_property
     def _magnitudes(self) -> np.ndarray:
@@ -183,7 +185,8 @@ class SearchTable(RowExecutor):
     @functools.cached_property
     def _order(self) -> np.ndarray:
         keys = [x for x in map(self.per_point, self.inputs) if x is not None]
-        if len(keys) != 1:  # several variables are likeliest a grid, which is in order already
+        # Several variables are likeliest a grid, which is in order already, as several outputs are.
+        if len(keys) != 1 or self.problem.data.outputs:
             keys = [np.isnan(self.per_point(self.y))]
         return np.argsort(keys[0], kind="stable")
 

@@ -31,12 +31,12 @@ class Comparison(NamedTuple):
     @np.errstate(all="ignore")
     def between(self, higher: np.ndarray, lower: np.ndarray) -> np.ndarray:
         """`rise` for misfits whose last axis is the rows. The lower gives the noise level."""
-        if not self.noise.takes_weights:  # counts state their own
+        if not (self.noise.takes_weights or self.noise.is_tuned):  # counts state their own
             return higher**2 - lower**2
         return np.maximum(self.spare, 1) * ((higher / lower) ** 2 - 1)
 
 
 def misfit(noise: Noise, found: Estimates) -> np.ndarray:
-    """The norm of the residuals, or its like under a loss that resists outliers. NaN if unknown."""
-    size = found.norm if noise.is_likelihood else np.where(found.converged, found.misfit, np.nan)
-    return np.maximum(size, 100 * found.rounding)
+    """The norm of the residuals, or its like where norms are not comparable. NaN if unknown."""
+    size = found.norm if noise.comparable else np.where(found.converged, found.misfit, np.nan)
+    return size if noise.is_tuned else np.maximum(size, 100 * found.rounding)

@@ -15,8 +15,10 @@ class Findings:
         exchangeable: The parameters that were seen to give the same curve when exchanged.
         typical: The independent parameters of a fit with whose labels the other rows agree.
         lower: Those at a far lower minimum that was not taken, for the first fit that has one.
+        tuning: What the noise model found, with a row for each fit, once a result has asked for it.
     """
 
     exchangeable: set[Exchange] = field(default_factory=set)
     typical: np.ndarray | None = None
     lower: np.ndarray | None = None
+    tuning: np.ndarray | None = None

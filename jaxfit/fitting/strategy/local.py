@@ -22,12 +22,13 @@ class Local:
         self.executor, self.parameters, self.options = executor, parameters, options
 
     def fit(self, rows: np.ndarray, starts: np.ndarray) -> Estimates:
-        """Solve under the problem's own noise model."""
-        return self.options.noise.solve(self, rows, starts)
+        """Solve under the problem's own noise model, at any tuning that the options fix."""
+        noise, solve = self.options.noise, self.options.tuning is None
+        return noise.solve(self, rows, starts) if solve else self.solve(noise, rows, starts)
 
     def rough(self, rows: np.ndarray, starts: np.ndarray) -> Estimates:
         """One attempt, unless the loss has numbers of its own to find."""
-        if self.options.noise.is_likelihood:
+        if self.options.noise.comparable:
             return self.executor.run(self.options, rows, starts)
         return self.fit(rows, starts)
 

@@ -37,7 +37,8 @@ def estimate(
             follow_the_start(executor, options, found, findings)
         else:
             make_rows_agree(executor, options, found, findings)
-    found.points, found.constant = executor.likelihood_terms()
+    found.points, constant = executor.likelihood_terms()
+    found.constant = found.constant + constant if options.noise.is_tuned else constant
     return found
 
 
@@ -137,7 +138,7 @@ def _retry(
     retried.origin = origin
     # Of two failures from the search's own starts, the one that got under way says more.
     unstarted = (found.status[rows] == Status.NOT_FINITE) & (origin == Origin.SEARCH)
-    found.keep_better(rows, retried, 1e-6 if options.noise.is_likelihood else None, unstarted)
+    found.keep_better(rows, retried, 1e-6 if options.noise.comparable else None, unstarted)
 
 
 def _is_doubtful(found: Estimates) -> np.ndarray:

@@ -1,0 +1,177 @@
+"""Gaussian noise that is correlated between points. Its residuals are whitened."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxfit.fitting.noise.base import Draw, ModelAt, Noise, weighted
+from jaxfit.fitting.noise.gaussian import InOrder
+from jaxfit.linalg import matmul
+
+_MOST_POINTS = 10_000  # of a covariance matrix, which then takes 800 MB
+_STRONGEST = 0.999
+
+
+@dataclass(frozen=True)
+class _Correlated(InOrder):
+    independent = False
+
+    @property
+    def schemes(self) -> tuple[str, ...]:
+        return ("parametric",)
+
+    def effective_curve(self, model: ModelAt, points: Any, tuning: Array) -> Array:
+        inputs, y, sqrt_weights = points
+        weights = weighted(sqrt_weights, y.shape, jnp.ones_like(y))
+        r = weighted(weights, y.shape, model(inputs) - y)
+        return y + self._whitened(r, weights > 0, inputs, tuning) / jnp.where(
+            weights > 0, weights, 1
+        )
+
+    def _whitened(self, r: Array, used: Array, inputs: Any, tuning: Array) -> Array:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, init=False)
+class Covariance(_Correlated):
+    """The noise has this known covariance C, so the fit minimises (y − μ)ᵀC⁻¹(y − μ).
+
+    Args:
+        matrix: Shape (n, n), symmetric and positive definite. All fits of a batch share it.
+
+    Examples:
+        >>> noise = jf.noise.Covariance([[1, 0.5], [0.5, 4]])
+        >>> round(jf.fit("a + 0*x", [0, 1], [1, 5], noise=noise).params["a"], 6)
+        1.5
+    """
+
+    matrix: Any = field(default=None, compare=False, repr=False)
+    slot: int = 0  # the place of the whitening matrix among a kernel's inputs
+    name = "covariance"
+
+    def __init__(self, matrix: Any, slot: int = 0, known_scale: bool = True) -> None:
+        vars(self).update(matrix=matrix, slot=slot, known_scale=True)
+
+    def prepared(self, sigma_given: bool) -> Self:  # type: ignore[override]
+        matrix = np.asarray(self.matrix)
+        if matrix.ndim != 2 or len(matrix) != matrix.shape[1] or len(matrix) > _MOST_POINTS:
+            raise ValueError(
+                f"a covariance matrix must be square, with up to {_MOST_POINTS:,} rows, not of "
+                f"shape {matrix.shape}"
+            )
+        matrix = matrix.astype(float)
+        if not np.isfinite(matrix).all() or not (matrix.diagonal() > 0).all():
+            raise ValueError("the covariance matrix is not positive definite, or is not finite")
+        new = type(self)(matrix)
+        if not np.allclose(correlation := new._correlation, correlation.T, 0, 1e-8):
+            raise ValueError("the covariance matrix is not symmetric")
+        return new
+
+    def weighting(self) -> tuple[str, Any]:
+        return "sigma", np.sqrt(self.matrix.diagonal())
+
+    def placed(self, shape: tuple[int, ...], complete: bool, first: int) -> tuple[Noise, list[Any]]:
+        if shape != (len(self.matrix),):
+            raise ValueError(
+                f"the covariance matrix has shape {self.matrix.shape}, but one fit's y has {shape}"
+            )
+        if not complete:
+            raise ValueError("with a covariance matrix no point can be left out: cut the matrix")
+        return type(self)(self.matrix, first), [np.linalg.inv(self._factor).ravel()]
+
+    def constant(self, y: Any, sqrt_weights: Any) -> Any:
+        return super().constant(y, sqrt_weights) - np.log(self._factor.diagonal()).sum()
+
+    def simulate(self, rng: np.random.Generator, draw: Draw) -> Draw:
+        return draw._replace(y=draw.mean + draw.sd * (rng.normal(size=draw.shape) @ self._factor.T))
+
+    def describe_errors(self, dof: int) -> str:
+        return "Errors follow from the given covariance."
+
+    def for_kernel(self) -> Noise:
+        return type(self)(None, self.slot)
+
+    def _whitened(self, r: Array, used: Array, inputs: Any, tuning: Array) -> Array:
+        return matmul(inputs[self.slot].reshape(r.size, r.size), r)
+
+    @property
+    def _correlation(self) -> np.ndarray:
+        sd = self.weighting()[1]
+        return self.matrix / sd / sd[:, None]
+
+    @property
+    def _factor(self) -> np.ndarray:
+        if "factor" not in vars(self):
+            try:
+                factor = np.linalg.cholesky(self._correlation)
+            except np.linalg.LinAlgError:
+                factor = np.zeros((1, 1))
+            if factor.diagonal().min() < 1e-7:
+                raise ValueError("the covariance matrix is not positive definite")
+            vars(self)["factor"] = factor
+        return vars(self)["factor"]
+
+
+@dataclass(frozen=True)
+class AR1(_Correlated):
+    """Noise that drifts: each point's is ρ times that of the point before it, plus a fresh part.
+
+    The points are taken in the order given, as equal steps in time. One that is left out starts the
+    series afresh. ρ is the lag-one correlation of the residuals, plus (p·(1 + ρ) + 2ρ)/n for its
+    bias with p parameters and n points. `result.noise_parameters` has it.
+
+    Examples:
+        >>> t = np.arange(200.0)
+        >>> drift = np.convolve(np.random.default_rng(0).normal(size=200), 0.7 ** t)[:200]
+        >>> result = jf.fit("a + b*x", t, 0.1 * t + drift, noise=jf.noise.AR1())
+        >>> round(result.noise_parameters["rho"], 1)
+        0.7
+    """
+
+    name, is_tuned = "AR1", True
+    tuning_size, residual_sum_count, estimated_count = 1, 3, 1  # the tuning is artanh ρ
+
+    def prepared(self, sigma_given: bool) -> Self:  # type: ignore[override]
+        return replace(self, known_scale=sigma_given)
+
+    def placed(self, shape: tuple[int, ...], complete: bool, first: int) -> tuple[Noise, list[Any]]:
+        if len(shape) != 1:
+            raise ValueError("AR1 noise needs one real series: fit several with fit_joint")
+        return self, []
+
+    def residual_sums(self, model: ModelAt, points: Any, tuning: Array) -> list[Array]:
+        inputs, y, weights = points
+        r, used = weighted(weights, y.shape, model(inputs) - y), weights > 0
+        linked = used[1:] & used[:-1]
+        squares = jnp.sum(linked * (r[1:] ** 2 + r[:-1] ** 2)) / 2
+        return [linked.sum(), jnp.sum(r[1:] * r[:-1]), squares]
+
+    def retuned(self, tuning: np.ndarray, sums: np.ndarray, rank: Any) -> np.ndarray:
+        links, products, squares = sums.T
+        seen = products / squares
+        rho = seen + (rank * (1 + seen) + 2 * seen) / np.maximum(links, rank + 3)
+        # Past this, a series of so few points cannot be told from a random walk.
+        most = np.minimum(_STRONGEST, 1 - 0.5 / (links + 1))
+        return np.arctanh(rho.clip(-most, most))[:, None]
+
+    def tuned_constant(self, tuning: np.ndarray, sums: np.ndarray) -> Any:
+        return sums[:, 0] * np.log(np.cosh(tuning[:, 0]))
+
+    def estimates(self, tuning: np.ndarray) -> dict[str, np.ndarray]:
+        return {"rho": np.tanh(tuning[:, 0])}
+
+    def simulate(self, rng: np.random.Generator, draw: Draw) -> Draw:
+        rho, series = np.tanh(draw.tuning[:, 0]), rng.normal(size=draw.shape[::-1])
+        for i in range(1, len(series)):
+            series[i] = rho * series[i - 1] + np.sqrt(1 - rho**2) * series[i]
+        return draw._replace(y=draw.mean + draw.level * draw.sd * series.T)
+
+    def for_kernel(self) -> Noise:
+        return AR1()
+
+    def _whitened(self, r: Array, used: Array, inputs: Any, tuning: Array) -> Array:
+        fresh = r[1:] * jnp.cosh(tuning[0]) - r[:-1] * jnp.sinh(tuning[0])
+        return jnp.concatenate([r[:1], jnp.where(used[:-1], fresh, r[1:])])
