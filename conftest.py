@@ -14,7 +14,7 @@ from jaxfit.backend.compile import forget
 
 _WITHOUT_X64 = (
     *("jaxfit/fitting/", "tests/fitting/", "tests/cli/", "tests/experiments/"),
-    *("tests/test_docs", "tests/test_models", "tests/test_precision"),
+    *("tests/test_docs", "tests/models/", "tests/test_precision"),
 )
 
 jax.config.update("jax_enable_x64", True)  # for the arrays that test modules make on import

@@ -104,7 +104,14 @@ def parameter_map(
     ties = None
     if tied := _by_name("tied", tied, names, '{"b": "2*a"}'):
         variables = layout if isinstance(layout, tuple) else ("x",)
-        ties = Ties.of(tied, names, variables, declared_names(p0, bounds, fixed, priors))
+        ties = Ties.of(
+            tied, names, variables, declared := declared_names(p0, bounds, fixed, priors)
+        )
+        if slips := {*ties.names[len(names) :]}.intersection(model.derived) - declared:
+            raise ValueError(
+                f"a tie reads {min(slips)}, which the model only derives from {', '.join(names)}: "
+                'tie those, or choose a peak by="area" or by="height"'
+            )
     every = ties.names if ties else names
     given = _by_name("p0", p0, every, "") if hasattr(p0, "keys") else _in_order(names, p0, ties)
     if "e" in every and "e" not in declared_names(p0, bounds, fixed, tied):

@@ -35,6 +35,11 @@ def wofz(z: Any) -> Array:
     return _faddeeva(jnp.real(z), jnp.imag(z), 1.0, lower=True)
 
 
+def erfcx(x: Any) -> Array:
+    """exp(x²)·erfc(x), for x ≥ 0."""
+    return _faddeeva(0.0, x, 1.0, lower=False).real
+
+
 def voigt_profile(x: Any, sigma: Any, gamma: Any, lower: bool = True) -> Array:
     """As SciPy's: Re w((x + i·gamma)/(sigma·√2))/(sigma·√2π)."""
     return _faddeeva(x, gamma, math.sqrt(2) * sigma, lower).real * (1 / _ROOT_PI)

@@ -78,6 +78,7 @@ def roles(
     results: dict[int, _Value] = {}
     shifting: set[int] = set()
     periodic: set[int] = set()
+    limits = []  # a number that only clips a value may be far from its usual size
 
     def read(slot: Slot) -> _Value:
         if slot.kind == "result":
@@ -99,7 +100,10 @@ def roles(
             parts = sorted(values[name == "select_n" :], key=varies, reverse=True)
             sizes = [part.size for part in parts if part.size is not None]
             for other in sizes[1:]:
-                equations.add(sizes[0], other)
+                if name in ("max", "min") and not other[:-1].any():
+                    limits.append((sizes[0], other))
+                else:
+                    equations.add(sizes[0], other)
             if varies(parts[0]):  # in x − c + i·g, c is a place and g is a width
                 along = [part for part in parts if part.imaginary == parts[0].imaginary]
                 shifting.update(*(part.inputs for part in along if not varies(part)))
@@ -135,7 +139,8 @@ def roles(
         results.update(dict.fromkeys(names, _Value(size, terms, imaginary)))
 
     output = read(program.outputs[0])
-    equations.add(output.size, axes[-2])
+    for pair in (output.size, axes[-2]), *limits:
+        equations.add(*pair)
     found = [Role(*equations.solution(i), i in shifting, i in periodic) for i in range(parameters)]
     return found, [frozenset(i for i in term if i < parameters) for term in output.terms]
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxfit.backend.tracing.faddeeva import voigt
+from jaxfit.fitting.model import shapes
 
 LONGEST = 10_000
 DEEPEST = 200
@@ -19,7 +20,7 @@ _UNARY = """abs arccos arccosh arcsin arcsinh arctan arctanh acos acosh asin asi
     cos cosh exp exp2 expm1 imag log log10 log1p log2 real sign sin sinc sinh sqrt square tan
     tanh"""
 _BINARY = "arctan2 atan2 heaviside hypot maximum minimum power"
-FUNCTIONS: dict[str, tuple[Callable[..., Any], int]] = {
+FUNCTIONS: dict[str, tuple[Callable[..., Any], int | None]] = {
     **{name: (getattr(jnp, name), 1) for name in _UNARY.split()},
     **{name: (getattr(jnp, name), 2) for name in _BINARY.split()},
     "ln": (jnp.log, 1),
@@ -28,6 +29,10 @@ FUNCTIONS: dict[str, tuple[Callable[..., Any], int]] = {
     "gammaln": (lax.lgamma, 1),
     "expit": (lax.logistic, 1),
     "voigt": (voigt, 3),
+    "emg": (shapes.emg, 3),
+    "spline": (shapes.spline, None),
+    "height_of": (shapes.height_of, 2),
+    "fwhm_of": (shapes.fwhm_of, 2),
     "where": (jnp.where, 3),
 }
 _OPERATORS: dict[type, Callable[..., Any]] = {
@@ -116,6 +121,8 @@ class Expression:
                 return apply(lambda value: lax.integer_pow(value * 1.0, power), base)
             case ast.BinOp(left, operator, right) if type(operator) in _OPERATORS:
                 return apply(_OPERATORS[type(operator)], left, right)
+            case ast.UnaryOp(ast.USub(), ast.Constant(value=int() | float() as value)):
+                return self._build(ast.Constant(-value), depth)
             case ast.UnaryOp(operator, operand) if type(operator) in _OPERATORS:
                 return apply(_OPERATORS[type(operator)], operand)
             case ast.Compare(left, [operator], [right]) if type(operator) in _OPERATORS:
@@ -123,7 +130,12 @@ class Expression:
                 compare = _OPERATORS[type(operator)]
                 return apply(lambda a, b: jnp.where(compare(a, b), 1.0, 0.0), left, right)
             case ast.Call(ast.Name() as callee, arguments, []):
-                return apply(_function(self._spell(callee), len(arguments)), *arguments)
+                function = _function(self._spell(callee), len(arguments))
+                if function not in (shapes.height_of, shapes.fwhm_of):
+                    return apply(function, *arguments)
+                # These measure their first argument as a curve in x.
+                shape, width = (self._build(part, depth + 1) for part in arguments)
+                return lambda values: function(shape, values, width(values))
         raise ValueError(
             f"{self._spell(node)[:200]!r} is not allowed in an expression, which takes numbers, "
             "names, + - * / ^, single comparisons, and functions without a prefix, such as exp(x)"
@@ -150,7 +162,7 @@ def _function(name: str, count: int) -> Callable[..., Any]:
             f"The functions are {', '.join(sorted(FUNCTIONS))}"
         )
     function, wanted = FUNCTIONS[name]
-    if count != wanted:
+    if wanted and count != wanted:
         raise ValueError(f"{name} takes {wanted} argument{'s' * (wanted > 1)}, not {count}")
     return function
 

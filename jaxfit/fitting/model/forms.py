@@ -59,6 +59,7 @@ class Formula:
     variables: tuple[str, ...] = ()
     name: str = ""
     bounds: dict[str, tuple[float, float]] = dataclasses.field(default_factory=dict)
+    derived: tuple[tuple[str, str], ...] = ()  # the name and formula of what a fit also reports
 
     def __str__(self) -> str:
         return " ".join(self.expression.text.split())
@@ -68,9 +69,16 @@ class Formula:
         return {}
 
     def prefixed(self, prefix: str) -> Formula:
-        renamed = self.expression.prefixed(prefix, self.parameters(None))
-        bounds = {prefix + name: pair for name, pair in self.bounds.items()}
-        return Formula(renamed, self.variables, self.name and prefix + self.name, bounds)
+        names = self.parameters(None)
+        return Formula(
+            self.expression.prefixed(prefix, names),
+            self.variables,
+            self.name and prefix + self.name,
+            {prefix + name: pair for name, pair in self.bounds.items()},
+            tuple(
+                (prefix + n, Expression(t).prefixed(prefix, names).text) for n, t in self.derived
+            ),
+        )
 
     def reads(self, key: str, parameters: Collection[str] = ()) -> bool:
         if self.variables:
@@ -129,7 +137,7 @@ class Function:
     name: str = ""
     original: Callable[..., Any] | None = None  # the user's own, if `function` is a frozen copy
     identity: Any = None  # shared by the copies that have one frozen function
-    variables = ()
+    variables = derived = ()
 
     def __post_init__(self) -> None:
         self.signature = _signature(self.function)
@@ -235,6 +243,11 @@ class Combination:
     def bounds(self) -> dict[str, tuple[float, float]]:
         return {name: pair for part in self.parts for name, pair in part.bounds.items()}
 
+    @property
+    def derived(self) -> tuple[tuple[str, str], ...]:
+        """A factor's height and width are not those of a product."""
+        return tuple(item for part in self.parts for item in part.derived if self.sign == "+")
+
     def prefixed(self, prefix: str) -> Combination:
         parts = tuple(part.prefixed(prefix) for part in self.parts)
         return Combination(self.sign, parts, self.name and prefix + self.name)
@@ -312,7 +325,8 @@ def _distinct(groups: Iterable[tuple[str, ...]]) -> tuple[str, ...]:
     if repeated := [name for name, count in counts.items() if count > 1]:
         raise ValueError(
             f"more than one part of the model has {', '.join(repeated)}: give each a prefix, as "
-            'in jf.models.gaussian(prefix="left_") or jf.Model(f, prefix="left_")'
+            'in jf.models.gaussian(prefix="left_") or jf.Model(f, prefix="left_"). To share a '
+            'value, then tie them, as in tied={"right_sigma": "left_sigma"}'
         )
     return tuple(counts)
 

@@ -145,6 +145,11 @@ class Model:
         return self._form.bounds
 
     @property
+    def derived(self) -> dict[str, str]:
+        """Formulas for what a fit reports beside the parameters, such as a peak's `fwhm`."""
+        return dict(self._form.derived)
+
+    @property
     def expressions(self) -> list[Expression]:
         """The formulas in it."""
         return [leaf.expression for leaf in leaves(self._form) if isinstance(leaf, Formula)]

@@ -1,20 +1,12 @@
 """Intervals for a result's parameters, its curve and quantities derived from it."""
 
-import inspect
-from collections.abc import Callable
 from numbers import Integral, Real
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxfit.backend.tracing.program import trace
-from jaxfit.backend.tracing.reuse import recall
-from jaxfit.backend.tracing.snapshot import snapshot
 from jaxfit.fitting.columns import column
-from jaxfit.fitting.model import Curve, Shape, broadcasts
-from jaxfit.fitting.model.expression import Expression
+from jaxfit.fitting.model import Shape, broadcasts
 from jaxfit.fitting.noise.stacked import Stacked
 from jaxfit.fitting.results.bootstrap import bootstrap
 from jaxfit.fitting.results.fitted import Fitted, FitWarning
@@ -24,13 +16,6 @@ from jaxfit.fitting.results.sample import Sample, limits
 from jaxfit.status import warn
 
 MOST_RESAMPLES = 10**6
-
-
-class Derived(NamedTuple):
-    """A function of the parameters, at the estimates."""
-
-    value: Any
-    stderr: Any
 
 
 def confidence_intervals(
@@ -65,7 +50,7 @@ def confidence_intervals(
     if result.shared and method != "wald":
         raise ValueError(f'a fit with shared parameters has no {method} intervals: use "wald"')
     if method == "wald":
-        _require_errors(result, "Wald intervals")
+        require_errors(result, "Wald intervals")
         widths = critical[:, None] * result._stderr
         ends = np.stack([estimates - widths, estimates + widths], 1)
     elif method == "profile":
@@ -104,14 +89,14 @@ def band(
         array([3.39, 4.61])
     """
     critical, noise = _critical(result, level), result._noise
-    _require_errors(result, "bands")
+    require_errors(result, "bands")
     if kind not in ("confidence", "prediction"):
         raise ValueError(f'kind must be "confidence" or "prediction", not {kind!r}')
     weighable = kind == "prediction" and (noise.takes_weights or noise.weighting())
     if not weighable and (sigma is not None or weights is not None):
         raise ValueError("sigma and weights apply only to a prediction band, and not for counts")
     curve, inputs = result._curve_at(x)
-    values, errors, _ = propagate(result, curve, inputs, critical)
+    values, errors = propagate(result, curve, inputs, critical)
     shape, critical = result._batch + curve.shape, critical[:, None]
     if kind == "confidence":
         ends = np.array([values - critical * errors, values + critical * errors])
@@ -124,61 +109,24 @@ def band(
     return result._as_outputs(ends[0], curve), result._as_outputs(ends[1], curve)
 
 
-def derived(result: Fitted, quantity: str | Callable[..., Any]) -> Derived:
-    """The value and standard error √(gᵀCg) of a function of the parameters, with gradient g.
-
-    `quantity` is an expression, or a `jax.numpy` function whose arguments name parameters.
-    The error is NaN if it depends on a parameter that ended on a bound.
-
-    Examples:
-        >>> result = jf.fit("a*x + b", [0, 1, 2, 3], [1.1, 2.9, 5.1, 6.9])
-        >>> np.round(result.derived("-b/a"), 3)
-        array([-0.541,  0.067])
-    """
-    _critical(result, 0.5)
-    _require_errors(result, "derived errors")
-    if isinstance(quantity, str):
-        names = (expression := Expression(quantity)).names
-    elif callable(quantity):
-        arguments = inspect.signature(quantity).parameters.values()
-        names = tuple(a.name for a in arguments if a.default is a.empty or a.name in result.names)
-    else:
-        raise TypeError(f"quantity must be an expression or a function, not {quantity!r}")
-    if unknown := [name for name in names if name not in result.names]:
-        raise ValueError(
-            f"quantity reads {unknown[0]!r}, but the parameters are {', '.join(result.names)}"
-        )
-
-    def evaluate(*values: Any) -> Any:
-        named = {name: values[result.names.index(name)] for name in names}
-        value = expression.evaluate(named) if isinstance(quantity, str) else quantity(**named)
-        if jnp.iscomplexobj(value := jnp.asarray(value)):
-            raise TypeError("quantity must be real: take its real and imaginary parts in turn")
-        return value
-
-    scalars = [jax.ShapeDtypeStruct((), float)] * len(result.names)
-    traced = recall(snapshot(quantity), (names, result.names), lambda: trace(evaluate, *scalars))
-    curve = result._parameters.substituted(Curve.of(traced, []), len(result.names), [])
-    values, errors, slopes = propagate(result, curve, [])
-    held = np.isnan(result._estimates.unit_stderr) & result._movable
-    errors[(held[..., None] & (slopes != 0)).any(1)] = np.nan
-    return Derived(result._shaped(values, curve.shape), result._shaped(errors, curve.shape))
-
-
 def _critical(result: Fitted, level: float) -> np.ndarray:
     """The multiple of a standard error that covers `level`, for each fit."""
     from scipy.special import stdtrit  # slow to import
 
     if not isinstance(level, Real) or not 0 < level < 1:
         raise ValueError(f"level must lie between 0 and 1, such as 0.95, not {level!r}")
-    if not result._batch and not result.success:
-        raise ValueError("the fit did not converge, so it has no uncertainties")
+    require_success(result)
     known = result._noise.known_scale
     dof, each = np.unique(np.broadcast_to(result.dof, result._batch), return_inverse=True)
     return -stdtrit(np.where(known, np.inf, dof.clip(1)), (1 - level) / 2)[each.ravel()]
 
 
-def _require_errors(result: Fitted, what: str) -> None:
+def require_success(result: Fitted) -> None:
+    if not result._batch and not result.success:
+        raise ValueError("the fit did not converge, so it has no uncertainties")
+
+
+def require_errors(result: Fitted, what: str) -> None:
     if not result._noise.smooth:
         raise ValueError(
             f"{what} need standard errors, which loss={result.loss!r} does not give: "

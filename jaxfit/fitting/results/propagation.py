@@ -16,7 +16,6 @@ _SCORE_ROUNDS = 8
 class Propagated(NamedTuple):
     values: np.ndarray  # (fits, outputs)
     errors: np.ndarray  # (fits, outputs)
-    slopes: np.ndarray  # (fits, free parameters, outputs)
 
 
 def propagate(
@@ -27,8 +26,15 @@ def propagate(
     Given the `critical` multiple of the errors that an interval will span, such a parameter is
     released instead, since the truth may lie inside the bound.
     """
-    found, (values, slopes) = result._estimates, curve.linearise(result._values, x)
-    slopes, held = slopes[:, result._parameters.free], np.isnan(found.unit_stderr)
+    values, slopes = curve.linearise(result._values, x)
+    return errors_from(result, values, slopes[:, result._parameters.free], critical)
+
+
+def errors_from(
+    result: Fitted, values: np.ndarray, slopes: np.ndarray, critical: np.ndarray | None = None
+) -> Propagated:
+    """The same from `slopes` of shape (fits, free parameters, outputs)."""
+    found, held = result._estimates, np.isnan(result._estimates.unit_stderr)
     moving = np.where(held[..., None], 0, slopes)
     with np.errstate(all="ignore"):
         stderr = found.unit_stderr * result._error_scale[:, None]
@@ -54,7 +60,7 @@ def propagate(
                 direct, np.where(lost[rows, None], 0, np.nan_to_num(errors[rows]))
             )
     failed = ~found.converged[:, None] | np.isnan(values)
-    return Propagated(np.where(failed, np.nan, values), np.where(failed, np.nan, errors), slopes)
+    return Propagated(np.where(failed, np.nan, values), np.where(failed, np.nan, errors))
 
 
 @np.errstate(all="ignore")

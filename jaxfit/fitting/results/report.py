@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxfit.fitting.noise import LEAST_SQUARES
 from jaxfit.fitting.results import remarks
+from jaxfit.fitting.results.derived import derived, formulas
 from jaxfit.fitting.results.fitted import Fitted
 from jaxfit.status import Status
 
@@ -82,7 +83,9 @@ def _single_parts(result: Fitted) -> Iterator[str | _Grid]:
         f"with {result.dof:,} degrees of freedom."
     )
     yield from remarks.on_origins(result)
-    yield _Grid(("parameter", "value", "std. error", ""), [_row(result, n) for n in result.names])
+    rows = [_row(result, name) for name in result.names]
+    rows += [(name, *_measured(*pair), "derived") for name, pair in _derived(result).items()]
+    yield _Grid(("parameter", "value", "std. error", ""), rows)
     yield from _statistics(result)
     yield from remarks.on_checks(result)
     yield from remarks.on_other_answers(result)
@@ -128,13 +131,21 @@ def _row(result: Fitted, name: str) -> tuple[str, ...]:
         return name, f"{value:.12g}", "", "fixed"
     if result.at_bound[name]:
         return name, f"{value:.12g}", "", ", ".join([*tie, "at bound"])
+    note = ", ".join(tie + ["undetermined"] * result.undetermined[name])
+    return name, *_measured(value, error), note
+
+
+def _derived(result: Fitted) -> dict[str, tuple[Any, Any]]:
+    return {name: derived(result, name) for name in formulas(result) if result._noise.smooth}
+
+
+def _measured(value: float, error: float) -> tuple[str, str]:
     # There are enough digits to show the error's first two, as 5.2 GHz ± 1 Hz needs.
     digits = 6
-    if value and 0 < error < math.inf:
+    if 0 < abs(value) < math.inf and 0 < error < math.inf:
         needed = math.floor(math.log10(abs(value))) - math.floor(math.log10(error)) + 2
         digits = min(15, max(6, needed))
-    note = ", ".join(tie + ["undetermined"] * result.undetermined[name])
-    return name, f"{value:.{digits}g}", f"{error:.4g}", note
+    return f"{value:.{digits}g}", f"{error:.4g}"
 
 
 def _tie(result: Fitted, name: str) -> list[str]:
@@ -148,7 +159,12 @@ def _batch_parts(result: Fitted) -> Iterator[str | _Grid]:
     yield from failure_counts(result.status)
     if success.any():
         header = "parameter", "median", "5%", "95%", "median error", ""
-        yield _Grid(header, [_batch_row(result, name) for name in result.names])
+        rows = [_batch_row(result, name) for name in result.names]
+        for name, (values, errors) in _derived(result).items():
+            known = success & ~np.isinf(errors)
+            cells = _spread(values[known if known.any() else success], errors[~np.isnan(errors)])
+            rows.append((name, *cells, "derived"))
+        yield _Grid(header, rows)
         yield from _statistics(result) if result.shared else ()
         yield from remarks.on_checks(result)
         yield from remarks.on_other_answers(result)
@@ -157,7 +173,7 @@ def _batch_parts(result: Fitted) -> Iterator[str | _Grid]:
 def _batch_row(result: Fitted, name: str) -> tuple[str, ...]:
     success, held, loose = result.success, result.at_bound[name], result.undetermined[name]
     known = success & ~loose
-    quantiles = np.quantile(result.params[name][known if known.any() else success], _QUANTILES)
+    values = result.params[name][known if known.any() else success]
     errors = result.stderr[name][success & ~held]
     notes = (
         _tie(result, name)
@@ -169,8 +185,13 @@ def _batch_row(result: Fitted, name: str) -> tuple[str, ...]:
         for a, what in ((held, "at bound"), (loose, "undetermined"))
         if a.any()
     ]
+    return name, *_spread(values, errors), ", ".join(notes)
+
+
+@np.errstate(invalid="ignore")
+def _spread(values: np.ndarray, errors: np.ndarray) -> tuple[str, ...]:
     error = f"{np.median(errors):.4g}" if errors.size else ""
-    return name, *(f"{q:.6g}" for q in quantiles), error, ", ".join(notes)
+    return *(f"{q:.6g}" for q in np.quantile(values, _QUANTILES)), error
 
 
 def _aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from jaxfit.fitting.results import export, intervals, pickling, report, sandwich
+from jaxfit.fitting.results.derived import derived
 from jaxfit.fitting.results.fitted import Fitted
 from jaxfit.fitting.results.sample import Sample
 
@@ -29,7 +30,7 @@ class FitResult(Fitted):
 
     confidence_intervals = intervals.confidence_intervals
     band = intervals.band
-    derived = intervals.derived
+    derived = derived
     sandwich_stderr = sandwich.sandwich_stderr
     to_dict = export.to_dict
     to_frame = export.to_frame

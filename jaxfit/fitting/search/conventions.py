@@ -55,6 +55,7 @@ class Conventions:
                 if axes and anatomy.roles[i].is_frequency and i not in anatomy.linear:
                     self._fold(i, axes[anatomy.roles[i].variable or 0], turn)
             self._flip(part, turn)
+            self._put_top_above_bottom(part)
         for exchange in anatomy.exchanges:
             self._order(exchange, everywhere=False)
         # Every exchange sorts one pair, so this many rounds sort them all.
@@ -94,6 +95,19 @@ class Conventions:
         if turn.any():
             changed = np.where(amplitudes, -self.values, self.values + turn / 2)
             self._offer(changed, faults(changed, amplitudes) < faults(self.values, amplitudes))
+
+    def _put_top_above_bottom(self, part: Part) -> None:
+        """Levels with these names outrank the sign of a slope, unless that was given a start."""
+        names = self.table.problem.parameters.names
+        for low, high in itertools.permutations(part, 2):
+            if names[low].lower().replace("bottom", "top") != names[high].lower():
+                continue
+            inverted = (self.start[:, low] > self.start[:, high]) & self.given[[low, high]].all()
+            for i in part:
+                if self.anatomy.signed[i] and not self.given[i]:
+                    changed = self.values.copy()
+                    changed[:, [low, high, i]] = self.values[:, [high, low, i]] * [1, 1, -1]
+                    self._offer(changed, (changed[:, high] > changed[:, low]) != inverted)
 
     def _order(self, exchange: Exchange, everywhere: bool) -> None:
         """Put a pair in order. Unless that is `everywhere`, only see whether it can be done."""

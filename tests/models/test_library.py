@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy import special, stats
 
 import jaxfit as jf
 from jaxfit import models
@@ -37,6 +38,44 @@ CURVES = {
     "logistic": ({"amplitude": 2, "rate": 4, "centre": 3}, 2 / (1 + np.exp(12 - 4 * X))),
     "hill": ({"amplitude": 2, "n": 0.7, "k": 3}, 2 * X**0.7 / (3**0.7 + X**0.7)),
     "michaelis_menten": ({"vmax": 2, "km": 3}, 2 * X / (3 + X)),
+    "voigt": (
+        {"area": 2, "centre": 3, "sigma": 0.4, "gamma": 0.3},
+        2 * special.voigt_profile(X - 3, 0.4, 0.3),
+    ),
+    "pearson7": (
+        {"amplitude": 2, "centre": 3, "fwhm": 2, "exponent": 2},
+        2 / (1 + (2**0.5 - 1) * (X - 3) ** 2) ** 2,
+    ),
+    "skewed_gaussian": (
+        {"area": 2, "centre": 3.5, "sigma": 0.9, "skew": -3},
+        2 * stats.skewnorm.pdf(X, -3, 3.5, 0.9),
+    ),
+    "skewed_voigt": (
+        {"area": 2, "centre": 2.5, "sigma": 0.6, "gamma": 0.3, "skew": 2},
+        4 * special.voigt_profile(X - 2.5, 0.6, 0.3) * stats.norm.cdf(2 * X, 5, 0.6),
+    ),
+    "exponential_gaussian": (
+        {"area": 2, "centre": 2, "sigma": 0.3, "tau": 0.9},
+        2 * stats.exponnorm.pdf(X, 3, 2, 0.3),
+    ),
+    "doniach": (
+        {"amplitude": 2, "centre": 3, "hwhm": 0.5, "asymmetry": 0.2},
+        2 * (np.exp(0.1j * np.pi) * (1 - 2j * (X - 3)) ** -0.8).real / np.cos(np.pi / 18) ** 1.8,
+    ),
+    "fano": (
+        {"amplitude": 2, "centre": 3, "width": 1, "q": -1.5},
+        2 * (2 * X - 7.5) ** 2 / (1 + (2 * X - 6) ** 2),
+    ),
+    "step": ({"amplitude": 2, "centre": 3, "width": 0.5}, 1 + special.erf(2 * X - 6)),
+    "gompertz": ({"amplitude": 2, "rate": 2, "centre": 2}, 2 * stats.gumbel_r.cdf(X, 2, 0.5)),
+    "weibull": (
+        {"amplitude": 2, "scale": 2, "shape": 1.7},
+        2 * stats.weibull_min.cdf(X, 1.7, 0, 2),
+    ),
+    "dose_response": (
+        {"bottom": 1, "top": 3, "ec50": 2, "hill": -1.5},
+        1 + 2 / (1 + (X / 2) ** 1.5),
+    ),
 }
 
 
