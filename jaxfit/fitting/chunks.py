@@ -13,6 +13,7 @@ from jax import Array, lax
 
 from jaxfit.arrays import as_pytree
 from jaxfit.backend.devices import fetched, on_all_cores, on_cpu
+from jaxfit.drivers.progress import within
 from jaxfit.drivers.tiles import map_tiled
 
 _MOST_VALUES = 1 << 22  # in one temporary array on the host
@@ -87,6 +88,7 @@ def map_chunks(
     Each `PerFit` argument is padded to `capacity` rows, so one compilation serves every count.
     `finish` turns the arrays that the program returns into the rows.
     """
+    report, counts = within.get(), []
 
     def run(first: int) -> None:
         count = min(size or capacity, len(out) - first)
@@ -94,6 +96,9 @@ def map_chunks(
         given = map_per_fit(functools.partial(_pad, capacity), arguments(rows))
         arrays = jax.tree.leaves(program(count, given))
         out[rows] = finish(*[(fetched(a) if isinstance(a, Array) else a)[:count] for a in arrays])
+        if report:
+            counts.append(count)
+            report(sum(counts), len(out))
 
     on_all_cores(run, range(0, len(out), size or capacity))
     return out

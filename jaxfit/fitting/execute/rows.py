@@ -31,6 +31,7 @@ from jaxfit.status import Status
 
 _TILE_POINTS = 1 << 13  # a tile's columns stay in the second-level cache
 _CHUNK_POINTS = 1 << 18
+_SLOW_CALL = 5e-4  # seconds
 _GPU_ROWS = 1 << 17
 
 
@@ -120,6 +121,8 @@ class RowExecutor(ABC):
             return Tiling(length, capacity, capacity, self.work)
         lanes = min(4 if careful else 128, power_of_two(_TILE_POINTS / length))
         capacity = max(lanes, min(4096, power_of_two(_CHUNK_POINTS / length)))
+        if (opaque := self.problem.curve.opaque) and opaque.seconds_per_call > _SLOW_CALL:
+            lanes, capacity = min(lanes, 8), 16  # short chunks let progress show
         return Tiling(length, lanes, capacity, self.work)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from jaxfit.backend.devices import on_all_cores, on_all_hosts, on_cpu, process_count, share_count
-from jaxfit.drivers.progress import progress
+from jaxfit.drivers.progress import progress, stage
 from jaxfit.fitting.estimates import Estimates
 from jaxfit.fitting.problem import Problem
 
@@ -21,7 +21,8 @@ def solve_slices(problem: Problem, solve: Callable[[Problem], Estimates]) -> Est
     count, size = problem.fit_count, len(problem.parameters.free)
     slices = min(max(math.ceil(count / _rows_per_slice(problem)), process_count()), count)
     if slices <= 1:
-        return solve(problem.rows(slice(0, count)))
+        with progress(count) as advance, stage(advance, count):
+            return solve(problem.rows(slice(0, count)))
     edges = np.linspace(0, count, slices + 1).astype(int).tolist()
     parts, whole = (
         [slice(*ends) for ends in itertools.pairwise(edges)],
@@ -30,8 +31,9 @@ def solve_slices(problem: Problem, solve: Callable[[Problem], Estimates]) -> Est
     with progress(count // process_count()) as advance:
 
         def reported(part: slice) -> np.ndarray:
-            found = solve(problem.rows(part))
-            advance(len(found), int(np.count_nonzero(found.status)))
+            with stage(advance, part.stop - part.start):
+                found = solve(problem.rows(part))
+            advance(0, int(np.count_nonzero(found.status)))
             return found.buffer
 
         for part, buffer in zip(parts, on_all_hosts(reported, parts, map), strict=True):

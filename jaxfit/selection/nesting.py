@@ -1,0 +1,70 @@
+"""Whether the further parameters of a model fit more than noise."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxfit.linear import Polynomial
+from jaxfit.selection.comparison import compare
+
+
+class NestedTest(NamedTuple):
+    """The outcome of `nested_test`. For batches the numbers are arrays, with NaN for a failure."""
+
+    statistic: Any
+    p_value: Any
+    kind: str  # "F" or "likelihood ratio"
+    dof: Any  # how many more parameters the larger model has
+
+
+def nested_test(smaller: Any, larger: Any) -> NestedTest:
+    """Test a model against a `larger` one, of which it is a special case, on the same data.
+
+    If the level of the noise was estimated, the statistic is F = (Δrss/Δk)/(rss/dof), with the
+    larger model's rss and dof. Otherwise it is the likelihood ratio 2Δℓ, which follows χ² with Δk
+    degrees of freedom. A small `p_value` speaks for the larger model.
+
+    Neither law holds for a part that vanishes with its amplitude, such as a second peak, because its
+    position is then free to follow the noise. There `p_value` is too small, so fix that position.
+
+    Raises:
+        ValueError: If the data or the noise differ, or `larger` is not larger, or fits worse.
+
+    Examples:
+        >>> x, y = [0, 1, 2, 3, 4], [1.1, 2.9, 5.1, 6.9, 9.0]
+        >>> test = jf.selection.nested_test(jf.fit("a*x", x, y), jf.fit("a*x + b", x, y))
+        >>> round(test.statistic, 1), round(test.p_value, 4)
+        (156.1, 0.0011)
+    """
+    from scipy.special import chdtrc, fdtrc  # slow to import
+
+    smaller, larger = (r.series if isinstance(r, Polynomial) else r for r in (smaller, larger))
+    both = compare({"smaller": smaller, "larger": larger})
+    gain, more = (a[1] - a[0] for a in (2 * both.log_likelihood, both.estimated))
+    if _noise_of(smaller) != _noise_of(larger):
+        raise ValueError("the two fits have different noise: give both one loss, sigma or weights")
+    if np.any(more <= 0) and not np.any(more > 0):
+        raise ValueError("larger must have more independent parameters than smaller: swap them?")
+    if not gain.ndim and gain < -1e-3:
+        raise ValueError(
+            "larger fits worse than smaller, so it is no generalisation of it, or has missed its "
+            "minimum: start it from the smaller model's answer"
+        )
+    gain = np.where((gain < -1e-3) | (more <= 0), np.nan, gain.clip(0))
+    with np.errstate(all="ignore"):
+        if _noise_of(larger)[0]:
+            statistic, p_value, kind = gain, chdtrc(more, gain), "likelihood ratio"
+        else:  # for Gaussian noise, exp(2Δℓ/n) is the ratio of the two sums of squares
+            points = np.asarray(larger.points)
+            dof = getattr(larger, "dof", points - both.estimated[1] + 1)
+            statistic = np.expm1(gain / points) * dof / more
+            p_value, kind = fdtrc(more, dof, statistic), "F"
+    if gain.ndim:
+        return NestedTest(statistic, p_value, kind, more)
+    return NestedTest(float(statistic), float(p_value), kind, float(more))
+
+
+def _noise_of(result: Any) -> tuple[bool, Any]:
+    """Whether the level of the noise was known, and the name of its model."""
+    noise = getattr(result, "_noise", None)
+    return (noise.known_scale, noise.name) if noise else (False, "l2")
