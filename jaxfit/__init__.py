@@ -10,7 +10,7 @@ from jaxfit.fitting.compat import curve_fit
 from jaxfit.fitting.model import Model
 from jaxfit.fitting.results import migration  # noqa: F401  It lets pickle find released results.
 from jaxfit.fitting.results.fitted import FitWarning
-from jaxfit.fitting.results.result import FitError, FitResult
+from jaxfit.fitting.results.result import FitError, FitResult, load
 from jaxfit.solve import Solution, least_squares, minimize
 from jaxfit.status import Status
 
@@ -25,6 +25,7 @@ __all__ = [
     "fit",
     "fit_batch",
     "least_squares",
+    "load",
     "minimize",
     "noise",
     "solvers",

@@ -173,7 +173,7 @@ def _as_text(columns: list[tuple[str, np.ndarray]], shorten: bool) -> Iterator[s
     count, half = len(columns[0][1]), _MOST_LABELS // 2
     cut = shorten and count > _MOST_LABELS
     shown = np.r_[:half, count - half : count] if cut else slice(None)
-    hidden = "success", "steps", "log_likelihood", "aic", "bic"
+    hidden = "success", "steps", "log_likelihood", "aic", "bic", "origin"
     kept = [(n, v[shown]) for i, (n, v) in enumerate(columns) if not i or n not in hidden]
     rows = [
         [

@@ -11,6 +11,7 @@ from jaxfit.fitting.columns import Column, as_rows, check_digits, column
 from jaxfit.fitting.data.auxiliary import with_auxiliary
 from jaxfit.fitting.data.dataset import Dataset, weighting_column
 from jaxfit.fitting.data.dimensions import Dimensions
+from jaxfit.fitting.data.labels import Labels
 from jaxfit.fitting.data.outputs import Outputs, without_gaps
 from jaxfit.fitting.data.variables import variables
 from jaxfit.fitting.model import Curve, Layout, Model, Shape, Untraceable, as_model, broadcasts
@@ -56,6 +57,7 @@ class TracedModel(NamedTuple):
     curve: Curve | None  # None in a result that was unpickled
     dimensions: Dimensions | None = None  # those of y, if they have names
     untraced: str = ""  # why the curve calls the model in place of a trace, if it does
+    labels: Labels = Labels()
 
     def trace(self, dtype: Any = float) -> Curve:
         """The model as it is now."""
@@ -99,6 +101,7 @@ def pose(
     model, noise = as_model(model), choose_noise(loss, noise, sigma is not None)
     if nan_policy not in ("raise", "omit"):
         raise ValueError(f'nan_policy must be "raise" or "omit", not {nan_policy!r}')
+    given = x, y
     if dimensions := None if type(y) is np.ndarray else Dimensions.of(x, y, batched):
         per_point, per_fit = dimensions.per_point, dimensions.per_fit
         x, y, sigma_x = per_point("x", x), per_point("y", y), per_point("sigma_x", sigma_x)
@@ -145,7 +148,10 @@ def pose(
         data = _flattened(data, Outputs(own, curve.complex))
     if sigma_x is not None or not noise.pointwise:
         data = with_auxiliary(data, curve, sigma_x)
-    return Posed(traced._replace(dimensions=dimensions) if dimensions else traced, parameters, data)
+    if type(y) is not np.ndarray or type(x) is not np.ndarray:
+        labels = Labels.of(*given, layout, dimensions, batch)
+        traced = traced._replace(dimensions=dimensions, labels=labels)
+    return Posed(traced, parameters, data)
 
 
 def trace_model(

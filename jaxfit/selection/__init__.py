@@ -3,6 +3,7 @@
 from jaxfit.backend.precision import like_inputs, scope
 from jaxfit.selection.comparison import Comparison, compare
 from jaxfit.selection.measures import kl_divergence, kl_from_samples, pareto_front, region_errors
+from jaxfit.selection.nesting import NestedTest, nested_test
 from jaxfit.selection.splits import Folds, Split, forward, kfold, leave_one_out, split
 from jaxfit.selection.validation import CrossValidation, cross_validate
 
@@ -10,6 +11,7 @@ __all__ = [
     "Comparison",
     "CrossValidation",
     "Folds",
+    "NestedTest",
     "Split",
     "compare",
     "cross_validate",
@@ -18,6 +20,7 @@ __all__ = [
     "kl_divergence",
     "kl_from_samples",
     "leave_one_out",
+    "nested_test",
     "pareto_front",
     "region_errors",
     "split",

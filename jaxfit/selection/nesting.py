@@ -24,7 +24,7 @@ def nested_test(smaller: Any, larger: Any) -> NestedTest:
     larger model's rss and dof. Otherwise it is the likelihood ratio 2Δℓ, which follows χ² with Δk
     degrees of freedom. A small `p_value` speaks for the larger model.
 
-    Neither law holds for a part that vanishes with its amplitude, such as a second peak, because its
+    Neither law holds for a part that vanishes with its amplitude, such as a second peak, as its
     position is then free to follow the noise. There `p_value` is too small, so fix that position.
 
     Raises:
@@ -34,14 +34,14 @@ def nested_test(smaller: Any, larger: Any) -> NestedTest:
         >>> x, y = [0, 1, 2, 3, 4], [1.1, 2.9, 5.1, 6.9, 9.0]
         >>> test = jf.selection.nested_test(jf.fit("a*x", x, y), jf.fit("a*x + b", x, y))
         >>> round(test.statistic, 1), round(test.p_value, 4)
-        (156.1, 0.0011)
+        (150.2, 0.0012)
     """
     from scipy.special import chdtrc, fdtrc  # slow to import
 
     smaller, larger = (r.series if isinstance(r, Polynomial) else r for r in (smaller, larger))
     both = compare({"smaller": smaller, "larger": larger})
     gain, more = (a[1] - a[0] for a in (2 * both.log_likelihood, both.estimated))
-    if _noise_of(smaller) != _noise_of(larger):
+    if _noise_of(smaller) != _noise_of(larger) or _weighted_otherwise(smaller, larger):
         raise ValueError("the two fits have different noise: give both one loss, sigma or weights")
     if np.any(more <= 0) and not np.any(more > 0):
         raise ValueError("larger must have more independent parameters than smaller: swap them?")
@@ -62,6 +62,14 @@ def nested_test(smaller: Any, larger: Any) -> NestedTest:
     if gain.ndim:
         return NestedTest(statistic, p_value, kind, more)
     return NestedTest(float(statistic), float(p_value), kind, float(more))
+
+
+def _weighted_otherwise(*results: Any) -> bool:
+    """The part of the likelihood that no parameter changes shows it, where a result keeps that."""
+    if not all(hasattr(result, "_noise") and not result._noise.is_tuned for result in results):
+        return False
+    first, second = (result._estimates.constant for result in results)
+    return bool(np.any(abs(first - second) > 1e-6 * (1 + abs(first))))
 
 
 def _noise_of(result: Any) -> tuple[bool, Any]:

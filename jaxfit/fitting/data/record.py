@@ -6,11 +6,12 @@ import numpy as np
 
 from jaxfit.fitting.columns import MOST_COPIED, Column, column
 from jaxfit.fitting.data.dataset import Dataset, weighting_column
-from jaxfit.fitting.model import broadcasts
+from jaxfit.fitting.model import Shape, broadcasts
 from jaxfit.fitting.model.forms import arranged
 from jaxfit.fitting.noise import LEAST_SQUARES, LOSSES, Noise
 
 _CHECKED = 1 << 12  # values of a large array
+_NOTHING: Any = {"x": [], "auxiliary": (), "y": None, "weighting": None}
 
 
 class FitData(NamedTuple):
@@ -55,11 +56,24 @@ class Record:
     def in_memory(self) -> bool:
         return bool(self.kept.y) and all(map(_in_memory, self.kept.columns))
 
+    @property
+    def is_unchanged(self) -> bool:
+        return self._sample() == self.samples
+
+    def without_data(self, batch: Shape) -> Record:
+        """The record of a batch of this shape, whose data cannot be read."""
+        record = Record.__new__(Record)
+        kept = self.kept._replace(**_NOTHING, batch=batch)
+        vars(record).update(kept=kept, samples=[], weighting=self.weighting)
+        return record
+
     def dataset(self) -> Dataset:
         """All of the data, read into memory."""
         if not self.kept.y:
-            raise ValueError("the data were in a file or on a device, and were not pickled")
-        if self._sample() != self.samples:
+            raise ValueError(
+                "the data were in a file or on a device, and were not pickled or saved"
+            )
+        if not self.is_unchanged:
             raise ValueError("the data have been changed in place since the fit: fit them again")
         try:
             return self.kept.map(lambda c: c if _in_memory(c) else column(c.name, c.values))
@@ -90,8 +104,7 @@ class Record:
 
     def __getstate__(self) -> dict[str, Any]:
         """Plain values, without data that are elsewhere or the repeats in a broadcast array."""
-        nothing: Any = {"x": [], "auxiliary": (), "y": None, "weighting": None}
-        data = self.kept.map(_compact) if self.in_memory else self.kept._replace(**nothing)
+        data = self.kept.map(_compact) if self.in_memory else self.kept._replace(**_NOTHING)
         return {"dataset": data._asdict(), "samples": self.samples, "weighting": self.weighting}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

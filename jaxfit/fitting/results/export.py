@@ -1,5 +1,6 @@
 """A result as plain data or a data frame."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from jaxfit.status import Status
 
-_STATISTICS = "success status steps points dof rss log_likelihood aic bic".split()
+_STATISTICS = "success status steps points dof rss log_likelihood aic bic origin".split()
 _BY_NAME = "params stderr at_bound undetermined".split()
 
 
@@ -34,11 +35,62 @@ def to_frame(result: Any) -> Any:
     """
     import pandas as pd
 
-    shape = result._batch
+    shape, labels = result._batch, result._traced.labels
     if not shape:
         return pd.DataFrame(columns(fields(result)), pd.Index(result.names, name="parameter"))
-    index = pd.MultiIndex.from_product(map(range, shape)) if shape[1:] else None
-    return pd.DataFrame(columns(fields(result)), index)
+    if labels.levels:
+        levels = [_as_index(c.values, c.dtype) for c in labels.coords.values()]
+        index = pd.MultiIndex.from_arrays(levels) if levels[1:] else levels[0]
+        return pd.DataFrame(columns(fields(result)), index.set_names(labels.levels))
+    dims = labels.dimensions(shape)
+    axes = [
+        labels.coords[d].values if d in labels.coords else range(n)
+        for d, n in zip(dims, shape, strict=True)
+    ]
+    index = pd.MultiIndex.from_product(axes) if shape[1:] else pd.Index(axes[0])
+    return pd.DataFrame(columns(fields(result)), index.set_names(dims) if labels.dims else index)
+
+
+def to_xarray(result: Any) -> Any:
+    """An xarray data set of the columns of `to_frame`, and the `covariance`.
+
+    It has the dimensions and coordinates of a y from xarray, or the index of one from pandas.
+
+    Examples:
+        >>> maps = jf.fit_batch("a*x", [1, 2, 3], np.ones((4, 5, 1)) * [2, 4, 6.1]).to_xarray()
+        >>> dict(maps["a_stderr"].sizes)
+        {'dim_0': 4, 'dim_1': 5}
+    """
+    import xarray
+
+    found, shape, labels = fields(result), result._batch, result._traced.labels
+    dims, table = labels.dimensions(shape), _by_fit(found)
+    coords = {
+        name: (c.dims, _as_index(c.values, c.dtype) if c.dtype and c.dims else c.values, c.attrs)
+        for name, c in labels.coords.items()
+    }
+
+    def unused(name: str) -> str:  # a parameter may be called as a coordinate is
+        return unused(f"{name}_") if name in {*dims, *coords, *variables} else name
+
+    variables: dict[str, Any] = {}
+    for name, cells in table.items():
+        variables[unused(name)] = (
+            dims,
+            cells.reshape(shape).astype(str if cells.dtype == object else cells.dtype),
+        )
+    both = unused("parameter_i"), unused("parameter_j")
+    variables[unused("covariance")] = (*dims, *both), found["covariance"].copy()
+    coords |= {name: (name, list(result.names), {}) for name in both}
+    return xarray.Dataset(variables, coords, {key: found[key] for key in ("model", "loss")})
+
+
+def _as_index(values: np.ndarray, dtype: str) -> Any:
+    import pandas as pd
+
+    with contextlib.suppress(TypeError, ValueError):  # an interval that was saved is now text
+        return pd.Index(values, dtype=dtype or None)
+    return pd.Index(values)
 
 
 def fields(result: Any) -> dict[str, Any]:
@@ -58,28 +110,40 @@ def plain(value: Any) -> Any:
 
 
 def columns(found: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """`fields` as a table, with the ends of any `intervals` beside the errors."""
-    shape, names = np.shape(found["success"]), list(found["params"])
+    """`fields` as a table with a row for each fit of a batch, or else for each parameter."""
+    if np.ndim(found["success"]):
+        return _by_fit(found)
+    names = list(found["params"])
+    table = {
+        label: [each.get(n, np.nan) for n in names] for label, each in _estimates(found).items()
+    }
+    table["fixed"] = [name in found["fixed"] for name in names]
+    for flag in "at_bound", "undetermined":
+        table[flag] = [found[flag].get(name, False) for name in names]
+    return {label: np.array(cells) for label, cells in table.items()}
+
+
+def _by_fit(found: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    shape, (_, *others) = np.shape(found["success"]), _estimates(found).items()
+    table: dict[str, np.ndarray] = {}
+
+    def add(label: str, values: Any) -> None:
+        while label in table or label in found["params"]:  # a parameter may be called rss
+            label += "_"
+        table[label] = np.broadcast_to(values, shape).ravel()
+
+    for name, values in found["params"].items():
+        table[name] = np.broadcast_to(values, shape).ravel()
+        for label, each in others:
+            add(f"{name}_{label}", each.get(name, np.nan))
+    for label in _STATISTICS:
+        add(label, found[label])
+    return table
+
+
+def _estimates(found: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
+    """The values and errors by name, and the ends of any `intervals`."""
     each = {"value": found["params"], "stderr": found["stderr"]}
     for end, label in enumerate(("low", "high") if "intervals" in found else ()):
         each[label] = {name: ends[end] for name, ends in found["intervals"].items()}
-    if not shape:
-        table = {label: [by_name.get(n, np.nan) for n in names] for label, by_name in each.items()}
-        table["fixed"] = [name in found["fixed"] for name in names]
-        for flag in "at_bound", "undetermined":
-            table[flag] = [found[flag].get(name, False) for name in names]
-        return {label: np.array(cells) for label, cells in table.items()}
-    wide: dict[str, np.ndarray] = {}
-
-    def add(label: str, values: Any) -> None:
-        while label in wide or label in names:  # a parameter may be called rss
-            label += "_"
-        wide[label] = np.broadcast_to(values, shape).ravel()
-
-    for name in names:
-        wide[name] = np.broadcast_to(found["params"][name], shape).ravel()
-        for label in list(each)[1:]:
-            add(f"{name}_{label}", each[label].get(name, np.nan))
-    for label in _STATISTICS:
-        add(label, found[label])
-    return wide
+    return each

@@ -63,6 +63,7 @@ class Fitted(Criteria):
     shared: tuple[str, ...] = ()
     _shared_rank: int = 0  # the independent shared parameters, which `rank` leaves out
     _witness: Dataset | None = None  # the row `_strongest`, if the rest may become unreadable
+    _whole_dof: int = 0  # of the global fit, if these are only some of its rows
 
     def __post_init__(self) -> None:
         self.names, data = self._parameters.all_names, self._record.kept
@@ -224,7 +225,7 @@ class Fitted(Criteria):
         data = self._record.dataset()
         shape, used = (*self._batch, -1), data.used()
         if self.shared:
-            shape, used = (-1,), used & self.success[..., None]
+            shape, used = (-1,), used & np.expand_dims(self.success, -1)
         return fingerprint(data.y.values.reshape(shape), used.reshape(shape))
 
     def predict(self, x: Any) -> np.ndarray:

@@ -47,6 +47,8 @@ def confidence_intervals(
         raise ValueError(f'method must be "wald", "profile" or "bootstrap", not {method!r}')
     if resample is not None and method != "bootstrap":
         raise ValueError('resample applies only to method="bootstrap"')
+    if result._whole_dof and method != "wald":
+        raise ValueError(f"{method} intervals need the whole of a global fit: ask for them there")
     if result.shared and method != "wald":
         raise ValueError(f'a fit with shared parameters has no {method} intervals: use "wald"')
     if method == "wald":
@@ -117,7 +119,9 @@ def _critical(result: Fitted, level: float) -> np.ndarray:
         raise ValueError(f"level must lie between 0 and 1, such as 0.95, not {level!r}")
     require_success(result)
     known = result._noise.known_scale
-    dof, each = np.unique(np.broadcast_to(result.dof, result._batch), return_inverse=True)
+    dof, each = np.unique(
+        np.broadcast_to(result._whole_dof or result.dof, result._batch), return_inverse=True
+    )
     return -stdtrit(np.where(known, np.inf, dof.clip(1)), (1 - level) / 2)[each.ravel()]
 
 

@@ -1,4 +1,4 @@
-"""How a result is pickled: by named fields, so that later versions can read them."""
+"""How a result is pickled and saved: by named fields, so that later versions can read them."""
 
 import contextlib
 import pickle
@@ -12,12 +12,18 @@ from jaxfit.fitting.results.sample import Sample
 from jaxfit.fitting.search.anatomy import Exchange
 from jaxfit.fitting.strategy.findings import Findings
 
+_LASTING = "names", "dimensions", "untraced", "labels"
+
 
 def reduced(result: Fitted) -> tuple[Any, ...]:
+    return restored, (type(result), Parcel(result._traced), lasting_fields(result))
+
+
+def lasting_fields(result: Fitted) -> dict[str, Any]:
     """What `restored` needs, without what it can work out again, and whatever the model."""
     traced = result._traced
-    fields = {
-        "traced": {name: getattr(traced, name) for name in ("names", "dimensions", "untraced")},
+    return {
+        "traced": {name: getattr(traced, name) for name in _LASTING},
         "parameters": result._parameters._asdict(),
         "estimates": result._estimates.lasting_fields(),
         "record": result._record,
@@ -29,8 +35,8 @@ def reduced(result: Fitted) -> tuple[Any, ...]:
         "shared": result.shared,
         "shared_rank": result._shared_rank,
         "witness": result._witness,
+        "whole_dof": result._whole_dof,
     }
-    return restored, (type(result), Parcel(traced), fields)
 
 
 def _tuning(result: Fitted) -> Any:
@@ -55,6 +61,7 @@ def restored(kind: type, parcel: Parcel, fields: dict[str, Any]) -> Any:
         fields["shared"],
         fields["shared_rank"],
         fields["witness"],
+        fields.get("whole_dof", 0),
     )
 
 
@@ -63,6 +70,11 @@ class Parcel:
 
     def __init__(self, traced: TracedModel) -> None:
         self.traced = traced
+
+    @classmethod
+    def of(cls, model: Any) -> Parcel:
+        """A model that has not been traced yet."""
+        return cls(TracedModel(model, names=(), layout=None, shapes=(), curve=None))
 
     def __deepcopy__(self, memo: Any) -> Parcel:
         return self
@@ -80,7 +92,7 @@ class Parcel:
             model = pickle.loads(pickled)
         except AttributeError, ImportError:
             model = LostModel(text)
-        self.traced = TracedModel(model, names=(), layout=None, shapes=(), curve=None)
+        self.traced = self.of(model).traced
 
 
 class LostModel(str):
@@ -88,9 +100,9 @@ class LostModel(str):
 
     def __call__(self, *args: Any, **named: Any) -> NoReturn:
         raise ValueError(
-            f"the model {self} was not kept when this result was pickled, so it cannot be "
-            "evaluated: define it at the top level of a module that can be imported, or as an "
-            "expression, or set result.model = jf.Model(function)"
+            f"the model {self} was not kept when this result was pickled or saved, so it cannot be "
+            "evaluated: pass it to jf.load(path, model), or set result.model = jf.Model(function). "
+            "Pickle keeps a function that is defined at the top level of a module"
         )
 
     def __getattr__(self, name: str) -> Any:

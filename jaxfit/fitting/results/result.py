@@ -1,8 +1,21 @@
 """What a fit returns or raises."""
 
+import os
+from collections.abc import Sequence
 from typing import Any
 
-from jaxfit.fitting.results import export, intervals, pickling, report, sandwich
+from jaxfit.fitting.noise import Noise
+from jaxfit.fitting.results import (
+    export,
+    goodness,
+    indexing,
+    intervals,
+    inversion,
+    pickling,
+    report,
+    sandwich,
+    tables,
+)
 from jaxfit.fitting.results.derived import derived
 from jaxfit.fitting.results.fitted import Fitted
 from jaxfit.fitting.results.sample import Sample
@@ -32,11 +45,23 @@ class FitResult(Fitted):
     band = intervals.band
     derived = derived
     sandwich_stderr = sandwich.sandwich_stderr
+    residuals = property(goodness.residuals)
+    r_squared = property(goodness.r_squared)
+    correlation = property(goodness.correlation)
+    origin = property(goodness.origin)
+    invert = inversion.invert
+    table = tables.table
+    to_xarray = export.to_xarray
     to_dict = export.to_dict
     to_frame = export.to_frame
+    __getitem__ = indexing.select
+    __len__ = indexing.length
     __repr__ = report.as_text
     _repr_html_ = report.as_html
     __reduce__ = pickling.reduced
+
+    def __bool__(self) -> bool:
+        return True  # and not whether it has a length
 
     @property
     def noise_parameters(self) -> dict[str, Any]:
@@ -48,6 +73,16 @@ class FitResult(Fitted):
         found = self._noise.estimates(tuning)
         return {name: self._shaped(values) for name, values in found.items()}
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the result and its data to a file that `jaxfit.load` opens. It holds no code.
+
+        The file is written whole or not at all. Data that a batch read from a file or a device
+        stay there, and a function is kept only by its name.
+        """
+        from jaxfit.fitting.results import saving  # a plain fit need not wait for its imports
+
+        saving.save(self, path)
+
     def plot(self, *args: Any, **options: Any) -> Any:
         """The fit and its residuals, or a batch's parameter maps. See `jaxfit.plots.result`."""
         from jaxfit import plots  # matplotlib is slow to import
@@ -57,6 +92,30 @@ class FitResult(Fitted):
     def _sample(self) -> Sample:
         """The data and the fitted curve, as plots draw them."""
         return Sample(self)
+
+
+def load(
+    path: str | os.PathLike[str], model: Any = None, *, noise: Noise | Sequence[Noise] = ()
+) -> FitResult:
+    """Open a file from `FitResult.save`. No code is run, so it may come from anyone.
+
+    Args:
+        model: Needed only if it has a Python function, and only for the curve, not the numbers.
+        noise: The same for a noise model of your own.
+
+    Raises:
+        ValueError: If the file is damaged or of a newer format, or these are not what was fitted.
+
+    Examples:
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     jf.fit("a*x + b", [0, 1, 2, 3], [1.1, 2.9, 5.1, 6.9]).save(f"{folder}/line.jaxfit")
+        ...     jf.load(f"{folder}/line.jaxfit").predict([10]).round(2)
+        array([20.66])
+    """
+    from jaxfit.fitting.results import saving
+
+    return saving.loaded(FitResult, path, model, noise)
 
 
 class FitError(RuntimeError):
