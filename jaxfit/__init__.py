@@ -7,6 +7,8 @@ from jaxfit import noise, solvers
 from jaxfit.backend import precision
 from jaxfit.fitting.api import fit, fit_batch
 from jaxfit.fitting.compat import curve_fit
+from jaxfit.fitting.density import fit_density
+from jaxfit.fitting.joint import Dataset, fit_joint
 from jaxfit.fitting.model import Model
 from jaxfit.fitting.results import migration  # noqa: F401  It lets pickle find released results.
 from jaxfit.fitting.results.fitted import FitWarning
@@ -15,6 +17,7 @@ from jaxfit.solve import Solution, least_squares, minimize
 from jaxfit.status import Status
 
 __all__ = [
+    "Dataset",
     "FitError",
     "FitResult",
     "FitWarning",
@@ -24,6 +27,8 @@ __all__ = [
     "curve_fit",
     "fit",
     "fit_batch",
+    "fit_density",
+    "fit_joint",
     "least_squares",
     "load",
     "minimize",

@@ -1,6 +1,6 @@
 """From a model and data as the user gave them to the one curve and loss that are minimised."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,15 +11,16 @@ from jax import Array
 from jaxfit.fitting.columns import Column, raise_fault
 from jaxfit.fitting.data.dataset import Dataset
 from jaxfit.fitting.data.outputs import without_gaps
-from jaxfit.fitting.model import Curve
+from jaxfit.fitting.model import Curve, Shape
 from jaxfit.fitting.noise import Noise
-from jaxfit.fitting.noise.stacked import Stacked
+from jaxfit.fitting.noise.stacked import Part, Stacked
 from jaxfit.fitting.parameters import ParameterMap
 from jaxfit.fitting.ties import Ties
 
 
 def assembled(curve: Curve, data: Dataset, parameters: ParameterMap) -> tuple[Curve, Dataset]:
     """The curve gives a row of y, followed by any priors, and takes what the noise model reads."""
+    data = data._replace(members=()) if data.members else data
     if not (data.outputs or data.auxiliary or parameters.priors or data.noise.is_tuned):
         return curve, data
     noise = whole_noise(data.noise, parameters)
@@ -48,6 +49,38 @@ def whole_noise(noise: Noise, parameters: ParameterMap) -> Noise:
     if len(stacked.parts) == 1 and not noise.known_scale:  # while that of a prior is known
         stacked = replace(stacked, parts=(replace(stacked.parts[0], own_level=True),))
     return stacked.with_unmeasured(len(parameters.priors))
+
+
+def joined(sets: Sequence[Dataset], shares: Sequence[tuple[int, float]], batch: Shape) -> Dataset:
+    """The data sets of a joint fit, in a row. For each, `shares` has two numbers.
+
+    They are how many free parameters it reads, and the `Part.share` that it has of them all.
+    """
+    x, auxiliary = [source for data in sets for source in data.x], list[Column]()
+    parts, rows, first = [], [], 0
+    for data, (reads, share) in zip(sets, shares, strict=True):
+        (y, sd), count = responses(data), len(data.x)
+        own_level, unit = len(sets) > 1 and not data.noise.known_scale, 1.0
+        if own_level and (points := np.isfinite(sd).sum(-1).max()) <= reads:
+            raise ValueError(
+                f"data set {data.name!r} has {points} points for {reads} parameters, which leaves "
+                "none to show its noise: give its sigma"
+            )
+        if own_level and not data.auxiliary:  # so that a search weighs the sets about alike
+            sizes = abs(np.diff(y / sd))
+            unit = float(np.median(sizes[sizes > 0].tolist() or 1))
+        start = len(x) + len(auxiliary)
+        places = [*range(first, first + count), *range(start, start + len(data.auxiliary))]
+        parts.append(
+            Part(data.noise.moved(places), y.shape[-1], own_level, share, name=data.name, unit=unit)
+        )
+        rows.append((y, sd * unit))
+        auxiliary, first = [*auxiliary, *data.auxiliary], first + count
+    whole = Dataset(
+        x, sets[0].y, None, sets[0].noise, False, len(x), batch, auxiliary, members=sets
+    )
+    y, sd = (np.concatenate(arrays, -1) for arrays in zip(*rows, strict=True))
+    return stacked_dataset(whole, y, sd, Stacked.joining(parts))
 
 
 def responses(data: Dataset) -> tuple[np.ndarray, np.ndarray]:

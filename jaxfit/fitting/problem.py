@@ -15,9 +15,14 @@ from jaxfit.fitting.data.labels import Labels
 from jaxfit.fitting.data.outputs import Outputs, without_gaps
 from jaxfit.fitting.data.variables import variables
 from jaxfit.fitting.model import Curve, Layout, Model, Shape, Untraceable, as_model, broadcasts
+from jaxfit.fitting.model.forms import Combination
 from jaxfit.fitting.noise import choose_noise
 from jaxfit.fitting.opaque import opaque_curve
 from jaxfit.fitting.parameters import ParameterMap, declared_names, parameter_map
+
+
+class ShapeError(ValueError):
+    """The model's output does not have the shape of y."""
 
 
 class Problem(NamedTuple):
@@ -58,6 +63,7 @@ class TracedModel(NamedTuple):
     dimensions: Dimensions | None = None  # those of y, if they have names
     untraced: str = ""  # why the curve calls the model in place of a trace, if it does
     labels: Labels = Labels()
+    frame: Combination | None = None  # without its parts, a form that the fit put around the user's
 
     def trace(self, dtype: Any = float) -> Curve:
         """The model as it is now."""
@@ -84,14 +90,14 @@ def pose(
     y: Any,
     p0: Any,
     *,
-    sigma: Any,
-    weights: Any,
-    bounds: Any,
-    fixed: Any,
-    tied: Any,
-    loss: str,
-    noise: Any,
-    nan_policy: str,
+    sigma: Any = None,
+    weights: Any = None,
+    bounds: Any = None,
+    fixed: Any = None,
+    tied: Any = None,
+    loss: str = "l2",
+    noise: Any = None,
+    nan_policy: str = "raise",
     priors: Any = None,
     sigma_x: Any = None,
     batched: bool = False,
@@ -213,7 +219,7 @@ def _require_constant(curve: Curve, inputs: Any, shapes: Any, wanted: Shape, bat
         if batched
         else "flatten a column with .ravel(), or for many curves use fit_batch"
     )
-    raise ValueError(
+    raise ShapeError(
         f"the model returns shape {curve.shape[curve.complex :]} for {given}, but y has shape "
         f"{wanted} for one fit: {remedy}"
     )

@@ -56,6 +56,7 @@ class Dataset(NamedTuple):
     auxiliary: Sequence[Column] = ()  # what the noise model reads beside the variables
     outputs: Outputs | None = None  # the form of one fit's y, if it has been flattened
     name: str = ""  # if it is one of those of a joint fit
+    members: Sequence[Dataset] = ()  # those, if this is all of them in a row
 
     @property
     def columns(self) -> list[Column]:
@@ -65,7 +66,9 @@ class Dataset(NamedTuple):
         """The same data set, with `function` applied to each column."""
         x, weighting = [*map(function, self.x)], self.weighting and function(self.weighting)
         auxiliary = self.auxiliary and [*map(function, self.auxiliary)]
-        return self._replace(x=x, y=function(self.y), weighting=weighting, auxiliary=auxiliary)
+        members = self.members and [member.map(function) for member in self.members]
+        y = function(self.y)
+        return self._replace(x=x, y=y, weighting=weighting, auxiliary=auxiliary, members=members)
 
     def rows(self, rows: slice = slice(None)) -> Self:
         """Some fits of a batch, which are read from any file. Each column is (fits, points)."""

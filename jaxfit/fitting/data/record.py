@@ -11,7 +11,7 @@ from jaxfit.fitting.model.forms import arranged
 from jaxfit.fitting.noise import LEAST_SQUARES, LOSSES, Noise
 
 _CHECKED = 1 << 12  # values of a large array
-_NOTHING: Any = {"x": [], "auxiliary": (), "y": None, "weighting": None}
+_NOTHING: Any = {"x": [], "auxiliary": (), "members": (), "y": None, "weighting": None}
 
 
 class FitData(NamedTuple):
@@ -30,7 +30,8 @@ class FitData(NamedTuple):
         """Which entries of `y` were fitted."""
         x = self.x.values() if isinstance(self.x, dict) else self.x
         x = [column("x", array) for array in ([x] if isinstance(x, np.ndarray) else x)]
-        noise = self.noise or LEAST_SQUARES
+        own = self.noise if self.sigma is None and self.weights is None else None
+        noise = own or LEAST_SQUARES
         y = abs(self.y)
         sigma, weights = (None if a is None else a.real for a in (self.sigma, self.weights))
         weighting = weighting_column(noise, sigma, weights, y.shape)

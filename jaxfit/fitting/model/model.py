@@ -183,6 +183,12 @@ class Model:
             raise Untraceable(found)
         return found
 
+    def within(self, form: Form) -> Model:
+        """A model of a `form` that is built around this one's, and is traced only if this is."""
+        model = copy.copy(self)
+        model._form = form
+        return model
+
     def as_traced(self, curve: Curve) -> Model:
         """The model as it was when it gave `curve`, as far as its functions could be copied."""
         return Model(with_functions(self._form, iter(curve.functions))) if curve.functions else self

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, Self
 
 import jax
@@ -148,6 +148,10 @@ class Noise:
         """
         return self, []
 
+    def moved(self, places: Sequence[int]) -> Noise:
+        """The model from `placed`, once each input i of its compiled code is at `places[i]`."""
+        return self
+
     def check(self, y: Any, weighting: Any, forbid: Forbid) -> None:
         """Pass to `forbid` the measurements that cannot occur."""
 
@@ -255,6 +259,10 @@ class Noise:
     def schemes(self) -> tuple[str, ...]:
         """The kinds of bootstrap that suit it. The first is the default."""
         return ("parametric", "pairs") if self.known_scale else ("pairs",)
+
+    def observations(self, x: Any, y: Any, used: Any) -> tuple[Any, Any]:
+        """What was observed, and which of it was used. Fits of the same can be compared."""
+        return y, used
 
     def contributions(self, y: np.ndarray, mean: np.ndarray, sqrt_weights: Any) -> np.ndarray:
         """Each point's part of a fit's `norm`, which is their root sum of squares."""

@@ -1,5 +1,6 @@
 """Gaussian noise that is correlated between points. Its residuals are whitened."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -81,6 +82,9 @@ class Covariance(_Correlated):
         if not complete:
             raise ValueError("with a covariance matrix no point can be left out: cut the matrix")
         return type(self)(self.matrix, first), [np.linalg.inv(self._factor).ravel()]
+
+    def moved(self, places: Sequence[int]) -> Noise:
+        return type(self)(self.matrix, places[self.slot])
 
     def constant(self, y: Any, sqrt_weights: Any) -> Any:
         return super().constant(y, sqrt_weights) - np.log(self._factor.diagonal()).sum()

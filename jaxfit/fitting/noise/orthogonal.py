@@ -1,5 +1,6 @@
 """Errors in x as well as in y."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -53,6 +54,9 @@ class Orthogonal(Gaussian):
     @property
     def schemes(self) -> tuple[str, ...]:
         return ("parametric",)
+
+    def moved(self, places: Sequence[int]) -> Noise:
+        return replace(self, pairs=tuple((places[i], places[j]) for i, j in self.pairs))
 
     def effective_curve(self, model: ModelAt, points: Any, tuning: Array) -> Array:
         inputs, y, sqrt_weights = points

@@ -5,7 +5,7 @@ to find. Fits at fixed numbers are repeated until those settle.
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -33,6 +33,7 @@ class Part:
         share: Of the fitted parameters, which take as many of its degrees of freedom.
         measured: False for a prior or a constraint.
         name: Of its data set, if there are several.
+        unit: What its relative noise has been multiplied by.
     """
 
     noise: Noise
@@ -41,6 +42,7 @@ class Part:
     share: float = field(default=1, compare=False)
     measured: bool = True
     name: str = field(default="", compare=False)
+    unit: float = field(default=1, compare=False)
 
 
 class Totals(NamedTuple):
@@ -99,11 +101,18 @@ class Stacked(Noise):
 
     @property
     def schemes(self) -> tuple[str, ...]:
-        return ("parametric",)
+        return self.parts[0].noise.schemes[:1] if not self.misfit_name else ("parametric",)
 
     @classmethod
     def of(cls, noise: Noise) -> Stacked:
         return noise if isinstance(noise, Stacked) else cls((Part(noise),))
+
+    @classmethod
+    def joining(cls, parts: Sequence[Part]) -> Noise:
+        """Points that all have a known sigma need no more than least squares."""
+        if all(part.noise == Gaussian(known_scale=True) for part in parts):
+            return parts[0].noise
+        return cls(tuple(parts), anchored=len(parts) == 1)
 
     def with_unmeasured(self, count: int) -> Stacked:
         """Followed by so many priors or constraints, whose noise is known."""
@@ -289,10 +298,12 @@ class Stacked(Noise):
     @np.errstate(all="ignore")
     def _complete(self, found: Estimates, tuning: np.ndarray, sums: np.ndarray) -> None:
         """Give each fit its noise level, and what the tuning adds to its likelihood."""
-        each, likelihood = self._totals(sums), np.zeros(len(found))
-        for (part, _, own, _), totals in zip(self.each(0, tuning), each, strict=True):
+        each, likelihood = (
+            self._totals(sums),
+            np.zeros(len(found)) + self.tuned_constant(tuning, sums),
+        )
+        for part, totals in zip(self.parts, each, strict=True):
             known = part.noise.known_scale or not part.measured
-            likelihood += part.noise.tuned_constant(own, totals.own)
             likelihood -= (
                 totals.deviance if known else _profiled(totals.deviance, totals.points)
             ) / 2
@@ -312,12 +323,16 @@ class Stacked(Noise):
         part, _, own, _ = next(self.each(0, tuning))
         return part.noise.at(own)
 
+    def tuned_constant(self, tuning: np.ndarray, sums: np.ndarray) -> Any:
+        pairs = zip(self.each(0, tuning), self._totals(sums), strict=True)
+        return sum(part.noise.tuned_constant(own, total.own) for (part, _, own, _), total in pairs)
+
     def estimates(self, tuning: np.ndarray) -> dict[str, np.ndarray]:
         found: dict[str, np.ndarray] = {}
         for part, _, own, factor in self.each(0, tuning):
             numbers = part.noise.estimates(own)
             if part.own_level and not self.anchored:
-                numbers = {"noise": 1 / factor, **numbers}
+                numbers = {"noise": part.unit / factor, **numbers}
             found |= {"_".join(filter(None, (k, part.name))): v for k, v in numbers.items()}
         return found
 

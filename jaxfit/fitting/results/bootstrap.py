@@ -22,7 +22,7 @@ def bootstrap(
     ends, failures = limits(result), np.zeros(len(estimates))
     slopes, undetermined = result._slopes, np.isinf(result._unit_stderr)
     # With no point to spare, the data show nothing of their noise.
-    known = scheme == "parametric" and sample.noise.known_scale
+    known = scheme in ("parametric", "events") and sample.noise.known_scale
     rows = np.flatnonzero(result._estimates.converged & (known | (np.ravel(result.dof) > 0)))
     tail = int((count + 1) * (1 - level) / 2 + 1e-9) - 1
     for group in pieces(rows, max(count * size * (size + 4), sample.y.shape[1] * size**2)):
@@ -36,7 +36,7 @@ def bootstrap(
         for part in pieces(np.arange(len(members)), sample.y.shape[1]):
             owners = group[members[part]]
             x, picks = at_rows(sample.x, owners), None
-            if scheme == "parametric":
+            if scheme in ("parametric", "events"):
                 draw = sample.noise.simulate(rng, _source(sample, owners, x, rng))
                 x, y = draw.inputs, draw.y
             else:

@@ -15,13 +15,15 @@ from jaxfit.fitting.data.outputs import Outputs
 from jaxfit.fitting.data.record import Record
 from jaxfit.fitting.model.expression import Expression
 from jaxfit.fitting.model.forms import Combination, Formula
+from jaxfit.fitting.model.normalised import Grid, Normalised
+from jaxfit.fitting.model.stack import Member, Stack
 from jaxfit.fitting.noise import Noise
 from jaxfit.fitting.noise.stacked import Part
 from jaxfit.fitting.ties import Ties
 
 _TAG = "$"
-_TUPLES = Column, Coordinate, Dataset, Dimensions, Labels, Outputs
-_OBJECTS = Combination, Formula, Part, Record, Ties
+_TUPLES = Column, Coordinate, Dataset, Dimensions, Grid, Labels, Member, Outputs
+_OBJECTS = Combination, Formula, Normalised, Part, Record, Stack, Ties
 # What the numbers of a result need to know of a user's own noise model.
 _TRAITS = "name known_scale takes_weights support is_likelihood smooth misfit_name".split()
 

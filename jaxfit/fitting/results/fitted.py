@@ -1,7 +1,7 @@
 """The numbers of a fit, and its curve."""
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -41,6 +41,13 @@ class Errors(NamedTuple):
     correlation: np.ndarray
 
 
+class Whole(NamedTuple):
+    """The joint fit of which a result is one data set."""
+
+    joint: Fitted
+    names: dict[str, str]  # what that calls each parameter
+
+
 @dataclass(frozen=True)
 class _Spread:
     """For `Curve.wrapped`: both parts of a complex curve, broadcast to this `shape`."""
@@ -64,6 +71,7 @@ class Fitted(Criteria):
     _shared_rank: int = 0  # the independent shared parameters, which `rank` leaves out
     _witness: Dataset | None = None  # the row `_strongest`, if the rest may become unreadable
     _whole_dof: int = 0  # of the global fit, if these are only some of its rows
+    _whole: Whole | None = None
 
     def __post_init__(self) -> None:
         self.names, data = self._parameters.all_names, self._record.kept
@@ -78,6 +86,12 @@ class Fitted(Criteria):
 
     @model.setter
     def model(self, model: Any) -> None:
+        frame = self._traced.frame
+        if frame is not None and type(getattr(model, "_form", None)) is not type(frame):
+            models = model if isinstance(model, list | tuple) else [model]
+            if len(models) != (count := len(self.datasets) or 1):
+                raise ValueError(f"this fit has {count} models: give a list of them, in order")
+            model = Model(replace(frame, parts=tuple(as_model(each)._form for each in models)))
         self._traced = self._traced._replace(model=as_model(model), curve=None)
 
     @property
@@ -95,6 +109,11 @@ class Fitted(Criteria):
     def tied(self) -> dict[str, str]:
         """The formula of each tied parameter."""
         return dict(self._parameters.ties.formulas) if self._parameters.ties else {}
+
+    @property
+    def datasets(self) -> tuple[str, ...]:
+        """The names of the data sets of a joint fit."""
+        return tuple(member.name for member in self._record.kept.members)
 
     @property
     def priors(self) -> dict[str, tuple[Any, Any]]:
@@ -184,7 +203,8 @@ class Fitted(Criteria):
     def rss(self) -> Any:
         """Σr², the weighted residual sum of squares: χ² with `sigma`, or the deviance of counts."""
         with np.errstate(over="ignore"):
-            return self._shaped(self._pooled(self._estimates.norm**2))
+            squares = self._pooled(self._estimates.norm**2)
+        return self._shaped(squares if self._noise.misfit_name else squares * np.nan)
 
     @property
     def row_rss(self) -> Any:
@@ -223,10 +243,11 @@ class Fitted(Criteria):
     def fingerprint(self) -> Any:
         """A hash of the fitted values of y, by which results on other data are told apart."""
         data = self._record.dataset()
-        shape, used = (*self._batch, -1), data.used()
+        shape = (*self._batch, -1)
+        values, used = data.noise.observations(data.x, data.y.values, data.used())
         if self.shared:
             shape, used = (-1,), used & np.expand_dims(self.success, -1)
-        return fingerprint(data.y.values.reshape(shape), used.reshape(shape))
+        return fingerprint(values.reshape(shape), used.reshape(shape))
 
     def predict(self, x: Any) -> np.ndarray:
         """The model at `x`, given as for the fit. A batch's leading axes come first."""
@@ -333,6 +354,8 @@ class Fitted(Criteria):
 
     def _curve_at(self, x: Any, part: Model | None = None) -> tuple[Curve, list[Any]]:
         """The fitted model or a `part` of it, and the variables as its `evaluate` takes them."""
+        if self.datasets:
+            raise ValueError(f"each data set has its own curve: use result[{self.datasets[0]!r}]")
         (model, names, *_), dimensions = self._traced, self._traced.dimensions
         layout, columns = variables(
             model, dimensions.new_points(x) if dimensions else x, self.names

@@ -11,6 +11,8 @@ from jaxfit.fitting.results.sample import Sample
 
 def residuals(result: Fitted) -> np.ndarray:
     """Data minus curve, unweighted and in the shape of y. A point that was left out has NaN."""
+    if not result._noise.misfit_name:
+        raise ValueError("events have no residuals: compare a histogram of them with the density")
     sample = Sample(result)
     found = sample.as_given(np.where(sample.used, sample.y - sample.fitted, np.nan))
     return found.reshape(result._batch + found.shape[1:])
@@ -19,8 +21,11 @@ def residuals(result: Fitted) -> np.ndarray:
 def r_squared(result: Fitted) -> Any:
     """1 − Σw|y − f|²/Σw|y − ȳ|² for each fit, with the weights of `sigma` or `weights`, if any.
 
-    It is negative for a curve that is worse than the mean ȳ, and NaN if y does not vary.
+    It is negative for a curve that is worse than the mean ȳ, and NaN if y does not vary. It is
+    NaN for a density too, and for a joint fit, whose data sets each have their own.
     """
+    if result.datasets or not result._noise.misfit_name:
+        return result._shaped(np.full(len(result._estimates), np.nan))
     sample = Sample(result)
     measured = slice(sample.y.shape[1] - sample.noise.unmeasured)
     y, fitted, factors = (

@@ -9,13 +9,15 @@ import numpy as np
 from jaxfit.fitting.columns import Column, as_rows
 from jaxfit.fitting.data.record import Record
 from jaxfit.fitting.results.fitted import Fitted
+from jaxfit.fitting.results.member import member_of
 
 
 def select[R: Fitted](result: R, key: Any) -> R:
     """`batch[key]`, indexed as an array of the batch's shape would be.
 
     Whole numbers for all axes give one fit, with its data, report, intervals and plot. Slices,
-    lists and masks give a batch. A part of a global fit keeps the errors of the whole.
+    lists and masks give a batch. A part of a global fit keeps the errors of the whole, and so does
+    `joint["name"]`, which is one data set of a joint fit.
 
     Examples:
         >>> batch = jf.fit_batch("a*x", [1, 2, 3], [[1, 2, 3.1], [2, 4, 6.1], [3, 6, 9.1]])
@@ -23,7 +25,9 @@ def select[R: Fitted](result: R, key: Any) -> R:
         (2.02, 2)
     """
     if isinstance(key, str):
-        raise TypeError(f"only a joint fit has parts by name: did you mean params[{key!r}]?")
+        if not result.datasets:
+            raise TypeError(f"only a joint fit has parts by name: did you mean params[{key!r}]?")
+        return member_of(result, key)
     length(result)
     if (positions := vars(result).get("_positions")) is None:  # or a loop would be quadratic
         positions = np.arange(len(result._estimates)).reshape(result._batch)
@@ -44,6 +48,7 @@ def select[R: Fitted](result: R, key: Any) -> R:
             tuning=None if findings.tuning is None else findings.tuning[flat],
         ),
         _witness=None,
+        _whole=result._whole and result._whole._replace(joint=select(result._whole.joint, key)),
         _whole_dof=result._whole_dof or (int(result.dof) if result.shared else 0),
     )
 
@@ -71,7 +76,7 @@ def _record(record: Record, rows: np.ndarray) -> Record:
     span = slice(flat.min(), flat.max() + 1) if flat.size else slice(0)
 
     def chosen(source: Column) -> Column:
-        if source is data.weighting and not source.values.shape:
+        if not source.values.shape:
             return source
         part = as_rows(source, data.batch, span).take(flat - (span.start or 0))
         shape = (() if part.shared else rows.shape) + part.values.shape[1:]

@@ -41,6 +41,12 @@ def confidence_intervals(
         >>> np.round(result.confidence_intervals()["a"], 3)
         array([1.717, 2.203])
     """
+    if result._whole:
+        options: Any = {"resample": resample, "count": count, "seed": seed}
+        every = confidence_intervals(result._whole.joint, level, method, **options)
+        return {name: every[other] for name, other in result._whole.names.items()}
+    if result._record.kept.name and method != "wald":
+        raise ValueError(f"{method} intervals need the whole of a joint fit, not one data set")
     critical, estimates = _critical(result, level), result._all_values
     failed = ~result._estimates.converged
     if method not in ("wald", "profile", "bootstrap"):
@@ -118,6 +124,7 @@ def _critical(result: Fitted, level: float) -> np.ndarray:
     if not isinstance(level, Real) or not 0 < level < 1:
         raise ValueError(f"level must lie between 0 and 1, such as 0.95, not {level!r}")
     require_success(result)
+    result = result._whole.joint if result._whole else result
     known = result._noise.known_scale
     dof, each = np.unique(
         np.broadcast_to(result._whole_dof or result.dof, result._batch), return_inverse=True

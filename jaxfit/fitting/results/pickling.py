@@ -1,6 +1,7 @@
 """How a result is pickled and saved: by named fields, so that later versions can read them."""
 
 import contextlib
+import operator
 import pickle
 from typing import Any, NoReturn
 
@@ -12,10 +13,12 @@ from jaxfit.fitting.results.sample import Sample
 from jaxfit.fitting.search.anatomy import Exchange
 from jaxfit.fitting.strategy.findings import Findings
 
-_LASTING = "names", "dimensions", "untraced", "labels"
+_LASTING = "frame", "names", "dimensions", "untraced", "labels"
 
 
 def reduced(result: Fitted) -> tuple[Any, ...]:
+    if result._whole:
+        return operator.getitem, (result._whole.joint, result._record.kept.name)
     return restored, (type(result), Parcel(result._traced), lasting_fields(result))
 
 

@@ -113,7 +113,8 @@ def _statistics(result: Fitted) -> Iterator[str]:
             if known
             else f" (residual std. dev. {math.sqrt(rss / dof):.4g})"
         )
-    yield f"{noise.misfit_name} {rss:.6g}{detail}"
+    if noise.misfit_name:
+        yield f"{noise.misfit_name} {rss:.6g}{detail}"
     if math.isnan(result.log_likelihood):
         yield f"No log-likelihood, AIC or BIC: the {result.loss} loss is not taken as a likelihood."
     else:

@@ -101,6 +101,7 @@ def load(
 
     Args:
         model: Needed only if it has a Python function, and only for the curve, not the numbers.
+            For a joint fit it is a list, with the model of each data set.
         noise: The same for a noise model of your own.
 
     Raises:

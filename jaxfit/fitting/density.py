@@ -1,0 +1,208 @@
+"""`fit_density`: the likelihood of events that have not been put in bins."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from jaxfit.backend.tracing.reuse import padded_length
+from jaxfit.fitting.columns import Column, column, raise_fault
+from jaxfit.fitting.estimates import Origin
+from jaxfit.fitting.model import Model, as_model, as_written
+from jaxfit.fitting.model.normalised import Grid, Normalised
+from jaxfit.fitting.noise import Noise
+from jaxfit.fitting.noise.events import Events, Histogram
+from jaxfit.fitting.problem import Posed, pose
+from jaxfit.fitting.results.information import Likelihood
+from jaxfit.fitting.results.result import FitResult
+from jaxfit.fitting.run import solved, vouched
+from jaxfit.fitting.strategy.switches import breaks_of
+from jaxfit.status import Status
+
+_FEWEST_NODES, _MOST_NODES, _MOST_BINS = 1 << 8, 1 << 16, 1 << 12
+_MANY_EVENTS = 20_000  # which would show the midpoint rule's error in a coarse histogram
+_NARROW = 1e-14  # the width of an event's bin, over the mean gap between events
+_SHIFT = 0.005  # standard errors: what a finer quadrature may change
+_FINE, _ROUGH = 1e-6, 1e-3  # the relative error of the integral that is sought, and that is allowed
+
+
+@as_written
+def fit_density(
+    density: str | Callable[..., Any] | Model,
+    events: Any,
+    p0: Mapping[str, Any] | Sequence[Any] | None = None,
+    *,
+    range: tuple[float, float],
+    extended: bool = False,
+    bounds: Mapping[str, Any] | None = None,
+    fixed: Mapping[str, Any] | None = None,
+    tied: Mapping[str, str] | None = None,
+    priors: Mapping[str, Any] | None = None,
+) -> FitResult:
+    """Fit a density f to events: maximise Σ log(f(xᵢ)/∫f), or if `extended`, Σ log f(xᵢ) − ∫f.
+
+    The errors come from the Hessian of that likelihood. `predict` gives f/∫f, or if `extended`, f.
+
+    Args:
+        density: A model as for `fit`, which need not be normalised.
+        events: Shape (n,). For a batch, (..., n) or a list of arrays, where a NaN is no event.
+        range: The limits of the integral, within which events were recorded. One may be infinite.
+        extended: Whether ∫f is the expected number of events.
+
+    The other arguments are those of `fit`.
+
+    Examples:
+        >>> result = jf.fit_density("exp(-x/tau)", [0.5, 1, 1.5, 5], range=(0, np.inf))
+        >>> round(result.params["tau"], 5), round(result.stderr["tau"], 3)
+        (2.0, 1.0)
+    """
+    values = _read(events)
+    grid = _first_grid(values, range)
+    given = {"p0": p0, "bounds": bounds, "fixed": fixed, "tied": tied, "priors": priors}
+    job = _Job(as_model(density), values, extended, given)
+    while True:
+        result, posed = job.fit(grid)
+        found, finer = result._estimates, grid._replace(size=4 * grid.size)
+        likelihood = Likelihood(posed.problem(), result._values)
+        likelihood.give_errors(found)
+        refined = Likelihood(job.unbinned(finer).problem(), result._values)
+        shift, error = (
+            likelihood.shift(refined, found),
+            abs(refined.value - likelihood.value) / job.counts,
+        )
+        settled = (shift < _SHIFT) & (error < (_FINE if grid.size < _MOST_BINS else _ROUGH))
+        # A fit may have failed for want of nodes, but in a batch a few will fail anyway.
+        failed = found.unfinished.mean() > 0.5 and grid.size < _MOST_BINS
+        if ((settled | ~found.converged).all() and not failed) or grid.size == _MOST_NODES:
+            break
+        grid = finer
+    if not values.shape[:-1] and found.converged[0] and not settled[0]:
+        raise ValueError(
+            f"the density cannot be integrated over {range} with {_MOST_NODES:,} nodes: it has a "
+            "pole or a very narrow peak there, or no finite integral. Narrow the range"
+        )
+    found.status[found.converged & ~settled] = Status.ILL_CONDITIONED
+    if values.shape[:-1]:
+        found.discard_failures()
+    found.constant += likelihood.value - refined.value + job.constant()
+    found.points = job.counts + result._noise.unmeasured
+    return vouched(_afresh(result), posed)
+
+
+@dataclass
+class _Job:
+    """`events` has shape (..., n), with NaN for none. `given` are arguments of `pose`."""
+
+    model: Model
+    events: np.ndarray
+    extended: bool
+    given: dict[str, Any]
+
+    def __post_init__(self) -> None:
+        self.batch, self.seen = self.events.shape[:-1], ~np.isnan(self.events)
+        self.total = self.seen.sum(-1, keepdims=True)
+        self.counts = self.total.ravel()
+        span = np.ptp(self.events[self.seen]) or 1
+        self.narrow = _NARROW * span / self.total.max()
+
+    def fit(self, grid: Grid) -> tuple[FitResult, Posed]:
+        """The search and the checks need a curve to look at, so a histogram is fitted first."""
+        binned = solved(self.binned(grid._replace(size=min(grid.size, _MOST_BINS))), "auto")
+        posed, rough = self.unbinned(grid), binned._estimates
+        if (count := self.counts.max()) < (free := len(posed.parameters.free)):
+            raise ValueError(f"there are {count} events, fewer than the {free} free parameters")
+        start = np.where(rough.converged[:, None], binned._values, posed.parameters.start)
+        posed = posed._replace(parameters=posed.parameters._replace(start=start, missing=()))
+        if breaks := breaks_of(posed.problem()):
+            raise ValueError(
+                f"the density jumps at a place that {posed.parameters.names[breaks[0]]} moves, "
+                "where a likelihood has no curvature: fix it, or smooth the edge"
+            )
+        result = solved(posed, False)
+        found, result._findings = result._estimates, binned._findings
+        found.scores[:] = np.where(rough.converged[:, None], rough.scores, 0)
+        found.origin = np.where(rough.converged, rough.origin, Origin.GIVEN)
+        found.beaten = rough.beaten
+        return result, posed
+
+    def binned(self, grid: Grid) -> Posed:
+        nodes, widths, edges = grid.cells()
+        fits = np.arange(len(self.counts)).reshape(*self.batch, 1) * grid.size
+        cells = (fits + np.searchsorted(edges, self.events))[self.seen]
+        counts = np.bincount(cells, minlength=fits.size * grid.size).reshape(*self.batch, -1)
+        return self._posed(grid, nodes, counts, widths, Histogram())
+
+    def unbinned(self, grid: Grid) -> Posed:
+        """The events are padded, so that a new number of them seldom needs a new program."""
+        nodes, widths, _ = grid.cells()
+        length = self.events.shape[-1]
+        ends = [(0, 0)] * len(self.batch) + [(0, padded_length(length) - length)]
+        events, seen = np.pad(self.events, ends), np.pad(self.seen, ends)
+
+        def row(first: Any, last: Any) -> np.ndarray:
+            return np.concatenate([np.broadcast_to(first, (*self.batch, grid.size)), last], -1)
+
+        x = row(nodes, np.where(seen, events, self.events[self.seen][0]))
+        return self._posed(grid, x, row(0, seen), row(widths, seen * self.narrow), Events())
+
+    def constant(self) -> np.ndarray:
+        """What turns minus half of the loss into the log-likelihood."""
+        if self.extended:
+            return -self.counts * (1 + math.log(self.narrow))
+        return -self.counts * np.log(self.narrow * self.counts.clip(1))
+
+    def _posed(self, grid: Grid, x: Any, counts: Any, widths: Any, noise: Noise) -> Posed:
+        model, frame = self.model, None
+        if not self.extended:
+            frame = Normalised("/", (), grid=grid)
+            model = model.within(replace(frame, parts=(model._form,)))
+            widths = widths * self.total
+        y = np.where(self.total > 0, counts / np.where(widths > 0, widths, 1), np.nan)
+        posed = pose(model, x, y, noise=noise, batched=bool(self.batch), **self.given)
+        data = posed.data._replace(weighting=Column("weights", widths))
+        return Posed(posed.traced._replace(frame=frame), posed.parameters, data)
+
+
+def _afresh(result: FitResult) -> FitResult:
+    """The same result, without what it has cached."""
+    fields = result._traced, result._parameters, result._estimates, result._record, result._findings
+    return FitResult(*fields, _witness=result._witness)
+
+
+def _read(events: Any) -> np.ndarray:
+    if isinstance(events, list | tuple) and len(events) and all(np.ndim(a) == 1 for a in events):
+        rows = [column("events", row).filled().astype(float) for row in events]
+        longest = max(map(len, rows))
+        events = [np.pad(row, (0, longest - len(row)), constant_values=np.nan) for row in rows]
+    source = column("events", events)
+    values = source.filled().astype(float)
+    if values.ndim == 1 and source.mask is not None:
+        values = values[~source.mask]
+    if not values.ndim or (values.ndim > 1 and values.shape[-1] < 4) or np.isnan(values).all():
+        raise ValueError(
+            f"events has shape {values.shape}: give one number for each event, and some events"
+        )
+    if (bad := np.isinf(values) | (np.isnan(values) & (values.ndim == 1))).any():
+        raise_fault(source, bad, "NaN or infinite entries", "remove them")
+    return values
+
+
+def _first_grid(events: np.ndarray, limits: Any) -> Grid:
+    try:
+        low, high = (float(end) for end in limits)
+    except TypeError, ValueError:
+        raise TypeError(f"range must be two numbers, (low, high), not {limits!r}") from None
+    if not low < high:
+        raise ValueError(f"range must have low < high, not {limits!r}")
+    if (outside := (events < low) | (events > high)).any():
+        what = f"entries outside the range {limits}"
+        raise_fault(Column("events", events), outside, what, "leave them out, or widen it")
+    grid = Grid(low, high, _FEWEST_NODES * (4 if events.shape[-1] > _MANY_EVENTS else 1))
+    if math.isfinite(high - low):
+        return grid
+    # These are rounded, so that like data sets share a trace.
+    centre = next((end for end in (low, high) if math.isfinite(end)), np.nanmedian(events))
+    scale = 2.0 ** round(math.log2(np.nanmedian(abs(events - centre)) or 1))
+    return grid._replace(centre=round(centre / scale) * scale, scale=scale)

@@ -1,0 +1,80 @@
+"""A density over its integral, and the quadrature that gives the integral."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxfit.fitting.model.forms import Combination, Form, Layout
+
+_REACH = 3.0  # of the transformed variable, which stops 2e-14 of a finite range short of each end
+
+
+class Grid(NamedTuple):
+    """Double-exponential quadrature. It crowds its nodes at the ends, where a pole may be.
+
+    Over an infinite range, many nodes lie within a few `scale` of the finite end or of `centre`.
+    """
+
+    low: float
+    high: float
+    size: int  # how many nodes
+    centre: float = 0
+    scale: float = 1
+
+    @functools.lru_cache(maxsize=16)  # noqa: B019
+    def cells(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The nodes, their weights, and the edges between them."""
+        step = 2 * _REACH / self.size
+        t = np.linspace(-_REACH, _REACH, 2 * self.size + 1)[1:-1]
+        u, slope = math.pi / 2 * np.sinh(t), math.pi / 2 * np.cosh(t)
+        if math.isfinite(span := self.high - self.low):
+            gap = span / (1 + np.exp(2 * abs(u)))
+            x, slope = (
+                np.where(u < 0, self.low + gap, self.high - gap),
+                slope * span / 2 / np.cosh(u) ** 2,
+            )
+        elif math.isinf(self.low) and math.isinf(self.high):
+            x, slope = self.centre + self.scale * np.sinh(u), self.scale * slope * np.cosh(u)
+        else:
+            sign, end = (1, self.low) if math.isinf(self.high) else (-1, self.high)
+            gap = self.scale * np.exp(sign * u)
+            x, slope = end + sign * gap, slope * gap
+        inside = np.nextafter([self.low, self.high], [np.inf, -np.inf])
+        return x[::2].clip(*inside), step * slope[::2], x[1::2]
+
+
+@dataclass(eq=False)
+class Normalised(Combination):
+    """The first of `parts` over the integral of the last."""
+
+    grid: Grid = dataclasses.field(kw_only=True)
+
+    def __str__(self) -> str:
+        return f"{self.parts[0]}, normalised from {self.grid.low:g} to {self.grid.high:g}"
+
+    def parameters(self, layout: Layout) -> tuple[str, ...]:
+        return self.parts[-1].parameters(layout)
+
+    def names(self, layout: Layout, p0: Any) -> tuple[str, ...]:
+        return self.parts[-1].names(layout, p0)
+
+    def state(self) -> tuple[Any, ...]:
+        return *super().state(), self.grid
+
+    def evaluate(self, x: Any, values: Mapping[str, Any]) -> Any:
+        nodes, weights, _ = self.grid.cells()
+        integral = jnp.sum(weights * jnp.asarray(self.parts[-1].evaluate(nodes.copy(), values)))
+        return (jnp.asarray(self.parts[0].evaluate(x, values)) + 0 * jnp.asarray(x)) / integral
+
+    def terms(self) -> dict[str, Form]:
+        whole = self.parts[-1]
+        terms = whole.terms() if isinstance(whole, Combination) else {}
+        return {
+            name: dataclasses.replace(self, parts=(term, whole)) for name, term in terms.items()
+        }

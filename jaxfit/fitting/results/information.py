@@ -1,0 +1,81 @@
+"""Errors from the observed information, which is the Hessian of the likelihood."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxfit.fitting.chunks import PerFit
+from jaxfit.fitting.data.dataset import ignore_fault
+from jaxfit.fitting.estimates import Estimates
+from jaxfit.fitting.noise import Noise
+from jaxfit.fitting.problem import Problem
+
+_STEP = 1e-3  # of the error that a parameter would have if the others were known
+
+
+class Likelihood:
+    """Minus the log-likelihood of each fit of a problem, less a constant, at these `values`."""
+
+    def __init__(self, problem: Problem, values: np.ndarray) -> None:
+        (curve, data, self.parameters), self.values = problem, values
+        data = data.rows() if data.batch else data
+        _, y, sqrt_weights = data.points(ignore_fault)
+        own = [y, np.broadcast_to(sqrt_weights, y.shape)]
+        shapes = [c.values.shape[-1:] for c in (*data.x, data.y, data.y)]
+        self.x = [*data.inputs(), *(map(PerFit, own) if data.batch else own)]
+        self.curve = curve.wrapped(_HalfDeviance(data.noise), values.shape[1], shapes)
+        self.value, self.gradient = self._at(values)
+
+    @np.errstate(all="ignore")
+    def give_errors(self, found: Estimates) -> None:
+        """Put these errors in place of those that were `found`, where the Hessian bears them out.
+
+        It does not at a kink, where the differences of the gradient miss the curvature.
+        """
+        free, moving = self.parameters.free, np.isfinite(found.unit_stderr)
+        units, columns = np.where(moving, 1 / found.column_norms, 0), []
+        high = self.parameters.limits(np.arange(len(found)))[1]
+        for k, i in enumerate(free):
+            moved, step = self.values.copy(), _STEP * units[:, k]
+            moved[:, i] += np.where(moved[:, i] + step < high[:, i], step, -step)
+            change = (self._at(moved)[1] - self.gradient) * units
+            columns.append(change * (units[:, k] / (moved - self.values)[:, i])[:, None])
+        pairs, hessian = moving[:, None] & moving[..., None], np.stack(columns, 1)
+        hessian = np.where(pairs, hessian + hessian.mT, 2 * np.eye(len(free))) / 2
+        sizes, axes = np.linalg.eigh(np.nan_to_num(hessian, posinf=0, neginf=0))
+        covariance = axes / sizes[:, None] @ axes.mT
+        errors = np.sqrt(np.einsum("fii->fi", covariance))
+        ratios = np.where(moving, errors * units / found.unit_stderr, 1)
+        sound = (sizes > 0).all(1) & (abs(np.log(ratios)) < 0.7).all(1)
+        sound &= ~np.isinf(found.unit_stderr).any(1)
+        correlation = np.where(
+            pairs, covariance / errors[:, None] / errors[..., None], found.correlation
+        )
+        found.unit_stderr[sound] *= ratios[sound]
+        found.correlation[sound] = correlation[sound]
+
+    def shift(self, other: Likelihood, found: Estimates) -> np.ndarray:
+        """By how many standard errors the minimum of an `other` is from that which was `found`."""
+        stderr = found.unit_stderr
+        change = np.where(np.isfinite(stderr), (other.gradient - self.gradient) * stderr, 0)
+        return abs(np.nan_to_num(found.correlation) @ change[..., None]).max((1, 2))
+
+    def _at(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        value, slopes = self.curve.linearise(values, self.x)
+        return value[:, 0], slopes[:, self.parameters.free, 0]
+
+
+@dataclass(frozen=True)
+class _HalfDeviance:
+    """For `Curve.wrapped`, with y and the roots of its weights as the last two variables."""
+
+    noise: Noise
+
+    def __call__(self, model: Callable[..., Array], values: Any, x: Any) -> Array:
+        *x, y, sqrt_weights = x
+        terms = sqrt_weights**2 * self.noise.deviance(y, model(values, x))
+        return jnp.where(sqrt_weights > 0, terms, 0).sum() / 2
