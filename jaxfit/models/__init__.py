@@ -24,6 +24,7 @@ from jaxfit.models.curves import (
     spline,
     stretched_exponential,
 )
+from jaxfit.models.kinetics import ode
 from jaxfit.models.peaks import (
     doniach,
     exponential_gaussian,
@@ -55,5 +56,5 @@ _FACTORIES: list[Callable[..., Model]] = [
 ]
 LIBRARY = {factory.__name__: factory for factory in _FACTORIES}  # those that need no argument
 
-__all__ = ["LIBRARY", "spline"]
+__all__ = ["LIBRARY", "ode", "spline"]
 __all__ += LIBRARY

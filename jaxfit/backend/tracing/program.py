@@ -4,6 +4,7 @@
 and compiles again for every new lambda. Keyed on a `Program` it does neither.
 """
 
+import functools
 import inspect
 import itertools
 from collections.abc import Callable, Hashable, Sequence
@@ -82,6 +83,11 @@ class Program:
     def has_loops(self) -> bool:
         """Whether it has control flow, which JAX compiles even in a call on plain arrays."""
         return any(e.primitive.name in CONTROL_FLOW for e in equations(self.instructions))
+
+    @functools.cached_property
+    def calls_host(self) -> bool:
+        """Whether it calls out to Python, which makes each evaluation dear."""
+        return any(e.primitive.name == "pure_callback" for e in equations(self.instructions))
 
     def __hash__(self) -> int:
         return self._hash

@@ -120,6 +120,8 @@ def roles(
             factors = _term(right.inputs) if name == "div" else right.terms
             if len(left.terms) * len(factors) <= _MOST_TERMS:
                 terms = frozenset(a | b for a in left.terms for b in factors)
+        elif name == "name" and params["name"] == "states":  # those of a differential equation
+            size = axes[-2]
         elif name == "faddeeva":  # a density, whose widths have the units of its argument
             for width in values[1:]:
                 equations.add(size, width.size)

@@ -135,6 +135,7 @@ def _solver(kernel: Kernel, length: int | None) -> Callable[..., Array]:
     if length is None:
         return compiled(solve)
     tiny = not kernel.careful and len(kernel.free) < MOST_PAIRED_COLUMNS and length <= 256
+    tiny = tiny and not kernel.program.calls_host
     return compiled(solve, "tiny" if tiny else "plain" if length < BLOCK else "bulk")
 
 

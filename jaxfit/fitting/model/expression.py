@@ -12,6 +12,7 @@ from jax import lax
 
 from jaxfit.backend.tracing.faddeeva import voigt
 from jaxfit.fitting.model import shapes
+from jaxfit.fitting.model.equations import Equations, Evaluate
 
 LONGEST = 10_000
 DEEPEST = 200
@@ -35,6 +36,8 @@ FUNCTIONS: dict[str, tuple[Callable[..., Any], int | None]] = {
     "fwhm_of": (shapes.fwhm_of, 2),
     "where": (jnp.where, 3),
 }
+# These are functions only where they are called, and otherwise names like any other.
+_UNRESERVED = "emg fwhm_of height_of imag real spline voigt".split()
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: jnp.add,
     ast.Sub: jnp.subtract,
@@ -50,8 +53,6 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.GtE: jnp.greater_equal,
 }
 _NAME = re.compile(r"(?<![\w.])[^\W\d]\w*")
-
-Evaluate = Callable[[Mapping[str, Any]], Any]
 
 
 class Expression:
@@ -85,8 +86,9 @@ class Expression:
             ) from None
         except RecursionError, MemoryError:
             raise _too_deep() from None
+        self._read: set[str] = set()
         self.evaluate = self._build(tree.body, 0)
-        self.names = tuple(word for word in self._words if word not in FUNCTIONS and word != "pi")
+        self.names = tuple(word for word in self._words if word in self._read and word != "pi")
         self.raises_e = any(map(self._raises_e, ast.walk(tree)))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -112,7 +114,8 @@ class Expression:
                 return lambda values: imaginary
             case ast.Name():
                 name = self._spell(node)
-                if name in FUNCTIONS:
+                self._read.add(name)
+                if name in FUNCTIONS and name not in _UNRESERVED:
                     raise ValueError(
                         f"{name} is a function: write {name}(...), or choose another name"
                     )
@@ -129,6 +132,10 @@ class Expression:
                 # 0 or 1, not booleans, whose sum would be their logical or.
                 compare = _OPERATORS[type(operator)]
                 return apply(lambda a, b: jnp.where(compare(a, b), 1.0, 0.0), left, right)
+            case ast.Call(callee, [x, ast.Dict() as rates, ast.Dict() as initial, *seen], []) if (
+                seen and self._spell(callee) == "ode"
+            ):
+                return self._ode(x, rates, initial, seen, depth + 1)
             case ast.Call(ast.Name() as callee, arguments, []):
                 function = _function(self._spell(callee), len(arguments))
                 if function not in (shapes.height_of, shapes.fwhm_of):
@@ -140,6 +147,50 @@ class Expression:
             f"{self._spell(node)[:200]!r} is not allowed in an expression, which takes numbers, "
             "names, + - * / ^, single comparisons, and functions without a prefix, such as exp(x)"
         )
+
+    def _ode(
+        self, x: ast.expr, rates: ast.Dict, initial: ast.Dict, seen: list[ast.expr], depth: int
+    ) -> Evaluate:
+        """The states are names within this call only."""
+
+        def by_state(node: Any) -> dict[str, Evaluate]:
+            pairs = zip(node.keys, node.values, strict=True)
+            return {self._spell(key or node): self._build(value, depth) for key, value in pairs}
+
+        times, outside, self._read = self._build(x, depth), self._read, set()
+        starts, early = by_state(initial), {*self._read}
+        if starts.keys() != (slopes := by_state(rates)).keys():
+            raise ValueError(f"initial needs a value for {', '.join(slopes)}, and for no other")
+        if wrong := early & {*slopes, "x"}:
+            raise ValueError(f"an initial value reads {min(wrong)}: it may read only parameters")
+        parameters, text = sorted(self._read - {*slopes, "x", "pi"}), self._spell(rates)
+        jumps = [time for node in ast.walk(rates) if (time := self._jump(node)) is not None]
+        equations = Equations(text + self._spell(initial), slopes, starts, parameters, jumps)
+        observed = [self._build(node, depth) for node in seen]
+        self._read = outside | self._read - {*slopes}
+
+        def evaluate(values: Mapping[str, Any]) -> Any:
+            values = equations.solved(times(values), values)
+            rows = jnp.broadcast_arrays(*[part(values) for part in observed])
+            return jnp.stack(rows) if rows[1:] else rows[0]
+
+        return evaluate
+
+    def _jump(self, node: ast.AST) -> float | None:
+        """The time at which this part of a rate jumps. One that moves would have no derivative."""
+        match node:
+            case ast.Compare(name, _, [ast.Constant(int() | float() as time)]) | ast.Compare(
+                ast.Constant(int() | float() as time), _, [name]
+            ) if self._spell(name) == "x":
+                return time
+            case ast.Compare() | ast.Call() if isinstance(node, ast.Compare) or self._spell(
+                node.func
+            ) in ("heaviside", "sign"):
+                raise ValueError(
+                    f"a rate may jump only at a given time, as in k*(x < 2), and not by "
+                    f"{self._spell(node)}: write a smooth switch, such as expit((x - lag)/0.01)"
+                )
+        return None
 
     def _raises_e(self, node: ast.AST) -> bool:
         match node:

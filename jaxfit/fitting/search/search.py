@@ -89,6 +89,9 @@ class Search:
         size, table = self.values.shape[1], self.table
         least = _LEAST_JOBS[min(3, len(self.drawn) + self.periodic)]
         most = min(_MOST_JOBS, 16 * least, _MOST_JOBS * 512 // table.length) if self.drawn else 1
+        most, each = (
+            (least, _PER_JOB // 4) if table.problem.curve.program.calls_host else (most, _PER_JOB)
+        )
         jobs = max(least, min(most, _JOBS_FOR_ALL // len(rows)))
         held = np.delete(self.start, [*self.drawn, *self.linear], 1)
         shared = table.shares_all_but_y and (held == held[0]).all()
@@ -98,7 +101,7 @@ class Search:
             candidates = self._drawn(draws, scales, self.start[:1], False)
             return np.stack([table.screen(rows, self.solved, c)[:, 1:] for c in candidates], 1)
 
-        draws, found = Draws(number, jobs, _PER_JOB, size), []
+        draws, found = Draws(number, jobs, each, size), []
         scales = self.scales.rows(rows)._replace(hints=self._hints(rows, signal))
         for block in np.array_split(np.arange(len(rows)), -(-len(rows) * jobs // _JOBS_FOR_ALL)):
             candidates = self._drawn(

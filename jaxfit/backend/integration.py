@@ -1,0 +1,173 @@
+"""Ordinary differential equations, solved by diffrax in programs of their own.
+
+diffrax takes seconds to compile, and a fit would hold dozens of copies of it. So a model only calls
+out to one program, of one size, which gives the solution and its derivatives together. That has an
+explicit method, and the implicit one is compiled only once a trial turns out to be stiff.
+"""
+
+import functools
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
+from jax.custom_derivatives import SymbolicZero
+
+from jaxfit.backend.callbacks import call_host
+from jaxfit.backend.compile import cached
+
+_LANES, _TIMES = 8, 64  # a program makes this many solves at once, each for this many times
+_TOLERANCE = 1e-9  # relative, for any state above `_FAINT` times the largest at the start
+_FAINT, _RUNAWAY = 1e-5, 1e30
+_STIFF = 2000  # lifetimes of the fastest decay that are still to go
+_MOST_STEPS = 10_000
+
+
+@dataclass(frozen=True)
+class System:
+    """dy/dt = rates(t, y, p), from y = initial(p) at t = 0. Equal keys mean equal systems."""
+
+    key: Hashable
+    size: int
+    rates: Callable[[Array, Array, Array], Array] = field(compare=False)
+    initial: Callable[[Array], Array] = field(compare=False)
+    jumps: tuple[float, ...] = ()  # the times at which the rates do
+
+
+def import_diffrax() -> Any:
+    try:
+        import diffrax
+    except ModuleNotFoundError as error:
+        raise ImportError(
+            'differential equations need diffrax: pip install "jaxfit[ode]"'
+        ) from error
+    return diffrax
+
+
+def integrate(system: System, t: Array, p: Array) -> Array:
+    """The states, of shape (size, *t.shape). They are NaN where t < 0, or if the solver fails."""
+    states = checkpoint_name(_solution(system, 0, t.ravel(), p), "states")  # for `roles`
+    return states.T.reshape(system.size, *t.shape)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _solution(system: System, order: int, t: Array, p: Array) -> Array:
+    """The derivative of this `order` by p, of shape (times, states, p, p, ...)."""
+    shape = jax.ShapeDtypeStruct((t.size, system.size, *p.shape * order), p.dtype)
+    return call_host(_Host(system, order), shape, t, p, vmap_method="broadcast_all")
+
+
+def _solution_jvp(system: System, order: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    def rates(p: Array) -> Array:
+        return jax.vmap(system.rates, (0, 0, None))(t, _solution(system, 0, t, p), p)
+
+    (t, p), (t_dot, p_dot), terms = primals, tangents, []
+    if not isinstance(p_dot, SymbolicZero):
+        terms.append(jnp.sum(_solution(system, order + 1, t, p) * p_dot, -1))
+    if not isinstance(t_dot, SymbolicZero):
+        by_time = functools.reduce(lambda f, _: jax.jacfwd(f), range(order), rates)
+        terms.append((by_time(p).T * t_dot).T)
+    return _solution(system, order, t, p), functools.reduce(jnp.add, terms)
+
+
+_solution.defjvp(_solution_jvp, symbolic_zeros=True)
+
+
+@dataclass(frozen=True)
+class _Host:
+    system: System
+    order: int
+
+    def __call__(self, t: np.ndarray, p: np.ndarray) -> np.ndarray:
+        rows = t.size // max(1, t.shape[-1])
+        flat = [a.astype(float).tobytes() for a in (t, p)]
+        with jax.enable_x64(True):
+            found = _solved(self.system, max(1, self.order), rows, *flat)[self.order]
+        return found.reshape(*t.shape, *found.shape[2:])
+
+
+@functools.lru_cache(maxsize=4)  # the value and each column of a Jacobian ask in turn
+def _solved(system: System, order: int, rows: int, *flat: bytes) -> list[np.ndarray]:
+    """Each derivative up to `order`, of shape (rows, times, ...)."""
+    t, p = (np.frombuffer(data).reshape(rows, -1) for data in flat)
+    ranks, valid = np.argsort(t), (t >= 0) & (t < np.inf)
+    ordered = np.maximum.accumulate(np.take_along_axis(np.where(valid, t, 0), ranks, 1), 1)
+    # A long row of times is cut into pieces, each of which is solved from zero.
+    times = np.pad(ordered, ((0, 0), (0, -t.shape[1] % _TIMES)), "edge").reshape(-1, _TIMES)
+    p = np.repeat(p, len(times) // rows, 0)
+    *found, stiff = _in_lanes(_program(system, order, False), times, p)
+    if stiff.any():
+        again = _in_lanes(_program(system, order, True), times[stiff], p[stiff])
+        for every, some in zip(found, again[:-1], strict=True):
+            every[stiff] = some
+    places = np.arange(rows)[:, None], np.argsort(ranks)
+    found = [array.reshape(rows, -1, *array.shape[2:])[places] for array in found]
+    for array in found:
+        array[~valid] = np.nan
+    return found
+
+
+def _in_lanes(program: Callable[..., Any], *arrays: np.ndarray) -> list[np.ndarray]:
+    count = len(arrays[0])
+    groups = np.arange(count + -count % _LANES).clip(max=count - 1).reshape(-1, _LANES)
+    parts = [jax.device_get(program(*[array[rows] for array in arrays])) for rows in groups]
+    return [np.concatenate(part)[:count] for part in zip(*parts, strict=True)]
+
+
+@cached
+def _program(system: System, order: int, implicit: bool) -> Callable[..., Any]:
+    """For each lane, the derivatives up to `order`, and then whether it gave up as stiff."""
+    diffrax = import_diffrax()
+
+    def solve(times: Array, p: Array) -> tuple[Array, Any]:
+        # Time and the states are scaled to about one, so that nothing depends on their units.
+        span, start = jnp.where(times[-1] > 0, times[-1], 1), system.initial(p)
+        inflow = span * abs(jax.vmap(system.rates, (0, None, None))(times, start, p)).max()
+        scale = jnp.where(start.any(), abs(start).max(), jnp.where(inflow > 0, inflow, 1))
+        scale = lax.stop_gradient(scale)
+
+        def rates(t: Array, y: Array, p: Array) -> Array:
+            return system.rates(t * span, y * scale, p) * (span / scale)
+
+        def runs_away(t: Array, y: Array, args: Array, **_: Any) -> Array:
+            return ~(abs(y).max() < _RUNAWAY)
+
+        def is_stiff(t: Array, y: Array, args: Array, **_: Any) -> Array:
+            decays = -jnp.diag(jax.jacfwd(rates, 1)(t, y, args))
+            return decays.max() * (1 - t) > _STIFF
+
+        jumps = np.array(system.jumps) / span if system.jumps else None
+        solution = diffrax.diffeqsolve(
+            diffrax.ODETerm(rates),
+            diffrax.Kvaerno5() if implicit else diffrax.Tsit5(),
+            t0=0.0,
+            t1=1.0,
+            dt0=1e-4,
+            y0=start / scale,
+            args=p,
+            saveat=diffrax.SaveAt(ts=(times / span).clip(max=1)),
+            stepsize_controller=diffrax.PIDController(
+                _TOLERANCE, _TOLERANCE * _FAINT, dtmin=1e-20, force_dtmin=False, jump_ts=jumps
+            ),
+            event=diffrax.Event([runs_away] if implicit else [runs_away, is_stiff]),
+            adjoint=diffrax.ForwardMode(),
+            max_steps=_MOST_STEPS,
+            throw=False,
+        )
+        solved = solution.result == diffrax.RESULTS.successful
+        states = solution.ys * jnp.where(solved, scale, jnp.nan)
+        return states, (states, solution.event_mask[-1])
+
+    def differentiated(function: Any, _: int) -> Any:
+        def next_order(times: Array, p: Array) -> tuple[Array, Any]:
+            slopes, (*lower, stiff) = jax.jacfwd(function, 1, has_aux=True)(times, p)
+            return slopes, (*lower, slopes, stiff)
+
+        return next_order
+
+    highest = functools.reduce(differentiated, range(order), solve)
+    return jax.jit(jax.vmap(lambda times, p: highest(times, p)[1]))
