@@ -1,4 +1,4 @@
-"""A series of spectra with eight tied Voigts, and a chain of reactions as differential equations."""
+"""A series of spectra with eight tied Voigts, and differential equations for A → B → C."""
 
 import lmfit
 import numpy as np
