@@ -22,7 +22,8 @@ from jaxfit.fitting.results.fitted import FitWarning
 from jaxfit.fitting.results.report import failure_counts
 from jaxfit.fitting.results.result import FitError, FitResult
 from jaxfit.fitting.strategy.findings import Findings
-from jaxfit.fitting.strategy.shared import GlobalFit, shared_names
+from jaxfit.fitting.strategy.globally import fit_globally
+from jaxfit.fitting.strategy.shared import shared_names
 from jaxfit.fitting.strategy.steps import SearchMode, estimate, unknown_starts
 from jaxfit.solvers import LevenbergMarquardt
 from jaxfit.status import Status, warn
@@ -106,7 +107,7 @@ def _solved_batch(
         return estimate(Float32Executor(rows, curve), options, search, findings)
 
     if shared:
-        found, rank = GlobalFit(problem.rows(slice(None)), shared, options).solve()
+        found, rank = fit_globally(problem.rows(slice(None)), shared, options)
     else:
         found = solve_slices(problem, solve_rows)
     found.discard_failures()

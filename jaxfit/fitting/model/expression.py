@@ -2,12 +2,14 @@
 
 import ast
 import difflib
+import functools
 import math
 import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxfit.backend.tracing.faddeeva import voigt
@@ -56,7 +58,7 @@ _NAME = re.compile(r"(?<![\w.])[^\W\d]\w*")
 
 
 class Expression:
-    """A parsed formula.
+    """A parsed formula. With `indices`, a name may be followed by whole numbers, as in a[0].
 
     Attributes:
         text: As it was given.
@@ -65,7 +67,7 @@ class Expression:
         raises_e: Whether it has a power of `e` that was probably meant as the exponential.
     """
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, indices: bool = False) -> None:
         if len(text) > LONGEST:
             raise ValueError(
                 f"the expression has {len(text):,} characters; the limit is {LONGEST:,}"
@@ -86,7 +88,7 @@ class Expression:
             ) from None
         except RecursionError, MemoryError:
             raise _too_deep() from None
-        self._read: set[str] = set()
+        self._read, self._indices = set[str](), indices
         self.evaluate = self._build(tree.body, 0)
         self.names = tuple(word for word in self._words if word in self._read and word != "pi")
         self.raises_e = any(map(self._raises_e, ast.walk(tree)))
@@ -132,6 +134,10 @@ class Expression:
                 # 0 or 1, not booleans, whose sum would be their logical or.
                 compare = _OPERATORS[type(operator)]
                 return apply(lambda a, b: jnp.where(compare(a, b), 1.0, 0.0), left, right)
+            case ast.Subscript(ast.Name() as array, index) if self._indices and re.fullmatch(
+                r"\(?-?\d+(, -?\d+)*\)?", ast.unparse(index)
+            ):
+                return apply(functools.partial(_entry, ast.literal_eval(index)), array)
             case ast.Call(callee, [x, ast.Dict() as rates, ast.Dict() as initial, *seen], []) if (
                 seen and self._spell(callee) == "ode"
             ):
@@ -216,6 +222,11 @@ def _function(name: str, count: int) -> Callable[..., Any]:
     if wanted and count != wanted:
         raise ValueError(f"{name} takes {wanted} argument{'s' * (wanted > 1)}, not {count}")
     return function
+
+
+def _entry(index: Any, array: Any) -> Any:
+    np.broadcast_to(0, array.shape)[index]  # JAX would take the nearest entry to one out of range
+    return array[index]
 
 
 def _too_deep() -> ValueError:

@@ -17,13 +17,13 @@ from jaxfit.losses import NORMAL_MEDIAN, ROBUST
 from jaxfit.solvers.residuals import Reweighted
 from jaxfit.status import Status
 
-_EFFICIENCY = 0.95
+EFFICIENCY = 0.95
 # A change of the scale by this part moves the estimates by about 2e-5 standard errors.
 _SCALE_TOLERANCE = 1e-4
 _SECANT_ROUNDS, _MOST_ROUNDS = 8, 60
 
 
-class _Tuning(NamedTuple):
+class Tuning(NamedTuple):
     """The numbers that set one fit's loss."""
 
     cutoff: Any  # where the loss stops being quadratic
@@ -51,7 +51,7 @@ class Robust(Gaussian):
 
     name: str = "huber"  # type: ignore[assignment]
     is_likelihood, reweights, resists_outliers = False, True, True
-    effort, tuning_size, residual_sum_count = 2, len(_Tuning._fields), 6
+    effort, tuning_size, residual_sum_count = 2, len(Tuning._fields), 6
 
     @property
     def schemes(self) -> tuple[str, ...]:
@@ -62,11 +62,11 @@ class Robust(Gaussian):
         return rng.integers(0, 2, shape) * 2.0 - 1
 
     def misfit(self, y: Array, sqrt_weights: Array | None, tuning: Array) -> Misfit:
-        cutoff, limit, uniform = _Tuning(*tuning)
+        cutoff, limit, uniform = Tuning(*tuning)
 
         def reweight(r: Array) -> Reweighted:
             # The curvature is Newton's, kept above a part of ψ/r so that it stays positive.
-            loss, slope, curvature = self._derivatives(r, cutoff)
+            loss, slope, curvature = self.derivatives(r, cutoff)
             curvature = jnp.where(uniform > 0, 1, jnp.fmax(curvature, 0.25 * slope / r))
             return reweighted(curvature, slope, loss)
 
@@ -75,13 +75,13 @@ class Robust(Gaussian):
         return Misfit(y, jnp.abs(weighted(sqrt_weights, y.shape, y)), reweight)
 
     def typical_residual(self, tuning: Array) -> Array:
-        return _Tuning(*tuning).cutoff
+        return Tuning(*tuning).cutoff
 
     def standardised(
         self, y: Array, mean: Array, sqrt_weights: Any, tuning: Array
     ) -> tuple[Array, Any]:
         """Clipped at three scales, so that only a run of outliers shows."""
-        most = 3 * _Tuning(*tuning).cutoff / ROBUST[self.name].cutoff
+        most = 3 * Tuning(*tuning).cutoff / ROBUST[self.name].cutoff
         return jnp.clip(sqrt_weights * (mean - y), -most, most), 1
 
     def residual_sums(self, model: ModelAt, points: Any, tuning: Array) -> list[Array]:
@@ -89,7 +89,7 @@ class Robust(Gaussian):
         arrays = model(inputs) - y, y, jnp.ones_like(y)
         r, y, ones = (weighted(sqrt_weights, points.y.shape, array) for array in arrays)
         used = ones > 0
-        _, slope, curvature = self._derivatives(r, _Tuning(*tuning).cutoff)
+        _, slope, curvature = self.derivatives(r, Tuning(*tuning).cutoff)
         curvature = jnp.where(used, curvature, 0)
         terms = abs(r), r * r, slope * slope, curvature, curvature * curvature, used & (y == 0)
         return [term.sum() for term in terms]
@@ -103,7 +103,7 @@ class Robust(Gaussian):
     def for_kernel(self) -> Noise:
         return replace(self, known_scale=False)
 
-    def _derivatives(self, r: Array, cutoff: Array) -> tuple[Array, Array, Array]:
+    def derivatives(self, r: Array, cutoff: Array) -> tuple[Array, Array, Array]:
         """The loss ρ, its slope ψ and its curvature ψ′ at each residual."""
 
         def with_slope(function: Callable[[Array], Any], r: Array) -> tuple[Any, Any]:
@@ -195,7 +195,7 @@ class _ScaleIteration:
         statistics = _Statistics(*self.statistics[fits].T)
         # An outlier pulls no harder from further out, and would drown the rest in rounding.
         limit = 1e3 * statistics.largest_value + 1e6 * np.maximum(scale, statistics.median)
-        tuning = _Tuning(ROBUST[noise.name].cutoff * scale, limit, np.full(len(fits), uniform))
+        tuning = Tuning(ROBUST[noise.name].cutoff * scale, limit, np.full(len(fits), uniform))
         self.tuning[rows] = np.transpose(tuning)
         changes |= {} if uniform else {"check": False}
         found = self.local.solve(noise, rows, self.starts[fits], tuning=self.tuning, **changes)
@@ -232,7 +232,7 @@ class _ScaleIteration:
         spare = np.maximum(points - 2 * found.rank, 0)
         found.scatter = (excess - excess.clip(-0.3, 0.3)) * np.sqrt(0.74 * spare)
         if self.noise.known_scale:  # outliers can only add to the errors that sigma implies
-            found.noise = np.fmax(np.where(points > found.rank, found.noise, 0), _EFFICIENCY**-0.5)
+            found.noise = np.fmax(np.where(points > found.rank, found.noise, 0), EFFICIENCY**-0.5)
         # On an empty baseline the median says nothing of the noise under the signal.
         ignored = (
             (statistics.zeros > points / 3) & (lost > 1.3).any(1) & (not self.noise.known_scale)

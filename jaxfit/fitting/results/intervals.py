@@ -8,6 +8,7 @@ import numpy as np
 from jaxfit.fitting.columns import column
 from jaxfit.fitting.model import Shape, broadcasts
 from jaxfit.fitting.noise.stacked import Stacked
+from jaxfit.fitting.results.across import global_profile
 from jaxfit.fitting.results.bootstrap import bootstrap
 from jaxfit.fitting.results.fitted import Fitted, FitWarning
 from jaxfit.fitting.results.profile import profile
@@ -55,8 +56,8 @@ def confidence_intervals(
         raise ValueError('resample applies only to method="bootstrap"')
     if result._whole_dof and method != "wald":
         raise ValueError(f"{method} intervals need the whole of a global fit: ask for them there")
-    if result.shared and method != "wald":
-        raise ValueError(f'a fit with shared parameters has no {method} intervals: use "wald"')
+    if result.shared and method == "bootstrap":
+        raise ValueError('a fit with shared parameters has no bootstrap: use "wald" or "profile"')
     if method == "wald":
         require_errors(result, "Wald intervals")
         widths = critical[:, None] * result._stderr
@@ -147,8 +148,13 @@ def require_errors(result: Fitted, what: str) -> None:
 
 def _profile(result: Fitted, critical: np.ndarray, level: float) -> tuple[np.ndarray, np.ndarray]:
     if not result._noise.is_likelihood:
-        raise ValueError(f'loss={result.loss!r} has no likelihood to profile: use "bootstrap"')
-    ends, lost, better = profile(Sample(result), critical, level)
+        other = "wald" if result.shared else "bootstrap"
+        raise ValueError(f'loss={result.loss!r} has no likelihood to profile: use "{other}"')
+    ends, lost, better = (
+        global_profile(result, critical, level)
+        if result.shared
+        else profile(Sample(result), critical, level)
+    )
     if (beaten := np.isfinite(better).all(1)).any():
         values = better[beaten][0, result._places].tolist()
         start = dict(zip(result._parameters.names, values, strict=True))

@@ -42,14 +42,14 @@ def profile(
         owed = critical[:, None] * np.hypot.reduce(sample.break_errors(), 1)
         reach = np.hypot(ends - estimates[:, None], owed[:, None])
         for rows in pieces(np.flatnonzero(found.converged), sample.y.shape[1]):
-            moves = sum(_reach(scan, level) for scan in sample.scans(rows))
+            moves = sum(reach_of_break(scan, level) for scan in sample.scans(rows))
             for i in sample.breaks:
                 reach[rows, :, result._places[i]] = moves[..., i]  # type: ignore[index]
         ends = estimates[:, None] + [[-1], [1]] * reach
     return ends, lost, better
 
 
-def _reach(scan: Scan, level: float) -> np.ndarray:
+def reach_of_break(scan: Scan, level: float) -> np.ndarray:
     """How far each parameter falls and rises within the limit of χ² for a change point."""
     within = scan.rise <= -2 * np.log(1 - np.sqrt(level))
     moves = np.c_[np.where(within, scan.low, 0).min(1), np.where(within, scan.high, 0).max(1)]

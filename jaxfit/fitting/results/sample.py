@@ -27,7 +27,7 @@ from jaxfit.fitting.strategy.absence import absent_parameters
 from jaxfit.fitting.strategy.breaks import Scan, scan
 from jaxfit.fitting.strategy.local import Local
 from jaxfit.fitting.strategy.sampling import fit_from
-from jaxfit.fitting.strategy.switches import breaks_of, directions
+from jaxfit.fitting.strategy.switches import breaks_of, directions, find_breaks_by_calls
 from jaxfit.fitting.ties import Ties
 
 # A function of the parameters is held by a residual in units of this part of its error. It then
@@ -89,7 +89,9 @@ class Sample:
     def breaks(self) -> list[int]:
         """The independent parameters at which the curve jumps."""
         first = np.array([self.result._strongest])
-        return breaks_of(self._own_data(first).problem, self.result._values[first])
+        problem, values = self._own_data(first).problem, self.result._values[first]
+        find_breaks_by_calls(problem, values[0])
+        return breaks_of(problem, values)
 
     @functools.cached_property
     def absent(self) -> np.ndarray:

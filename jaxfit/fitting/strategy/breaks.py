@@ -77,14 +77,20 @@ def _add_errors(
     """Add the spread of each move to the covariance, with what other parameters follow of it."""
     noise, free = local.options.noise, list(local.parameters.free)
     scale = 1 if noise.known_scale and noise.is_likelihood else found.noise
-    known = np.where(np.isfinite(found.unit_stderr), found.unit_stderr, 0)
-    moving, vectors = np.isfinite(found.unit_stderr), []
+    moving, vectors = np.zeros(len(free), bool), []
     for each in scans:
         i = np.flatnonzero(each.direction)[0]
         step = np.copysign(each.gap / 50, each.best[:, i] - values[:, i])  # which stays in the gap
         slopes = local.rough(rows, values + np.outer(step, each.direction)).x - found.x
         vectors.append(slopes / step[:, None] * (each.spread / scale)[:, None])
         moving |= each.direction[free] != 0
+    add_moves(found, vectors, moving)
+
+
+def add_moves(found: Estimates, vectors: list[np.ndarray], moving: np.ndarray) -> None:
+    """Add each vector's outer product to the covariance. The `moving` parameters were held."""
+    known = np.where(np.isfinite(found.unit_stderr), found.unit_stderr, 0)
+    moving = moving | np.isfinite(found.unit_stderr)
     sizes = np.hypot.reduce([known, *vectors])
     parts, shares = np.stack(vectors, 2) / sizes[..., None], known / sizes
     correlation = np.nan_to_num(found.correlation) * shares[:, None] * shares[..., None]

@@ -7,7 +7,7 @@ from jaxfit.fitting.noise import LEAST_SQUARES
 from jaxfit.fitting.options import Executor, SolveOptions
 from jaxfit.fitting.strategy.breaks import fit_across_breaks
 from jaxfit.fitting.strategy.local import Local
-from jaxfit.fitting.strategy.switches import breaks_of
+from jaxfit.fitting.strategy.switches import breaks_of, find_breaks_by_calls
 
 # Standard errors are tiny at this size, and each further digit costs a pass over the data.
 _TOLERANCE = 1e-6
@@ -40,6 +40,11 @@ def fit_from(
     if opaque and options.max_steps == SolveOptions._field_defaults["max_steps"]:
         options = options._replace(max_steps=_OPAQUE_STEPS)
     found = (local := Local(executor, parameters, options)).fit(rows, starts)
+    if opaque and (failed := found.unfinished | np.isinf(found.unit_stderr).any(1)).any():
+        ends = parameters.with_free(starts, found.x)
+        ends = np.where(np.isfinite(ends), ends, starts)
+        if find_breaks_by_calls(executor.problem, ends[failed.argmax()]):
+            return fit_across_breaks(executor, options, rows, ends)
     if opaque and opaque.remeasure(any(found.unfinished)):  # its noise differs near the answer
         again = np.flatnonzero(np.isfinite(found.x).all(1))
         found.replace(again, local.fit(rows[again], parameters.with_free(starts, found.x)[again]))

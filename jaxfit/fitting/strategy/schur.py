@@ -29,7 +29,13 @@ class RowFactors(NamedTuple):
 
     @classmethod
     def at(
-        cls, executor: RowExecutor, noise: Noise, free: list[int], rows: Any, values: Any
+        cls,
+        executor: RowExecutor,
+        noise: Noise,
+        free: list[int],
+        rows: Any,
+        values: Any,
+        tuning: Any = None,
     ) -> RowFactors:
         """The columns come in the order of `free`."""
         width, moving = len(free) + 1, tuple(sorted(free))
@@ -37,7 +43,7 @@ class RowFactors(NamedTuple):
         def build(kernel: Kernel, tiling: Tiling) -> Callable[..., Any]:
             return _factoriser(kernel._replace(free=moving), tiling)
 
-        options = SolveOptions(noise, finite_difference_fallback=True)
+        options = SolveOptions(noise, finite_difference_fallback=True, tuning=tuning)
         out = np.empty((len(rows), 3 + width**2), order="F")
         executor.map(build, options, rows, values, out)
         points, size, magnitude = out.T[:3]

@@ -35,8 +35,8 @@ _SAMPLE, _JUDGES, _POOLED = 8, 64, 1024  # rows
 def shared_names(shared: str | Iterable[str], problem: Problem) -> tuple[str, ...]:
     """Check `shared`, and put it in the parameters' order."""
     wanted, (_, data, parameters) = [shared] if isinstance(shared, str) else list(shared), problem
-    if wanted and not data.noise.is_likelihood:
-        raise ValueError(f'shared needs the "l2" or "poisson" loss, not {data.noise.name!r}')
+    if wanted and not data.noise.smooth:
+        raise ValueError(f'shared needs a smooth loss, such as "huber", not {data.noise.name!r}')
     names, bounds = parameters.names, parameters.bounds
     for name in wanted:
         if name not in parameters.all_names:
@@ -65,7 +65,7 @@ class GlobalFit:
     """The rows of a problem, with some parameters `shared` and the others their `own`."""
 
     def __init__(self, problem: Problem, shared: tuple[str, ...], options: SolveOptions) -> None:
-        self.problem, parameters = problem, problem.parameters
+        self.problem, self.names, parameters = problem, shared, problem.parameters
         self.options, self.check = options._replace(check=False), options.check
         self.shared = [parameters.names.index(name) for name in shared]
         self.own = [i for i in parameters.free if i not in self.shared]
@@ -94,6 +94,29 @@ class GlobalFit:
                 every[self.rows], rank = self._reconsidered(found, rank, given)
         every.points, every.constant = self.executor.likelihood_terms()
         return every, rank
+
+    def shared_start(self) -> np.ndarray:
+        """The given start of the shared parameters, or else one that the rows choose."""
+        given = np.median(self.start[:, self.shared], 0)
+        complete = set(self.shared).isdisjoint(self.problem.parameters.missing)
+        return given if complete else self._sampled_start(given)
+
+    def restarted(
+        self, values: np.ndarray, held: Any = None, *, options: Any = None, search: bool = False
+    ) -> GlobalFit:
+        """The fit of every row from `values`, of which the `held` ones stay as they are.
+
+        With `search`, the starts that were missing are still taken to be.
+        """
+        options = options or self.options._replace(check=self.check)
+        return GlobalFit(_started(self.problem, values, held, search), self.names, options)
+
+    def least(self, rows: np.ndarray, values: np.ndarray, held: Any) -> tuple[float, np.ndarray]:
+        """The least norm of `rows` from `values`, some of which are `held`, and where it lies."""
+        fit = GlobalFit(_started(self.problem.take(rows), values, held), self.names, self.options)
+        descent = _SharedDescent(fit, np.arange(len(rows)), values)
+        _, end = descent.descend(values[0, self.shared], _MOST_STEPS)
+        return np.nan_to_num(np.hypot.reduce(end.own.norm), nan=np.inf, posinf=np.inf), end.values
 
     def _scored(self, found: Estimates) -> Estimates:
         if self.check and (rows := self.rows[found.converged]).size:
@@ -129,9 +152,8 @@ class GlobalFit:
         return found, rank
 
     def factors(self, rows: np.ndarray, values: np.ndarray) -> RowFactors:
-        return RowFactors.at(
-            self.executor, self.options.noise, self.own + self.shared, rows, values
-        )
+        noise, free = self.options.noise, self.own + self.shared
+        return RowFactors.at(self.executor, noise, free, rows, values, self.options.tuning)
 
     def with_shared(self, values: np.ndarray, shared: Any) -> np.ndarray:
         values = values.copy()
@@ -187,7 +209,8 @@ class GlobalFit:
         level = common.noise[0] if self.options.noise.takes_weights else 1
         problem = self.executor.problem.take(self.rows)
         rows = Rows(problem, self.with_shared(values, common.x), self.shared, level * axes, level)
-        if not common.exact[0] and (unbiased := correction(rows, own.converged)):
+        biased = self.options.noise.is_likelihood and not common.exact[0]
+        if biased and (unbiased := correction(rows, own.converged)):
             status, axes = Status.BIASED, axes @ unbiased.widening
             if np.isfinite(unbiased.shared).all():
                 values = np.where(own.converged[:, None], values, self.start)
@@ -260,6 +283,17 @@ class GlobalFit:
         missing = tuple(i for i in problem.parameters.missing if i in free)
         parameters = problem.parameters._replace(free=(*free,), start=values, missing=missing)
         return BatchExecutor(problem._replace(parameters=parameters))
+
+
+def _started(problem: Problem, values: np.ndarray, held: Any, search: bool = False) -> Problem:
+    parameters = problem.parameters
+    if held is not None:
+        bounds = np.stack(parameters.limits(np.arange(len(values))), 1)
+        parameters = parameters._replace(
+            bounds=np.where(held[..., None, :], values[:, None], bounds)
+        )
+    missing = parameters.missing if search else ()
+    return problem._replace(parameters=parameters._replace(start=values.copy(), missing=missing))
 
 
 class _SharedDescent:

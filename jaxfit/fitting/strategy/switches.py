@@ -2,6 +2,8 @@
 
 import functools
 import itertools
+import math
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -27,8 +29,44 @@ class _Switches(NamedTuple):
     breaks: dict[int, bool]  # whether the curve jumps with each, once data have shown it
 
 
+# For a function that is only called, the variable with which each of its breaks is compared.
+_found_by_calls: weakref.WeakKeyDictionary[Any, dict[int, int]] = weakref.WeakKeyDictionary()
+
+
+@np.errstate(all="ignore")
+def find_breaks_by_calls(problem: Problem, values: np.ndarray) -> bool:
+    """Whether an untraced model proves to jump where a parameter passes a value of a variable.
+
+    From then on `breaks_of` knows that. `values` are the independent parameters of a fit.
+    """
+    curve, data, parameters = problem
+    if not curve.opaque or curve.opaque in _found_by_calls or not problem.fit_count:
+        return False
+    first, found = np.zeros(1, int), {}
+    x, (low, high) = data.inputs(first), (side[0] for side in parameters.limits(first))
+    # No amplitude may hide a jump, by being zero or by equalling another.
+    free, values = [*parameters.free], values.copy()
+    values[free] = np.where(values == 0, 1, values)[free] * (1 + 0.01 * np.cos(free))
+    for (v, array), i in itertools.product(enumerate(map(with_fit_axis, x)), free):
+        places = np.unique(array[(low[i] < array) & (array < high[i])])
+        if len(places) < 3 or array.size != math.prod(curve.shape):
+            continue
+        k = np.searchsorted(places, values[i]).clip(1, len(places) - 2)
+        trials = np.tile(values.clip(low, high), (3, 1))
+        step = 1e-5 * np.diff(places)[k - 1 : k + 1].min()
+        trials[:, i] = places[k] + step * np.array([-1, 1, 3])
+        across, beside = abs(np.diff([curve.evaluate(t[None], x)[0] for t in trials], axis=0))
+        if across[array.ravel() == places[k]].max() > 100 * np.fmax.reduce(beside):
+            found[i] = v
+    if found:
+        _found_by_calls[curve.opaque] = found
+    return bool(found)
+
+
 def breaks_of(problem: Problem, values: np.ndarray | None = None) -> list[int]:
     """The free parameters at which the curve jumps. Any `values` are where it is known to exist."""
+    if opaque := problem.curve.opaque:
+        return [i for i in problem.parameters.free if i in _found_by_calls.get(opaque, ())]
     switches = _switches(problem)
     for i in switches.parameters if problem.fit_count else ():
         near = problem.parameters.start if values is None else values
@@ -88,6 +126,9 @@ def crossings(
 def _linearised(problem: Problem, rows: np.ndarray, values: np.ndarray) -> list[Any]:
     """The values and slopes of each switch."""
     curve, x, found = problem.curve, problem.data.inputs(rows), []
+    for i, v in _found_by_calls.get(curve.opaque, {}).items() if curve.opaque else ():
+        difference = (a := with_fit_axis(x[v])).reshape(len(a), -1) - values[:, [i]]
+        found.append((difference, -np.eye(values.shape[1])[i, :, None] + 0 * difference[:, None]))
     for program in _switches(problem).programs:
         shape = curve.shape
         if not curve.pointwise:

@@ -239,9 +239,8 @@ def test_a_batch_matches_its_rows():
 def test_a_global_fit_agrees_with_one_regression():
     y = 2 * T + np.array([[0], [5]]) + noise(2)
     result = jf.fit_batch(LINE, T, y, [1, 1], shared=("a",))
-    for method in METHODS[1:]:
-        with pytest.raises(ValueError, match="shared parameters"):
-            ends(result, method=method)
+    with pytest.raises(ValueError, match="shared parameters"):
+        ends(result, method="bootstrap")
     theirs = sm.OLS(y.ravel(), np.c_[np.tile(T, 2), np.eye(2).repeat(12, 0)]).fit()
     wanted = theirs.conf_int()[np.array([[0, 0], [1, 2]])].mT
     np.testing.assert_allclose(ends(result), wanted, rtol=1e-5)

@@ -208,7 +208,7 @@ def test_any_choice_of_shared_parameters_with_an_x_for_each_row(shared, seed):
     [
         ({"shared": ["K"]}, "shared names 'K'"),
         ({"fixed": {"k": 1}}, "both shared and fixed"),
-        ({"loss": "huber"}, "not 'huber'"),
+        ({"loss": "l1"}, "not 'l1'"),
         ({"bounds": {"k": (0, np.arange(1, 7))}}, "same for every fit"),
         ({"sigma": -np.ones(X.size)}, "sigma has negative"),
     ],
