@@ -122,6 +122,8 @@ def _in_lanes(program: Callable[..., Any], *arrays: np.ndarray) -> list[np.ndarr
 def _program(system: System, order: int, implicit: bool) -> Callable[..., Any]:
     """For each lane, the derivatives up to `order`, and then whether it gave up as stiff."""
     diffrax = import_diffrax()
+    # A stage is solved for its rate, which is a small difference of large terms near a steady state.
+    stages = diffrax.VeryChord(rtol=_TOLERANCE, atol=_TOLERANCE)
 
     def solve(times: Array, p: Array) -> tuple[Array, Any]:
         # Time and the states are scaled to about one, so that nothing depends on their units.
@@ -143,7 +145,7 @@ def _program(system: System, order: int, implicit: bool) -> Callable[..., Any]:
         jumps = np.array(system.jumps) / span if system.jumps else None
         solution = diffrax.diffeqsolve(
             diffrax.ODETerm(rates),
-            diffrax.Kvaerno5() if implicit else diffrax.Tsit5(),
+            diffrax.Kvaerno5(root_finder=stages) if implicit else diffrax.Tsit5(),
             t0=0.0,
             t1=1.0,
             dt0=1e-4,

@@ -22,7 +22,7 @@ class SolveOptions(NamedTuple):
     max_steps: int = LevenbergMarquardt.max_steps  # zero only evaluates the start
     tolerance: float = LevenbergMarquardt.tolerance  # in standard errors
     damping: float = LevenbergMarquardt.damping  # of the first step
-    tuning: np.ndarray | None = None  # for each fit of the problem, what the noise model takes
+    tuning: np.ndarray | None = None  # for each fit or for all, what the noise model takes
     check: bool = False  # score the residuals at the end
     held: np.ndarray | None = None  # (fits, independent parameters): those that keep their start
 

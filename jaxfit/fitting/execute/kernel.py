@@ -40,7 +40,8 @@ def pack_controls(
     problem: Problem, options: SolveOptions, rows: np.ndarray, starts: np.ndarray
 ) -> np.ndarray:
     """One vector for each fit: its start, any tuning of the loss, and any bounds."""
-    parts = [starts] if options.tuning is None else [starts, options.tuning[rows]]
+    tuning = options.tuning
+    parts = [starts] if tuning is None else [starts, tuning[rows * (len(tuning) > 1)]]
     if problem.parameters.bounds is not None or options.held is not None:
         parts.extend(options.limits(problem.parameters, rows, starts))
     return np.concatenate(parts, 1) if parts[1:] else starts

@@ -307,6 +307,10 @@ class _SharedDescent:
     def solve(self) -> tuple[Estimates, _Point]:
         """Descend, with the usual restart and test for a plateau."""
         start, options = self.values[:1, self.fit.shared], self.fit.options
+        if np.array_equal(*self.bounds[0]):  # all are held, so there is nowhere else to try
+            found, end = self.descend(start[0], _MOST_STEPS)
+            found.status[found.status == Status.PLATEAU] = Status.CONVERGED
+            return found, end
         names = tuple(self.fit.problem.parameters.names[i] for i in self.fit.shared)
         local = Local(self, ParameterMap(names, (*range(len(names)),), start, self.bounds), options)
         found = local.solve(options.noise, np.zeros(1, int), start)

@@ -42,7 +42,7 @@ def fit_robustly(
     scale, loss = scale_of(np.diff(y) * weights[:, 1:]), replace(noise, name="huber")
     for number in range(_MOST_ROUNDS):
         tuning = Tuning(ROBUST[loss.name].cutoff * scale, 1e6 * (size + scale), uniform=False)
-        options = fit.options._replace(noise=loss, tuning=np.tile(tuning, (len(y), 1)))
+        options = fit.options._replace(noise=loss, tuning=np.array([tuning]))
         found, _ = fit.restarted(values, options=options, search=not number).solve()
         if not (kept := found.converged).any():
             return found, 0

@@ -49,7 +49,7 @@ def test_quantities_across_rows():
     ("loss", "norm"),
     [
         ("huber", sm.robust.norms.HuberT()),
-        pytest.param("tukey", sm.robust.norms.TukeyBiweight(), marks=pytest.mark.thorough),
+        pytest.param("bisquare", sm.robust.norms.TukeyBiweight(), marks=pytest.mark.thorough),
     ],
 )
 def test_a_robust_global_line_is_statsmodels(loss, norm):
