@@ -85,7 +85,8 @@ class _Host:
     def __call__(self, t: np.ndarray, p: np.ndarray) -> np.ndarray:
         rows = t.size // max(1, t.shape[-1])
         flat = [a.astype(float).tobytes() for a in (t, p)]
-        with jax.enable_x64(True):
+        # These settings select compiled code, and callers differ in them.
+        with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
             found = _solved(self.system, max(1, self.order), rows, *flat)[self.order]
         return found.reshape(*t.shape, *found.shape[2:])
 
@@ -122,8 +123,10 @@ def _in_lanes(program: Callable[..., Any], *arrays: np.ndarray) -> list[np.ndarr
 def _program(system: System, order: int, implicit: bool) -> Callable[..., Any]:
     """For each lane, the derivatives up to `order`, and then whether it gave up as stiff."""
     diffrax = import_diffrax()
-    # A stage is solved for its rate, which is a small difference of large terms near a steady state.
-    stages = diffrax.VeryChord(rtol=_TOLERANCE, atol=_TOLERANCE)
+    import optimistix  # which comes with diffrax
+
+    # diffrax's own root finder gives up on half of the steps of Robertson's reactions.
+    stages = optimistix.Chord(rtol=_TOLERANCE, atol=_TOLERANCE)
 
     def solve(times: Array, p: Array) -> tuple[Array, Any]:
         # Time and the states are scaled to about one, so that nothing depends on their units.
