@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 
@@ -23,6 +23,7 @@ from jaxfit.backend.compile import cached
 _LANES, _TIMES = 8, 64  # a program makes this many solves at once, each for this many times
 _TOLERANCE = 1e-9  # relative, for any state above `_FAINT` times the largest at the start
 _FAINT, _RUNAWAY = 1e-5, 1e30
+_SLOPE_SHARE = 1e-2  # slopes are solved for in these parts of a parameter, so to fewer digits
 _STIFF = 2000  # lifetimes of the fastest decay that are still to go
 _MOST_STEPS = 10_000
 
@@ -128,21 +129,26 @@ def _program(system: System, order: int, implicit: bool) -> Callable[..., Any]:
     # diffrax's own root finder gives up on half of the steps of Robertson's reactions.
     stages = optimistix.Chord(rtol=_TOLERANCE, atol=_TOLERANCE)
 
-    def solve(times: Array, p: Array) -> tuple[Array, Any]:
-        # Time and the states are scaled to about one, so that nothing depends on their units.
+    def solve(times: Array, p: Array) -> tuple[Array, ...]:
+        # Time, states and parameters are scaled to about one, so nothing depends on their units.
         span, start = jnp.where(times[-1] > 0, times[-1], 1), system.initial(p)
         inflow = span * abs(jax.vmap(system.rates, (0, None, None))(times, start, p)).max()
         scale = jnp.where(start.any(), abs(start).max(), jnp.where(inflow > 0, inflow, 1))
-        scale = lax.stop_gradient(scale)
+        units = jnp.where(p == 0, 1, abs(p)) * _SLOPE_SHARE
 
-        def rates(t: Array, y: Array, p: Array) -> Array:
+        def state_rates(t: Array, y: Array, p: Array) -> Array:
             return system.rates(t * span, y * scale, p) * (span / scale)
+
+        rates: Callable[..., Array] = state_rates
+        initial: Callable[..., Array] = lambda p: system.initial(p) / scale  # noqa: E731
+        for _ in range(order):
+            rates, initial = _with_slopes(rates, initial, units)
 
         def runs_away(t: Array, y: Array, args: Array, **_: Any) -> Array:
             return ~(abs(y).max() < _RUNAWAY)
 
         def is_stiff(t: Array, y: Array, args: Array, **_: Any) -> Array:
-            decays = -jnp.diag(jax.jacfwd(rates, 1)(t, y, args))
+            decays = -jnp.diag(jax.jacfwd(state_rates, 1)(t, y[:, *[0] * order], args))
             return decays.max() * (1 - t) > _STIFF
 
         jumps = np.array(system.jumps) / span if system.jumps else None
@@ -152,7 +158,7 @@ def _program(system: System, order: int, implicit: bool) -> Callable[..., Any]:
             t0=0.0,
             t1=1.0,
             dt0=1e-4,
-            y0=start / scale,
+            y0=initial(p),
             args=p,
             saveat=diffrax.SaveAt(ts=(times / span).clip(max=1)),
             stepsize_controller=diffrax.PIDController(
@@ -164,15 +170,31 @@ def _program(system: System, order: int, implicit: bool) -> Callable[..., Any]:
             throw=False,
         )
         solved = solution.result == diffrax.RESULTS.successful
-        states = solution.ys * jnp.where(solved, scale, jnp.nan)
-        return states, (states, solution.event_mask[-1])
+        every, found = solution.ys * jnp.where(solved, scale, jnp.nan), []
+        for rank in range(order + 1):
+            slopes = every[:, :, *[slice(1, None)] * rank, *[0] * (order - rank)]
+            found.append(
+                slopes / functools.reduce(jnp.multiply.outer, [units] * rank, jnp.ones(()))
+            )
+        return *found, solution.event_mask[-1]
 
-    def differentiated(function: Any, _: int) -> Any:
-        def next_order(times: Array, p: Array) -> tuple[Array, Any]:
-            slopes, (*lower, stiff) = jax.jacfwd(function, 1, has_aux=True)(times, p)
-            return slopes, (*lower, slopes, stiff)
+    return jax.jit(jax.vmap(solve))
 
-        return next_order
 
-    highest = functools.reduce(differentiated, range(order), solve)
-    return jax.jit(jax.vmap(lambda times, p: highest(times, p)[1]))
+def _with_slopes(
+    rates: Callable[..., Array], initial: Callable[..., Array], units: Array
+) -> tuple[Callable[..., Array], Callable[..., Array]]:
+    """Equations whose states have a further axis: the old ones, then their slopes times `units`.
+
+    To differentiate diffrax itself would raise an error at any stage that is not finite.
+    """
+
+    def extended(function: Callable[[Array, Array], Array], states: Array, p: Array) -> Array:
+        value, change = jax.linearize(function, states[..., 0], p)
+        slopes = jax.vmap(change, (-1, 0), -1)(states[..., 1:], jnp.diag(units))
+        return jnp.concatenate([value[..., None], slopes], -1)
+
+    return (
+        lambda t, states, p: extended(functools.partial(rates, t), states, p),
+        lambda p: extended(lambda _, p: initial(p), jnp.zeros(len(units) + 1), p),
+    )
