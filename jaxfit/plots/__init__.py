@@ -4,7 +4,9 @@ Colours and fonts follow the caller's matplotlib style. Names and labels are dra
 """
 
 from jaxfit.backend.precision import in_float64, scope
-from jaxfit.plots.fits import fit, maps, result
+from jaxfit.plots.batches import maps, page, result
+from jaxfit.plots.fits import bode, fit, nyquist
+from jaxfit.plots.likelihood import contour, profile
 from jaxfit.plots.solving import cobweb, convergence, path
 from jaxfit.plots.statistics import (
     bias_variance,
@@ -17,15 +19,20 @@ from jaxfit.plots.statistics import (
 
 __all__ = [
     "bias_variance",
+    "bode",
     "boxes",
     "cobweb",
+    "contour",
     "convergence",
     "cross_validation",
     "fit",
     "forecast",
     "maps",
+    "nyquist",
+    "page",
     "pareto",
     "path",
+    "profile",
     "regularisation_path",
     "result",
 ]

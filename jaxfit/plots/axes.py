@@ -1,12 +1,17 @@
 """New axes, scales, and text that is never read as mathematics."""
 
+import math
 from typing import Any
 
 import matplotlib as mpl
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
+MANY = 500  # points, beyond which markers shrink and lose their error bars
+
+FitResult = Any  # results import this package in order to draw themselves, so it cannot name them
 
 
 def subplots(*shape: int, **options: Any) -> Any:
@@ -18,6 +23,21 @@ def subplots(*shape: int, **options: Any) -> Any:
 
 def or_new(ax: Axes | None) -> Axes:
     return subplots() if ax is None else ax
+
+
+def panels(axes: Any, count: int, what: str) -> np.ndarray:
+    """The `count` axes that were given, or else a grid of them in a new figure or a given one."""
+    if axes is not None and not isinstance(axes, Figure):
+        if (given := np.ravel(np.array(axes))).size != count:
+            raise ValueError(f"axes has {given.size} panels for {count} {what}")
+        return given
+    rows = math.ceil(count / max(3, math.isqrt(count)))
+    shape = rows, math.ceil(count / rows)
+    each = np.ravel(subplots(*shape) if axes is None else axes.subplots(*shape))
+    each[0].figure.set_size_inches(3.8 * shape[1], 3 * rows)
+    for spare in each[count:]:
+        spare.remove()
+    return each[:count]
 
 
 def ink() -> Any:
@@ -47,6 +67,17 @@ def scale(values: Any) -> str:
     if not values.size or values.min() <= 0 or values.max() < 100 * values.min():
         return "linear"
     return "log" if np.median(values) < values.max() / 5 else "linear"
+
+
+def set_xscale(ax: Axes, x: np.ndarray, kind: str | None) -> None:
+    """A scale of this `kind`, or one that suits `x`. A log axis keeps zero, a decade further left."""
+    positive = x[x > 0]
+    if kind is None:
+        kind = scale(positive) if (x >= 0).all() and positive.size >= x.size / 2 else "linear"
+    if kind == "log" and positive.size and (x == 0).any():
+        ax.set_xscale("symlog", linthresh=10 ** np.floor(np.log10(positive.min())), linscale=0.9)
+    else:
+        ax.set_xscale(kind)
 
 
 def shaped(name: str, values: Any, *shape: int | str) -> np.ndarray:

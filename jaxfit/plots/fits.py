@@ -1,24 +1,33 @@
-"""A fit with its residuals, and the parameter maps of a batch."""
+"""One fit, as its data are usually drawn."""
 
-import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import matplotlib as mpl
 import numpy as np
 from matplotlib.axes import Axes
 
-from jaxfit.plots.axes import PLAIN, entry, finish, ink, scale, subplots
+from jaxfit.plots.axes import (
+    MANY,
+    PLAIN,
+    FitResult,
+    entry,
+    finish,
+    ink,
+    or_new,
+    panels,
+    set_xscale,
+    subplots,
+)
+from jaxfit.plots.points import Points
 
-FitResult = Any  # results import this module in order to draw themselves, so it cannot name them
-
-_MANY = 500  # points, beyond which markers shrink and lose their error bars
-_GRID, _MOST_ENTRIES = 512, 5
+_MOST_ENTRIES, _MOST_COLOURS = 5, 10
 
 
-def result(result: FitResult, *args: Any, **options: Any) -> Any:
-    """What `result.plot()` draws: `fit` for one curve, and `maps` for a batch."""
-    return (maps if np.ndim(result.success) else fit)(result, *args, **options)
+class _Options(NamedTuple):
+    level: float | None
+    kind: str
+    xscale: str | None
 
 
 def fit(
@@ -29,195 +38,264 @@ def fit(
     level: float | None = 0.95,
     kind: str = "confidence",
     xlabel: str | None = None,
-    ylabel: str = "y",
-) -> Axes:
+    ylabel: str | None = None,
+    xscale: str | None = None,
+) -> Any:
     """The data, the fitted curve with its band and its parts, and the residuals below.
 
-    A model of several variables is drawn as measured against fitted values. Points that were
-    left out of the fit are not drawn. Returns `ax`, whose `figure` can be saved.
+    Each output of the model, or data set of a joint fit, has a colour. Events, and counts whose x
+    are the edges of their bins, are a histogram. Complex data are as in `nyquist`. A model of several
+    variables is drawn as measured against fitted values. Points that were left out are not drawn.
+
+    Returns `ax`, whose `figure` can be saved. A new figure for complex data has `bode` too, and one for
+    a joint fit of unlike models has a panel for each. Those return an array of axes.
 
     Args:
         ax: By default in a new figure, which has a `residual_ax` too.
         level: Of the band. None draws none.
         kind: Of the band, as in `FitResult.band`.
+        xlabel, ylabel: By default the names that pandas or xarray gave the data.
+        xscale: By default `"log"` where x spans decades. A zero, such as a control, stays in view.
     """
     if np.ndim(result.success):
-        raise ValueError("this result is a batch: use plots.maps, or fit one row")
-    own_figure = ax is None
+        raise ValueError("this result is a batch: use plots.page or plots.maps, or choose one row")
+    sets = {name: result[name] for name in result.datasets} or {"": result}
+    own_figure, options = ax is None, _Options(level, kind, xscale)
+    if own_figure and len({str(each.model) for each in sets.values()}) > 1:
+        each = panels(None, len(sets), "data sets")
+        for panel, (name, one) in zip(each, sets.items(), strict=True):
+            fit(one, panel, xlabel=xlabel, ylabel=ylabel, **options._asdict()).set_title(
+                name, **PLAIN
+            )
+        return each
+    points = {name: Points(one) for name, one in sets.items()}
+    first = next(iter(points.values()))
+    if np.iscomplexobj(first.y):
+        return _complex(sets, ax, xlabel, ylabel)
     if ax is None:
         ax, residual_ax = subplots(2, 1, sharex=True, height_ratios=(3, 1))
-    data = result.data
-    sample, used = result._sample(), data.used
-    fitted = np.broadcast_to(result.predict(data.x), data.y.shape)
-    y, smooth = sample.y[sample.used], sample.curve.any_length
-    name, along = _abscissa(data.x, fitted)
-    x = np.broadcast_to(along, used.shape)[used]
-    style: dict[str, Any] = {"color": ink(), "linestyle": "", "marker": "o", "markersize": 3.5}
-    if y.size > _MANY:
-        style.update(marker=".", markersize=2, markeredgewidth=0, alpha=0.5, rasterized=True)
-    sigma = None if data.sigma is None else np.broadcast_to(data.sigma, used.shape)[used]
-    ax.errorbar(x, y, sigma if y.size <= _MANY else None, elinewidth=0.7, label="data", **style)
-    ax.set_xscale(scale(x))
-
-    # Noise that varies is known only at the data, so that is where a prediction band is drawn.
-    given: Any = {"sigma": data.sigma, "weights": data.weights} if kind == "prediction" else {}
-    if given and sample.weighted and data.sigma is None:
-        given["weights"] = (
-            sample.sd.reshape(used.shape) ** -2.0 if np.ptp(sample.sd[sample.used]) else None
-        )
-    spread = {
-        key: np.where(used, a, np.ma.masked_invalid(a).max())
-        for key, a in given.items()
-        if np.ndim(a)
-    }
-    if along is fitted:
-        ax.plot([x.min(), x.max()], [x.min(), x.max()], label="measured = fitted", zorder=3)
-    elif smooth and not spread:
-        # Half of the grid follows the data, which may crowd around a narrow feature.
-        steps = np.linspace(0, 1, _GRID // 2)
-        grid = np.sort(np.r_[np.quantile(x, steps), x.min() + steps * np.ptp(x)])
-        _curve(result, ax, _replaced(data.x, grid), grid, level, kind, spread)
+    if events := result._events:
+        _histogram(result, events, ax, residual_ax, options)
+        first.y_name, first.residual_name = "events in a bin", "standardised residual"
+        first.x_name = first.x_name if first.has_abscissa else "x"
     else:
-        _curve(result, ax, data.x, along, level, kind, spread)
+        set_xscale(ax, np.concatenate([each.x[each.used] for each in points.values()]), xscale)
+        for number, (name, each) in enumerate(points.items()):
+            _draw(each, ax, residual_ax, options, name, number)
     if not result.success:
         ax.set_title(f"Not converged: {result.status.name}", **PLAIN)
 
-    xlabel = name if xlabel is None else xlabel
+    xlabel = first.x_name if xlabel is None else xlabel
     if residual_ax is not None:
-        variance = np.asarray(sample.noise.variance(fitted[used]))
-        factor = np.where(variance > 0, variance, 1) ** -0.5 / sample.sd[sample.used]
-        label = sample.noise.residual_name
-        if sample.additive and sample.weighted:
-            label = "weighted residual" if sigma is None else "residual / σ"
-        residual_ax.axhline(0, color=ink(), linewidth=0.7)
-        residual_ax.plot(x, (y - fitted[used]) * factor, **style)
-        residual_ax.set_xscale(ax.get_xscale())
-        finish(residual_ax, xlabel, label)
+        residual_ax.set_xscale(ax.xaxis._scale)  # type: ignore[attr-defined]
+        finish(residual_ax, xlabel, first.residual_name)
         xlabel = "" if ax.get_shared_x_axes().joined(ax, residual_ax) else xlabel
-    finish(ax, xlabel, ylabel)
+    finish(ax, xlabel, first.y_name if ylabel is None else ylabel)
     if (legend := ax.get_legend()) and own_figure and len(legend.get_texts()) > _MOST_ENTRIES:
         legend.set_loc("upper left")
         legend.set_bbox_to_anchor((1, 1))  # or it would hide some of the parts
-    elif legend and y.size > 20 * _MANY:
+    elif legend and first.y.size > 20 * MANY:
         legend.set_loc("upper right")  # the search for an empty corner visits every point
     return ax
 
 
-def _abscissa(x: Any, fitted: np.ndarray) -> tuple[str, np.ndarray]:
-    """What to draw y against, and its name."""
-    if not isinstance(x, dict):
-        x = {f"x[{i}]": part for i, part in enumerate(x)} if isinstance(x, tuple) else {"x": x}
-    varying = [(name, values) for name, values in x.items() if values.size > 1]
-    if len(varying) == 1:
-        ((name, values),) = varying
-        pairs = zip(values.shape[::-1], fitted.shape[::-1], strict=False)
-        if values.ndim <= fitted.ndim and all(size in (1, wanted) for size, wanted in pairs):
-            return name, np.ma.filled(values.astype(float), np.nan)
-    return "fitted value", fitted
+def nyquist(result: FitResult, ax: Axes | None = None, *, label: str | None = None) -> Axes:
+    """Complex data and their curve in the plane, on equal scales.
+
+    If most imaginary parts are negative, as those of an impedance are, they point upwards.
+
+    Args:
+        label: The name of y; by default that of the data.
+    """
+    ax, points = or_new(ax), _complex_points(result)
+    sign = -1 if np.mean(points.y[points.used].imag < 0) > 0.75 else 1
+    _pairs(points, ax, lambda x, z: (z.real, sign * z.imag))
+    ax.set_aspect("equal", "datalim")
+    name = label or points.y_name
+    return finish(ax, f"Re {name}", f"{'−' * (sign < 0)}Im {name}")
 
 
-def _replaced(x: Any, grid: np.ndarray) -> Any:
-    """`x`, with `grid` for the variable that varies."""
-    if isinstance(x, dict):
-        return {name: _replaced(values, grid) for name, values in x.items()}
-    if isinstance(x, tuple):
-        return tuple(_replaced(values, grid) for values in x)
-    return grid if x.size > 1 else x.reshape(())
+def bode(
+    result: FitResult,
+    axes: Sequence[Axes] | None = None,
+    *,
+    xlabel: str | None = None,
+    label: str | None = None,
+) -> np.ndarray:
+    """The magnitude and the phase of complex data and their curve. Returns the two axes."""
+    points = _complex_points(result)
+    if not points.has_abscissa:
+        raise ValueError("a Bode plot needs one variable, such as the frequency")
+    top, bottom = each = subplots(2, sharex=True) if axes is None else panels(axes, 2, "parts")
+    for ax in each:
+        set_xscale(ax, points.x[points.used], None)
+    _pairs(points, top, lambda x, z: (x, abs(z)))
+    _pairs(points, bottom, lambda x, z: (x, np.degrees(np.unwrap(np.angle(z)))))
+    sizes = abs(points.y[points.used])
+    top.set_yscale("log" if 0 < 10 * sizes.min() < sizes.max() else "linear")
+    finish(top, "", f"|{label or points.y_name}|")
+    finish(bottom, xlabel or points.x_name, "phase (°)").get_legend().remove()  # type: ignore[union-attr]
+    return each
 
 
-def _curve(
+def _complex(sets: dict[str, FitResult], ax: Axes | None, xlabel: Any, label: Any) -> Any:
+    beside: Any = None
+    if ax is None and all(Points(one).has_abscissa for one in sets.values()):
+        grid = subplots(2, 2, figsize=(10, 4.5), sharex="col")
+        beside, figure = grid[:, 1], grid[0, 0].figure
+        ax = figure.add_subplot(grid[0, 0].get_gridspec()[:, 0])
+        for spare in grid[:, 0]:
+            spare.remove()
+    for one in sets.values():
+        ax = nyquist(one, ax, label=label)
+        if beside is not None:
+            bode(one, beside, xlabel=xlabel, label=label)[0].get_legend().remove()
+    return ax if beside is None else np.array([ax, *beside])
+
+
+def _complex_points(result: FitResult) -> Points:
+    if np.ndim(result.success) or not np.iscomplexobj(result.data.y):
+        raise ValueError("this plot needs one fit of complex data")
+    return Points(result)
+
+
+def _pairs(points: Points, ax: Axes, coordinates: Callable[..., Any]) -> None:
+    """Complex data and their curve, at the `coordinates` of each x and value in order."""
+    result, x, along = points.result, points.data.x, points.x.real
+    name = result._record.kept.name
+    if points.has_abscissa:
+        probe = ax.figure.add_axes((0, 0, 0, 0))  # the plane has no axis of x to space a grid by
+        set_xscale(probe, points.x[points.used], None)
+        x, along = points.grid(probe.xaxis.get_transform())
+        probe.remove()
+    curve = result.predict(x)
+    along = np.broadcast_to(along, curve.shape)
+    data = zip(*map(points.lines, (points.x.real, points.y, points.used)), strict=True)
+    for (own, y, used), grid, values in zip(
+        data, points.lines(along, along), points.lines(curve, along), strict=True
+    ):
+        order, by_grid = np.argsort(own[used]), np.argsort(grid)
+        style = "-" if points.has_abscissa else "+"
+        (line,) = ax.plot(
+            *coordinates(grid[by_grid], values[by_grid]),
+            style,
+            label=entry(name or "fit"),
+            zorder=3,
+        )
+        marks = _marks(y.size, line.get_color() if name or len(points.lines(0)) > 1 else ink())
+        ax.plot(
+            *coordinates(own[used][order], y[used][order]), label=None if name else "data", **marks
+        )
+
+
+def _marks(count: int, colour: Any) -> dict[str, Any]:
+    style = {"color": colour, "linestyle": "", "marker": "o", "markersize": 3.5}
+    if count > MANY:
+        style.update(marker=".", markersize=2, markeredgewidth=0, alpha=0.5, rasterized=True)
+    return style
+
+
+def _draw(
+    points: Points, ax: Axes, residual_ax: Axes | None, options: _Options, name: str, number: int
+) -> None:
+    """One data set, which has a `name` and a `number` if it is not alone."""
+    rows = len(points.lines(0))
+    outputs = points.result._traced.labels.outputs or getattr(points.result.model, "outputs", ())
+    names = list(outputs) if len(outputs) == rows else [f"output {i}" for i in range(rows)]
+    if name or not 1 < rows <= _MOST_COLOURS:
+        names, colours = [name] + [""] * (rows - 1), [f"C{number}"] * rows
+    else:
+        colours = [f"C{i}" for i in range(rows)]
+    if residual_ax is not None:
+        residual_ax.axhline(0, color=ink(), linewidth=0.7)
+    for i, used in enumerate(points.lines(points.used)):
+        x, y, residuals, errors, x_errors = (
+            a if a is None else points.lines(a)[i][used]
+            for a in (points.x, points.y, points.residuals, points.errors, points.x_errors)
+        )
+        marks = _marks(points.y.size, colours[i] if names[0] else ink())
+        bars = {"yerr": errors, "xerr": x_errors} if points.y.size <= MANY else {}
+        if points.edges is not None and not bars:
+            ax.stairs(np.where(used, points.y, np.nan), points.edges, color=ink(), label="data")
+        else:
+            bars |= {} if points.edges is None else {"xerr": np.diff(points.edges)[used] / 2}
+            label = None if names[0] or i else "data"
+            ax.errorbar(x, y, **bars, elinewidth=0.7, label=label, **marks)
+        if residual_ax is not None:
+            residual_ax.plot(x, residuals, **marks)
+    if not points.used.any() or np.isnan(points.fitted[points.used]).all():
+        return
+    if not points.has_abscissa:
+        ends = [points.x[points.used].min(), points.x[points.used].max()]
+        ax.plot(ends, ends, color=colours[0], label=entry(name or "measured = fitted"), zorder=3)
+        return
+    # Noise that varies is known only at the data, so that is where a prediction band is drawn.
+    noise = points.new_noise() if options.kind == "prediction" else {}
+    x, along = (points.data.x, points.x) if noise else points.grid(ax.xaxis.get_transform())
+    along = np.broadcast_to(along, np.broadcast_shapes(along.shape, points.result.predict(x).shape))
+    order = np.argsort(points.lines(along, along))
+
+    def lines(values: np.ndarray) -> np.ndarray:
+        rows = np.take_along_axis(points.lines(values, along), order, 1)
+        return rows if points.edges is None else rows.repeat(2, 1)
+
+    grid = lines(along) if points.edges is None else points.edges.repeat(2)[None, 1:-1]
+    _curves(points.result, ax, x, grid, lines, options, noise, names, colours)
+
+
+def _curves(
     result: FitResult,
     ax: Axes,
     x: Any,
-    along: np.ndarray,
-    level: float | None,
-    kind: str,
-    spread: Any,
+    grid: np.ndarray,
+    lines: Callable[[np.ndarray], np.ndarray],
+    options: _Options,
+    noise: dict[str, Any],
+    names: Sequence[str] = ("",),
+    colours: Sequence[str] = ("C0",),
 ) -> None:
-    values = result.predict(x)
-    along = np.atleast_2d(np.broadcast_to(along, np.broadcast_shapes(along.shape, values.shape)))
-    # Several outputs of one variable are separate lines, along the axis on which it varies.
-    axis = int(np.argmax([np.count_nonzero(np.diff(along, axis=i)) for i in range(along.ndim)]))
-    order = np.argsort(along, axis)
-
-    def joined(a: Any) -> np.ndarray:
-        lines = np.take_along_axis(np.broadcast_to(a, along.shape), order, axis).swapaxes(axis, -1)
-        return np.insert(lines, lines.shape[-1], np.nan, -1).ravel()
-
-    grid = joined(along)
-    (line,) = ax.plot(grid, joined(values), label="fit", zorder=3)
+    """The model at `x`, with its band and its parts. `lines` makes rows to go with those of `grid`."""
+    for i, values in enumerate(lines(result.predict(x))):
+        label = entry(names[i]) if names[i] else None if i else "fit"
+        ax.plot(grid[i], values, color=colours[i], label=label, zorder=3)
     errors = np.array(list(result.stderr.values()))
-    if level is not None and result.success and np.any(errors > 0) and not np.isinf(errors).any():
-        low, high = map(joined, result.band(x, level=level, kind=kind, **spread))
-        label = f"{100 * level:g}% {kind} band"
-        ax.fill_between(grid, low, high, color=line.get_color(), alpha=0.25, lw=0, label=label)
-    for name, part in result.components(x).items():
-        ax.plot(grid, joined(part), "--", linewidth=1, label=entry(name))
+    if (
+        options.level is not None
+        and result.success
+        and np.any(errors > 0)
+        and not np.isinf(errors).any()
+    ):
+        low, high = map(lines, result.band(x, level=options.level, kind=options.kind, **noise))
+        for i, colour in enumerate(colours):
+            label = None if i or names[0] else f"{100 * options.level:g}% {options.kind} band"
+            ax.fill_between(grid[i], low[i], high[i], color=colour, alpha=0.25, lw=0, label=label)
+    cycle = len(mpl.rcParams["axes.prop_cycle"])
+    for number, (name, part) in enumerate(result.components(x).items()):
+        for i, values in enumerate(lines(part)):
+            colour = colours[i] if names[0] else f"C{1 + number % max(cycle - 1, 1)}"
+            label = None if i or names[0] else entry(name)
+            ax.plot(grid[i], values, "--", color=colour, linewidth=1, label=label)
 
 
-def maps(
-    result: FitResult, axes: Sequence[Axes] | None = None, *, names: Sequence[str] | None = None
-) -> np.ndarray:
-    """One panel for each parameter of a batch. Returns an array of their axes.
+def _histogram(
+    result: FitResult, events: Any, ax: Axes, residual_ax: Axes | None, options: _Options
+) -> None:
+    """Events in bins, and the density as the count that it expects in one."""
+    count = int(np.clip(2 * np.cbrt(len(events.values)), 8, 100))
+    counts, edges = np.histogram(events.values, count, (events.low, events.high))
+    centres, width = edges[:-1] + np.diff(edges) / 2, edges[1] - edges[0]
+    bars = {"yerr": np.sqrt(counts), "xerr": width / 2, "elinewidth": 0.7}
+    ax.errorbar(centres, counts, **bars, label="data", **_marks(count, ink()))
+    # These are the midpoints of parts of each bin, since a density may have a pole at an end.
+    grid = events.low + (np.arange(16 * count) + 0.5) * width / 16
 
-    A row of fits gives estimates with standard errors, a grid of fits gives images in which
-    failed and undetermined values are grey, and more axes give histograms.
+    def lines(values: np.ndarray) -> np.ndarray:
+        return values[None] * width * events.factor
 
-    Args:
-        names: The parameters to draw; by default all that are neither fixed nor shared.
-    """
-    if not np.ndim(result.success):
-        raise ValueError("this result is one fit, not a batch: use plots.fit")
-    if names is None:
-        free = [name for name in result.names if name not in result.fixed]
-        names = [name for name in free if name not in result.shared] or free
-    names = list(names)
-    if not names or set(names) - set(result.names):
-        raise ValueError(f"names must be some of {', '.join(result.names)}, not {names}")
-    if axes is None:
-        rows = math.ceil(len(names) / 3)
-        columns = math.ceil(len(names) / rows)
-        panels = subplots(rows, columns, figsize=(3.8 * columns, 3 * rows), squeeze=False).ravel()
-        for spare in panels[len(names) :]:
-            spare.remove()
-        panels = panels[: len(names)]
-    elif (panels := np.ravel(np.array(axes))).size != len(names):
-        raise ValueError(f"axes has {panels.size} panels for {len(names)} parameters")
-    for ax, name in zip(panels, names, strict=True):
-        values = np.where(result.undetermined[name], np.nan, result.params[name])
-        _map(ax, name, values, result.stderr[name])
-    return panels
-
-
-def _map(ax: Axes, name: str, values: np.ndarray, errors: np.ndarray) -> None:
-    found = values[np.isfinite(values)]
-    failed = f" ({values.size - found.size} failed)" if found.size < values.size else ""
-    if values.ndim == 1:
-        bars = np.where(np.isfinite(errors), errors, np.nan) if values.size <= _MANY else None
-        ax.errorbar(np.arange(values.size), values, bars, fmt=".", elinewidth=0.7)
-        finish(ax, f"fit{failed}", name)
-    elif values.ndim == 2:
-        low, high = _colour_range(found, errors[np.isfinite(values)]) if found.size else (0, 1)
-        colours = mpl.colormaps[mpl.rcParams["image.cmap"]].with_extremes(bad="0.75")
-        aspect: Any = "equal" if max(values.shape) <= 4 * min(values.shape) else "auto"
-        image = ax.imshow(values, colours, vmin=low, vmax=high, aspect=aspect)
-        beyond = (found < low).any() + 2 * (found > high).any()
-        ax.figure.colorbar(image, ax=ax, extend=("neither", "min", "max", "both")[beyond])
-        finish(ax, "column", "row").set_title(name, **PLAIN)
-    else:
-        margin = 1e-9 * np.abs(found).max(initial=0)  # rounding alone cannot be cut into bins
-        ends = (found.min() - margin, found.max() + margin) if found.size else None
-        ax.hist(found, 50, range=ends)
-        finish(ax, name, f"fits{failed}")
-
-
-def _colour_range(values: np.ndarray, errors: np.ndarray) -> tuple[float, float]:
-    """The quartiles, and what values span beyond their errors: dark pixels must not take it all."""
-    low, lower, upper, high = np.quantile(values, [0.01, 0.25, 0.75, 0.99], method="nearest")
-    if not (known := np.isfinite(errors)).any():
-        return low, high
-    values, errors = values[known], errors[known]
-    noise = 3 * np.quantile(errors, 0.25)
-    least = np.quantile(values + 3 * errors, 0.01, method="nearest") - noise
-    most = np.quantile(values - 3 * errors, 0.99, method="nearest") + noise
-    return max(low, min(least, lower) - noise), min(high, max(most, upper) + noise)
+    _curves(result, ax, grid, grid[None], lines, options, {})
+    ax.set_xscale(options.xscale or "linear")
+    if residual_ax is not None:
+        expected = lines(result.predict(grid)).reshape(count, -1).mean(1)
+        residual_ax.axhline(0, color=ink(), linewidth=0.7)
+        pulls = (counts - expected) / np.sqrt(np.where(expected > 0, expected, np.nan))
+        residual_ax.plot(centres, pulls, **_marks(count, ink()))

@@ -1,10 +1,12 @@
 """How close the curve comes to the data, and where each fit began."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxfit.fitting.estimates import Origin
+from jaxfit.fitting.model.normalised import Normalised
+from jaxfit.fitting.noise.events import Events
 from jaxfit.fitting.results.fitted import Fitted
 from jaxfit.fitting.results.sample import Sample
 
@@ -39,6 +41,28 @@ def r_squared(result: Fitted) -> Any:
             np.hypot.reduce(np.hypot.reduce(factors * (y - a), 2), 1) for a in (fitted, mean)
         )
         return result._shaped(np.where(spread > 0, 1 - (misfit / spread) ** 2, np.nan))
+
+
+class Observed(NamedTuple):
+    """The events of a `fit_density`."""
+
+    values: np.ndarray
+    low: float  # of the range, or of the events if the range reaches far beyond them
+    high: float
+    factor: float  # from `predict` to the expected number of events for each unit of x
+
+
+def events(result: Fitted) -> Observed | None:
+    """Those of one fit, if it is of a density."""
+    if not isinstance(result._record.kept.noise, Events):
+        return None
+    data = result._record.dataset()
+    x, is_event = data.noise.observations(data.x, data.y.values, data.used())
+    values, nodes = x[is_event], x[data.used() & ~is_event]
+    seen, ends = (np.array([a.min(), a.max()]) for a in (values if values.size else nodes, nodes))
+    low, high = np.where(abs(ends - seen) > 20 * np.ptp(seen), seen, ends)
+    is_normalised = isinstance(result.model._form, Normalised)
+    return Observed(values, low, high, len(values) if is_normalised else 1)
 
 
 def correlation(result: Fitted) -> np.ndarray:

@@ -19,6 +19,7 @@ from jaxfit.fitting.results import (
 from jaxfit.fitting.results.derived import derived
 from jaxfit.fitting.results.fitted import Fitted
 from jaxfit.fitting.results.sample import Sample
+from jaxfit.fitting.results.surface import Surface
 
 
 class FitResult(Fitted):
@@ -84,7 +85,7 @@ class FitResult(Fitted):
         saving.save(self, path)
 
     def plot(self, *args: Any, **options: Any) -> Any:
-        """The fit and its residuals, or a batch's parameter maps. See `jaxfit.plots.result`."""
+        """The fit and its residuals, or a batch's maps or `rows`. See `jaxfit.plots.result`."""
         from jaxfit import plots  # matplotlib is slow to import
 
         return plots.result(self, *args, **options)
@@ -92,6 +93,9 @@ class FitResult(Fitted):
     def _sample(self) -> Sample:
         """The data and the fitted curve, as plots draw them."""
         return Sample(self)
+
+    _surface = property(Surface)
+    _events = property(goodness.events)
 
 
 def load(
