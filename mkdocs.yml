@@ -31,6 +31,7 @@ nav:
       - starts.md
       - models.md
       - intervals.md
+      - results.md
       - migrating.md
       - command-line.md
       - scale.md

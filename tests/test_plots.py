@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 from matplotlib import pyplot
 from matplotlib.figure import Figure
+from scipy import stats
 
 import jaxfit as jf
 from jaxfit import plots
@@ -124,6 +125,87 @@ def test_maps_hold_each_parameter_with_failures_masked():
         result.plot([row])
     with pytest.raises(ValueError, match="some of a, k"):
         result.plot(names=["b"])
+
+
+def test_a_log_axis_keeps_the_control_and_the_names_of_the_columns(ax):
+    dose = pd.Series(np.r_[0, np.geomspace(0.01, 100, 19)], name="dose (µM)")
+    response = (dose / (1 + dose) + Y / 99).rename("effect")
+    jf.fit("a*x/(k + x)", dose, response, START).plot(ax, level=None)
+    assert (ax.get_xlabel(), ax.get_ylabel()) == ("dose (µM)", "effect")
+    zero, least, next_ = ax.transData.transform([[0, 0], [0.01, 0], [0.1, 0]])[:, 0]
+    assert ax.get_xlim()[0] < 0 and least - zero == pytest.approx(next_ - least)
+
+
+def test_each_output_has_its_own_named_and_smooth_curve(ax):
+    def model(x, a, k):
+        return jnp.stack([a * jnp.exp(-k * x), a - a * jnp.exp(-k * x)])
+
+    result = jf.fit(model, X, pd.DataFrame([Y, 3 - Y], ["A", "B"]), START, sigma=0.05)
+    assert legend(result.plot(ax, level=None)) == ["A", "B"]
+    (grid, rise), (a, k) = line(ax, "B"), result.params.values()
+    np.testing.assert_allclose(rise, a - a * np.exp(-k * grid))
+    np.testing.assert_allclose(np.ptp(ax.collections[0].get_segments(), axis=1)[:, 1], 0.1)
+    assert len(grid) > 200
+
+
+def test_counts_are_drawn_on_their_edges(ax):
+    counts = np.rint(30 * Y[1:])
+    result = jf.fit(lambda e, a, k: -a * jnp.diff(jnp.exp(-k * e)), X, counts, [900, 1], loss="poisson")
+    edges, heights = line(result.plot(ax, level=None), "fit")
+    np.testing.assert_allclose([edges[::2], edges[1::2], heights[::2]], [X[:-1], X[1:], result.predict(X)])
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("model", "extended"), [("exp(-k*x)", False), (DECAY, True)])
+def test_a_density_is_scaled_to_the_histogram_of_its_events(ax, model, extended):
+    events = np.random.default_rng(0).exponential(1, 500) % 4
+    jf.fit_density(model, events, range=(0, 4), extended=extended).plot(ax)
+    counts = ax.lines[0].get_ydata()
+    assert sum(counts) == 500 == pytest.approx(line(ax, "fit")[1].mean() * len(counts), rel=1e-3)
+
+
+@pytest.mark.thorough
+def test_a_joint_fit_has_a_colour_or_a_panel_for_each_data_set():
+    first = jf.Dataset(DECAY, pd.Series(X, name="time"), Y, name="cold")
+    alike, unlike = (jf.Dataset(m, X, 2 * Y, name="warm") for m in (DECAY, "b*exp(-k*x)"))
+    assert legend(jf.fit_joint([first, alike], separate="a").plot()) == ["cold", "warm"]
+    each = jf.fit_joint([first, unlike]).plot()
+    assert [(ax.get_title(), ax.get_xlabel()) for ax in each] == [("cold", "time"), ("warm", "x")]
+
+
+def test_an_impedance_is_a_semicircle_above_the_axis_beside_its_bode_plot():
+    omega = np.geomspace(0.01, 100, 20)
+    z = 10 / (1 + 1j * omega)
+    plane, size, phase = jf.fit("r/(1 + 1j*x*tau)", omega, z, [9, 2]).plot()
+    real, minus_imaginary = line(plane, "fit")
+    np.testing.assert_allclose(np.hypot(real - 5, minus_imaginary), 5)
+    assert plane.get_ylabel() == "−Im y" and (minus_imaginary > 0).all()
+    np.testing.assert_allclose(line(size, "data"), [omega, abs(z)])
+    np.testing.assert_allclose(line(phase, "data")[1], -np.degrees(np.arctan(omega)))
+
+
+def test_a_page_shows_the_typical_the_worst_and_the_doubtful():
+    y = 3 * np.exp(-X) + np.random.default_rng(0).normal(0, 0.05, (20, 20))
+    y[3, 0], y[7] = np.nan, y[7] + np.sin(2 * X)
+    with pytest.warns(jf.FitWarning):
+        batch = jf.fit_batch(DECAY, X, pd.DataFrame(y, [f"W{i}" for i in range(20)]), START)
+    each = plots.page(batch, Figure(), level=None)
+    titles = [ax.get_title() for ax in each]
+    assert "typical" in titles[0] and titles[3].startswith("W7: worst") and "W3: failed" in titles
+    np.testing.assert_array_equal(each[3].lines[0].get_ydata(), y[7])
+    assert [ax.get_title() for ax in batch.plot(rows=[5], level=None)] == ["W5"]
+
+
+def test_the_profile_and_the_contour_of_a_line_are_those_of_its_covariance(ax):
+    result = jf.fit("a*x + b + c*x^2", X, Y)
+    (panel,) = plots.profile(result, Figure(), names="b")
+    np.testing.assert_allclose(line(panel, "profile"), line(panel, "Wald"), 1e-5, 1e-6)
+    outline = plots.contour(result, "a", "c", ax, levels=[0.9]).collections[-1].get_paths()[0]
+    moves = outline.vertices - [result.params["a"], result.params["c"]]
+    rise = np.sum(moves @ np.linalg.inv(result.covariance[::2, ::2]) * moves, 1)
+    np.testing.assert_allclose(rise, 2 * stats.f.ppf(0.9, 2, 17), 0.01)
+    with pytest.raises(ValueError, match="different ones of a, b, c"):
+        plots.contour(result, "a", "a")
 
 
 def test_every_step_of_steepest_descent_is_drawn_at_right_angles(ax, descent):

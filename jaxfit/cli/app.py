@@ -57,6 +57,7 @@ def fit(
     y: Annotated[Texts, _option("COLUMN", "What is fitted. Repeat it, or use * and ?.")] = None,
     x: Annotated[Text, _option("COLUMN", "The column that the model calls x.")] = None,
     sigma: Annotated[Text, _option("COLUMN|NUMBER", "True standard deviations of y.")] = None,
+    sigma_x: Annotated[Text, _option("COLUMN|NUMBER", "Standard deviations of x.")] = None,
     start: Annotated[Texts, _option("a=1,k=2", "Starts. The others are searched for.")] = None,
     bounds: Annotated[Texts, _option("a=0:5,k=0:", "Lower and upper bounds.")] = None,
     fixed: Annotated[Texts, _option("c=0", "Parameters that are not fitted.")] = None,
@@ -64,6 +65,7 @@ def fit(
     shared: Annotated[Texts, _option("k,c", "Parameters that all groups have in common.")] = None,
     derived: Annotated[Texts, _option("half=log(2)/k", "Quantities to report too.")] = None,
     loss: Annotated[str, Option(metavar="NAME", help=f"One of {', '.join(LOSSES)}.")] = "l2",
+    noise: Annotated[Text, _option("NAME", f"One of {arguments.NOISES}.")] = None,
     search: Annotated[
         bool | None, Option(help="Search in any case, or never. By default, when in doubt.")
     ] = None,
@@ -74,6 +76,7 @@ def fit(
     by: Annotated[Text, _option("COLUMN", "Fit each group of rows on its own.")] = None,
     plot: Annotated[Path | None, _option("FILE", "Save a .png, .pdf or .svg.")] = None,
     out: Annotated[Path | None, _option("FILE", "Save a .csv, .tsv, .xlsx or .json.")] = None,
+    save: Annotated[Path | None, _option("FILE", "Save the result, for jaxfit.load.")] = None,
     json: Annotated[bool, Option("--json", help="Print JSON in place of the report.")] = False,
     nan_policy: Annotated[Literal["raise", "omit"], Option(help="For missing values.")] = "raise",
     missing: Annotated[Texts, _option("TEXT", "A cell that stands for no value.")] = None,
@@ -96,6 +99,10 @@ def fit(
     """
     output.check("--out", out, output.TABLES, file)
     output.check("--plot", plot, output.FIGURES, file)
+    output.check("--save", save, (), file)
+    if save and save.resolve() in [path.resolve() for path in (out, plot) if path]:
+        raise ValueError("--save needs a file of its own")
+    noise_model, trials = arguments.noise(noise)
     choices = [fits.choose(text) for text in dict.fromkeys(model)]
     if choices[1:] and loss not in ("l2", "poisson"):
         raise ValueError("models are compared only with --loss l2 or poisson")
@@ -133,10 +140,12 @@ def fit(
 
     data: dict[str, Any] = {}
     errors: dict[str, list[int]] = {}
-    if sigma and not table.matches(sigma) and arguments.is_number(sigma):
-        data["sigma"] = float(sigma)
-    elif sigma:
-        errors["sigma"] = [i for c in table.headings(sigma, "--sigma", ()).values() for i in c]
+    for key, text in {"sigma": sigma, "sigma_x": sigma_x, "trials": trials}.items():
+        option = "--noise" if key == "trials" else f"--{key.replace('_', '-')}"
+        if text and not table.matches(text) and arguments.is_number(text):
+            data[key] = float(text)
+        elif text:
+            errors[key] = [i for c in table.headings(text, option, ()).values() for i in c]
     grouping = table.find(by, "--by") if by else None
     # A Gaussian's sigma is not the column of errors.
     parameters = {sigma or "", *(name for each in given.values() for name in each)}
@@ -144,6 +153,8 @@ def fit(
     if x and not any("x" in variables for variables in bound):
         raise ValueError(f"--x binds {x!r} to x, but no model reads x")
     inputs = list(dict.fromkeys(i for variables in bound for i in variables.values()))
+    if sigma_x and len(inputs) != 1:
+        raise ValueError(f"--sigma-x needs one variable, but the model reads {table.listed(inputs)}")
     taken = {grouping, *inputs, *(i for columns in errors.values() for i in columns)}
     roles = Roles(fitted_columns(table, y, taken), inputs, errors, grouping)
     points = gather(table, roles, nan_policy == "omit", loss == "poisson")
@@ -164,19 +175,21 @@ def fit(
     results, each = {}, {}
     for choice, variables in zip(choices, bound, strict=True):
         data["x"] = {name: points.variables[i] for name, i in variables.items()}
-        options = {"loss": loss, "search": "auto" if search is None else search}
+        options: dict[str, Any] = {"loss": loss, "noise": noise_model, "search": "auto" if search is None else search}
         options |= arguments.for_model(choice, given)
         if groups is None:
             result = fits.fit_one(choice.model, data, points.lines, **options)
             found = fits.described(result, extras)
         else:
-            found, result, _ = fits.fit_groups(
-                choice, data, points.codes, len(groups), extras, bool(shared), **options
+            found, result = fits.fit_groups(
+                choice, data, points.codes, len(groups), extras, bool(shared or save or plot), **options
             )
             found |= {"by": points.grouping, "groups": groups}
         found["variables"] = {name: table.names[i] for name, i in variables.items()}
         found["units"] = {table.names[i]: unit for i, unit in table.units.items() if unit}
         found["y"] = list(roles.y) if len(roles.y) > 1 else table.names[roles.fitted[0]]
+        if plot or save:
+            fits.label(result, table, [*variables.values()], roles.fitted, points)
         results[choice.text], each[choice.text] = result, found
         report += [] if json else output.report(found, result, bool(out))
     if choices[1:]:
@@ -186,12 +199,14 @@ def fit(
             if won := list(map(repr, found["groups"][ranking.best == text])):
                 report.append(f"{text} is best for {abridged(won)}")
     found["notes"] = notes
-    if out and np.any(found["success"]):
-        output.save_table(out, found)
-    if plot and np.any(found["success"]):
-        output.save_figure(
-            plot, found, results[found.get("best", model[0])] if groups is None else None
-        )
+    if np.any(found["success"]):
+        best = next(results[text] for text in each if each[text]["model"] == found["model"])
+        if out:
+            output.save_table(out, found)
+        if save:
+            best.save(save)
+        if plot:
+            output.save_figure(plot, best)
     print(output.as_json(found) if json else "\n".join(report))
     if failures := list(output.failures(found)):
         _tell("\njaxfit: ".join(failures))

@@ -7,6 +7,9 @@ from typing import Any
 
 from jaxfit.cli.fits import Choice
 from jaxfit.fitting.model.expression import Expression
+from jaxfit.noise import AR1, Noise, Proportional
+
+NOISES = "proportional, proportional:POWER, proportional:auto, ar1 and binomial:TRIALS"
 
 Texts = list[str] | None
 
@@ -70,6 +73,21 @@ def for_model(choice: Choice, given: Mapping[str, Mapping[str, Any]]) -> dict[st
     own = {key: {n: v for n, v in named.items() if n in names} for key, named in given.items()}
     shared = list(own.pop("shared"))
     return own | {"tied": ties} | ({"shared": shared} if shared else {})
+
+
+def noise(text: str | None) -> tuple[Noise | None, str | None]:
+    """The noise model, or for a binomial one what gives its trials: a column or a number."""
+    name, _, detail = map(str.strip, (text or "").partition(":"))
+    match name.lower(), detail:
+        case "", "":
+            return None, None
+        case "ar1", "":
+            return AR1(), None
+        case "binomial", trials if trials:
+            return None, trials
+        case "proportional", power if power in ("", "auto") or is_number(power):
+            return Proportional(None if power == "auto" else float(power or 1)), None
+    raise ValueError(f"--noise takes {NOISES}, not {text!r}. For counts, give --loss poisson")
 
 
 def limits(text: str) -> tuple[float | None, float | None]:

@@ -10,6 +10,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxfit.cli.points import Points
+from jaxfit.cli.text import printable
+from jaxfit.fitting.data.labels import Coordinate, Labels
 from jaxfit.cli.sources import MOST_CELLS
 from jaxfit.cli.table import Table
 from jaxfit.criteria import Criteria
@@ -101,7 +104,7 @@ class Extras(NamedTuple):
 def fit_one(model: Model, data: dict[str, Any], lines: np.ndarray, **options: Any) -> FitResult:
     """The result, even of a failure."""
     try:
-        return fit(model, **_arguments(data), **options)
+        return fit(model, **_arguments(data, options))
     except FitError as error:
         return error.result
     except ValueError as error:
@@ -112,7 +115,7 @@ def fit_one(model: Model, data: dict[str, Any], lines: np.ndarray, **options: An
 def described(result: FitResult, extras: Extras) -> dict[str, Any]:
     found: dict[str, Any] = fields(result) | {
         "estimated": result.estimated,
-        "shared": list(result.shared),
+        "shared": list(result.shared), "noise": result.noise_parameters,
     }
     if result.success is False:  # the last state is no answer
         return found | {"params": dict.fromkeys(result.names, np.nan)}
@@ -125,11 +128,22 @@ def described(result: FitResult, extras: Extras) -> dict[str, Any]:
     return found
 
 
-def _arguments(data: dict[str, Any]) -> dict[str, Any]:
-    """`data` as `fit` takes it."""
-    if "trials" not in data:
-        return data
-    return {k: v for k, v in data.items() if k != "trials"} | {"noise": Binomial(data["trials"])}
+def label(result: FitResult, table: Table, x: list[int], y: list[int], points: Points) -> None:
+    """Give the result the table's names, for its plots and its own tables."""
+    names, dim = {printable(table.label(i)) for i in y if table.names[i]}, printable(points.grouping)
+    labels = Labels(tuple(printable(table.label(i)) for i in x), names.pop() if len(names) == 1 else "")
+    if points.groups is not None:
+        groups = Coordinate((dim,), np.array([*map(printable, points.groups)], object), {})
+        labels = labels._replace(dims=(dim,), coords={dim: groups}, levels=(dim,))
+    result._traced = result._traced._replace(labels=labels)
+
+
+def _arguments(data: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+    """All of those of `fit`. Trials are a column here, and there a part of the noise model."""
+    merged = data | options
+    if "trials" in merged:
+        merged["noise"] = Binomial(merged.pop("trials"))
+    return merged
 
 
 class _Fitted(Criteria, SimpleNamespace):
@@ -156,11 +170,11 @@ def fit_groups(
     extras: Extras,
     together: bool,
     **options: Any,
-) -> tuple[dict[str, Any], FitResult, np.ndarray]:
+) -> tuple[dict[str, Any], FitResult]:
     """One fit for each of `count` groups, from batches in which padding is masked.
 
-    Returns the fields of all, and the batch with the most groups, and which those are. If the
-    groups must be fitted `together`, that is the only batch.
+    Returns the fields of all, and the batch with the most groups. If they must be fitted
+    `together`, that is the only batch.
     """
     sizes = np.bincount(codes, minlength=count)
     order = np.argsort(codes.astype(np.min_scalar_type(count)), kind="stable")  # by radix, if small
@@ -168,7 +182,7 @@ def fit_groups(
     # One long group must not pad thousands of short ones, so very unequal lengths are run apart.
     apart = count * sizes.max() > max(4 * len(codes), _FREE_PADDING)
     if together and count * sizes.max() > 2 * MOST_CELLS:
-        raise ValueError("the groups differ too much in length for --shared or --save")
+        raise ValueError("the groups differ too much in length for --shared, --save or --plot")
     classes = np.log2(sizes + 16).astype(int) // 2 * (apart and not together)
     members = sorted((np.flatnonzero(classes == each) for each in np.unique(classes)), key=len)
     parts = []
@@ -180,7 +194,7 @@ def fit_groups(
         batch["y"] = np.ma.array(batch["y"], mask=padding)
         batch["x"] = {name: batch["x"][name] for name in data["x"]}  # JAX sorted them
         with warnings.catch_warnings(action="ignore", category=FitWarning):  # the report names them
-            result = fit_batch(choice.model, **_arguments(batch), **options)
+            result = fit_batch(choice.model, **_arguments(batch, options))
         parts.append(described(result, extras))
     back = np.argsort(np.concatenate(members))
 
@@ -191,4 +205,4 @@ def fit_groups(
             return tuple(map(joined, *each, strict=False))
         return np.concatenate(each)[back] if isinstance(each[0], np.ndarray) else each[0]
 
-    return joined(*parts) if parts[1:] else parts[0], result, groups
+    return joined(*parts) if parts[1:] else parts[0], result

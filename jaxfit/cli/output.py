@@ -24,7 +24,7 @@ def check(option: str, path: Path | None, suffixes: tuple[str, ...], source: Pat
     """Refuse a file that could not be written, before the work is done."""
     if path is None:
         return
-    if path.suffix.lower() not in suffixes:
+    if suffixes and path.suffix.lower() not in suffixes:
         raise ValueError(f"{option} must end in one of {', '.join(suffixes)}, not {path.name!r}")
     if not path.parent.is_dir() or path.is_dir():
         raise ValueError(f"{option} must be a file in a folder that exists, not {str(path)!r}")
@@ -93,29 +93,22 @@ def save_table(path: Path, found: dict[str, Any]) -> None:
                 writer.writerows(_rows(as_columns(found), _never_a_formula))
 
 
-def save_figure(path: Path, found: dict[str, Any], result: Any) -> None:
-    """The fit and its residuals, or each parameter against the groups."""
+def save_figure(path: Path, result: Any) -> None:
+    """The fit and its residuals, or the groups' curves above each parameter against the groups."""
     from matplotlib.figure import Figure
 
-    from jaxfit.plots.axes import PLAIN, finish
+    from jaxfit import plots
 
     figure = Figure(layout="constrained")
-    if "groups" in found:
-        figure.set_figheight(2 * len(found["params"]) + 1)
-        panels = figure.subplots(len(found["params"]), sharex=True, squeeze=False)[:, 0]
-        places, few = np.arange(len(found["groups"])), len(found["groups"]) <= _MOST_LABELS
-        for ax, (name, values) in zip(panels, found["params"].items(), strict=True):
-            errors = np.nan_to_num(found["stderr"][name], posinf=0) if few else None
-            ax.errorbar(places, values, errors, fmt="o" if few else ".", rasterized=not few)
-            finish(ax, printable(found["by"]) * (ax is panels[-1]), name)
-        if few:
-            labels = [printable(label)[:30] for label in found["groups"]]
-            ax.set_xticks(places, labels, rotation=45, ha="right", **PLAIN)
+    if np.ndim(result.success):
+        grid = figure.add_gridspec(2, 1)
+        above, below = (figure.add_subfigure(grid[i]) for i in (0, 1))
+        parts = plots.page(result, above), plots.maps(result, below)
+        rows, columns = np.transpose([axes[0].get_gridspec().get_geometry() for axes in parts])
+        grid.set_height_ratios(rows)
+        figure.set_size_inches(3.8 * columns.max(), 3 * rows.sum())
     else:
-        columns = list(found["variables"].values())
-        label = printable(columns[0]) if len(columns) == 1 else None
-        panels = figure.subplots(2, sharex=True, height_ratios=(3, 1))
-        result.plot(*panels, xlabel=label, ylabel=printable(found["y"]))
+        result.plot(*figure.subplots(2, sharex=True, height_ratios=(3, 1)))
     with whole(path) as draft:
         figure.savefig(draft, dpi=150)
 

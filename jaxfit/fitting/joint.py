@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxfit.fitting.assembly import joined
+from jaxfit.fitting.data.labels import Labels
 from jaxfit.fitting.data.variables import variables
 from jaxfit.fitting.estimates import Origin
 from jaxfit.fitting.model import Model, as_model, as_written
@@ -115,7 +116,8 @@ def _fit(
         raise ValueError(f"sigma_x needs every model of a joint fit traced, but {traced.untraced}")
     data = joined([each.data for each in sets], _shares(members, parameters), batch)
     frame = Stack("|", (), members=tuple(members))
-    posed = Posed(traced._replace(frame=frame), parameters, data)
+    labels = Labels.joined([each.traced.labels for each in sets])
+    posed = Posed(traced._replace(frame=frame, labels=labels), parameters, data)
     searched = search is not False and bool(parameters.missing and unknown_starts(posed.problem()))
     if searched:
         posed = posed._replace(parameters=_with_starts(parameters, members, sets))

@@ -6,7 +6,7 @@ from typing import Any
 import matplotlib as mpl
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+from matplotlib.figure import FigureBase
 
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
 MANY = 500  # points, beyond which markers shrink and lose their error bars
@@ -27,14 +27,14 @@ def or_new(ax: Axes | None) -> Axes:
 
 def panels(axes: Any, count: int, what: str) -> np.ndarray:
     """The `count` axes that were given, or else a grid of them in a new figure or a given one."""
-    if axes is not None and not isinstance(axes, Figure):
+    if axes is not None and not isinstance(axes, FigureBase):
         if (given := np.ravel(np.array(axes))).size != count:
             raise ValueError(f"axes has {given.size} panels for {count} {what}")
         return given
     rows = math.ceil(count / max(3, math.isqrt(count)))
     shape = rows, math.ceil(count / rows)
-    each = np.ravel(subplots(*shape) if axes is None else axes.subplots(*shape))
-    each[0].figure.set_size_inches(3.8 * shape[1], 3 * rows)
+    size = 3.8 * shape[1], 3 * rows
+    each = np.ravel(subplots(*shape, figsize=size) if axes is None else axes.subplots(*shape))
     for spare in each[count:]:
         spare.remove()
     return each[:count]

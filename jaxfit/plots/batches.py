@@ -7,6 +7,7 @@ import matplotlib as mpl
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
+from matplotlib.figure import FigureBase
 
 from jaxfit.plots import fits
 from jaxfit.plots.axes import MANY, PLAIN, FitResult, finish, panels
@@ -23,7 +24,7 @@ def result(result: FitResult, *args: Any, **options: Any) -> Any:
 
 
 def page(
-    result: FitResult, axes: Sequence[Axes] | None = None, *, rows: Any = "auto", **options: Any
+    result: FitResult, axes: Sequence[Axes] | FigureBase | None = None, *, rows: Any = "auto", **options: Any
 ) -> np.ndarray:
     """Some fits of a batch, each with its data and its curve. Returns an array of their axes.
 
@@ -96,7 +97,7 @@ def _telling_rows(result: FitResult, doubtful: np.ndarray) -> dict[int, str]:
 
 
 def maps(
-    result: FitResult, axes: Sequence[Axes] | None = None, *, names: Sequence[str] | None = None
+    result: FitResult, axes: Sequence[Axes] | FigureBase | None = None, *, names: Sequence[str] | None = None
 ) -> np.ndarray:
     """One panel for each parameter of a batch. Returns an array of their axes.
 

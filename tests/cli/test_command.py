@@ -11,6 +11,7 @@ import numpy as np
 import openpyxl
 import pandas as pd
 import pytest
+from matplotlib.figure import Figure
 from scipy import optimize, stats
 
 import jaxfit as jf
@@ -132,6 +133,36 @@ def test_ties_and_derived_quantities(command):
     assert f"half = {half['value']:.6g} ± " in command(options).out
 
 
+def test_a_saved_result_has_the_names_of_the_table(command):
+    command(f"{MODEL} --by well --save fits.jaxfit --plot fits.png")
+    saved = jf.load("fits.jaxfit")
+    k = saved.to_frame().loc["007", "k"]
+    assert k == pytest.approx(expected(DATA[GROUP == 0])[0, 1], rel=1e-5)
+    ax = saved[0].plot(Figure().subplots(), level=None)
+    assert (ax.get_xlabel(), ax.get_ylabel()) == ("t", "signal")
+
+
+@pytest.mark.parametrize("by", ["", pytest.param("--by well", marks=pytest.mark.thorough)])
+@pytest.mark.parametrize(
+    ("options", "given"),
+    [
+        ("--sigma 0.03 --sigma-x error", lambda rows: {"sigma": 0.03, "sigma_x": rows["error"]}),
+        ("--noise proportional:0.5", lambda rows: {"noise": jf.noise.Proportional(0.5)}),
+        ("--noise binomial:n", lambda rows: {"noise": jf.noise.Binomial(rows["n"])}),
+        pytest.param("--noise AR1", lambda rows: {"noise": jf.noise.AR1()}, marks=pytest.mark.thorough),
+    ],
+)
+def test_noise_options_are_those_of_fit(command, options, given, by):
+    data = DATA.assign(n=200 + GROUP, signal=(DATA["signal"] * 40).round())
+    start = {"a": 0.5, "k": 1, "c": 0.1} if "binomial" in options else {"a": 99, "k": 1, "c": 20}
+    options += "".join(f" --start {name}={value}" for name, value in start.items())
+    document = strict(command(f"{MODEL} {options} {by} --json", data).out)
+    rows = data[data["well"] == document["groups"][0]] if by else data
+    result = jf.fit("a*exp(-k*t) + c", rows, rows["signal"], start, **given(rows))
+    found = estimates(document)[..., 0] if by else estimates(document)
+    np.testing.assert_allclose(found, estimates(result.to_dict()), rtol=1e-3)
+
+
 def test_groups_share_parameters(command):
     options = f"{MODEL} --by well --shared k,c --derived half=log(2)/k --start a=2,k=1,c=0.5"
     assert "Shared by all groups: k, c" in command(f"{options} --out fits.csv").out
@@ -251,6 +282,9 @@ def test_a_failed_fit_gives_no_numbers_and_no_file(command, monkeypatch):
         (f"{MODEL} --tied k", "write b=2*a"),
         (f"{MODEL} --tied k=c --tied c=k", "circular"),
         (f"{MODEL} --derived half=log(2)/kk", "--derived names 'kk'"),
+        (f"{MODEL} --noise binomial", "binomial:TRIALS"),
+        (f"{MODEL} --sigma-x 0.1", "errors of y"),
+        (f"{MODEL} --save data.csv", "overwrite the data"),
         (f"{MODEL} --skip 0", "--skip"),
         (f"{MODEL} --encoding klingon", "--encoding"),
         (f"{MODEL} --model a*t --loss l1", "only with --loss l2"),

@@ -28,6 +28,7 @@ class Labels(NamedTuple):
         dims: The names of a batch's axes.
         coords: By name, those that do not vary between the points of one fit.
         levels: If y was a frame, the names of the levels of its index, which are the `coords`.
+        members: For each data set of a joint fit, its own `x`, `y` and `outputs`.
     """
 
     x: tuple[str, ...] = ()
@@ -36,6 +37,7 @@ class Labels(NamedTuple):
     dims: tuple[Any, ...] = ()
     coords: Mapping[Any, Coordinate] = {}
     levels: tuple[Any, ...] = ()
+    members: tuple[Any, ...] = ()
 
     @classmethod
     def of(cls, x: Any, y: Any, layout: Any, dimensions: Dimensions | None, batch: Shape) -> Self:
@@ -66,6 +68,15 @@ class Labels(NamedTuple):
             key = name if name is not None else dim if index.nlevels == 1 else f"level_{level}"
             coords[key] = Coordinate((dim,), np.array(values), {}, dtype)
         return cls(names, dims=(dim,), coords=coords, levels=tuple(index.names))
+
+    @classmethod
+    def joined(cls, each: list[Self]) -> Self:
+        """Those of a joint fit, whose batch is labelled as that of its first data set is."""
+        return each[0]._replace(x=(), y="", outputs=(), members=tuple(one[:3] for one in each))
+
+    def member(self, index: int) -> Self:
+        x, y, outputs = self.members[index] if self.members else Labels()[:3]
+        return self._replace(x=x, y=y, outputs=outputs, members=())
 
     def dimensions(self, batch: Shape) -> tuple[Any, ...]:
         """The names of the batch's axes, whether or not the user gave any."""

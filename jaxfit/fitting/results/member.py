@@ -38,6 +38,7 @@ def member_of[F: Fitted](joint: F, name: str) -> F:
     traced, *_ = trace_model(
         model, member.names, data.layout, data.x, lambda _: parameters, shape, bool(data.batch)
     )
+    traced = traced._replace(labels=joint._traced.labels.member(index))
     tuning, level, share = _noise_of(joint, index)
     found = _evaluated(Posed(traced, parameters._replace(bounds=None), data), tuning, level)
     moving = np.take(places, parameters.free)

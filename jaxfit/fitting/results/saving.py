@@ -25,12 +25,16 @@ _PROBED = 256  # points of the curve, against which a function is checked
 
 
 def save(result: Fitted, path: str | os.PathLike[str]) -> None:
+    summary, member = {k: v for k, v in export.fields(result).items() if k in _SUMMARY}, None
+    if result._whole:  # a data set's errors and intervals need the joint fit
+        result, member = result._whole.joint, result._record.kept.name
     model = result._traced.model
     is_code = isinstance(model, pickling.LostModel) or model.has_functions
     content = {
         "format": FORMAT,
         "version": VERSION,
-        "summary": {k: v for k, v in export.fields(result).items() if k in _SUMMARY},
+        "summary": summary,
+        "member": member,
         "formula": None if is_code else model._form,
         "probe": _probe(result) if is_code else None,
         "fields": pickling.lasting_fields(result),
@@ -51,24 +55,26 @@ def loaded[R: Fitted](kind: type[R], path: Any, model: Any, noise: Noise | Seque
     noises = {each.name: each for each in ([noise] if isinstance(noise, Noise) else noise)}
     with open(path, "rb") as file:
         try:
-            result, probe = _read(kind, file, noises)
+            result, content = _read(kind, file, noises)
         except _Newer as error:
             raise ValueError(f"{path} has version {error} of the format: upgrade jaxfit") from None
         except Exception as error:  # whatever a damaged file leads to
             raise ValueError(f"{path} is damaged, or is no saved result: {error}") from error
+    if model is None and content["member"] and content["formula"] is None:
+        raise ValueError("this is a data set of a joint fit of functions: pass all its models")
     if model is not None:
         result.model = model
-        _require_same_curve(result, probe)
+        _require_same_curve(result, content["probe"])
     if (model is not None or noises) and not result._is_reproduced_by(result.model):
         raise ValueError("this is not the model that was fitted: it leaves another misfit")
-    return result
+    return indexing.select(result, content["member"]) if content["member"] else result
 
 
 class _Newer(Exception):
     """The version of a file that this release cannot read."""
 
 
-def _read(kind: Any, file: Any, noises: dict[str, Noise]) -> tuple[Any, np.ndarray | None]:
+def _read(kind: Any, file: Any, noises: dict[str, Noise]) -> tuple[Any, dict[str, Any]]:
     with zipfile.ZipFile(file) as archive:
         size = os.fstat(file.fileno()).st_size
         if sum(member.file_size for member in archive.filelist) > 1e8 + 100 * size:
@@ -88,7 +94,7 @@ def _read(kind: Any, file: Any, noises: dict[str, Noise]) -> tuple[Any, np.ndarr
     parcel = pickling.Parcel.of(pickling.LostModel(text) if form is None else Model(form))
     result = pickling.restored(kind, parcel, content["fields"])
     export.fields(result)  # which fails now, if the fields do not agree
-    return result, content["probe"]
+    return result, content
 
 
 def _probe(result: Fitted) -> np.ndarray | None:

@@ -48,6 +48,12 @@ def failure():
     return caught.value.result
 
 
+def joint(model=DECAY):
+    first = jf.Dataset(model, X, Y, name="signal")
+    second = jf.Dataset(DECAY, X, np.rint(30 * Y), loss="poisson", name="counts")
+    return jf.fit_joint([first, second], START, separate="a")
+
+
 STACK = xr.DataArray(
     ROWS, {"well": ["A", "B", "$"], "x": X, "day": np.datetime64("2026-01-02")}, ("well", "x")
 )
@@ -69,14 +75,22 @@ KINDS = {
     "power": one(noise=jf.noise.Proportional(None)),
     "drift": many(noise=jf.noise.AR1()),
     "covariance": one(noise=jf.noise.Covariance(np.eye(16) / 2500 + 1e-4)),
+    "joint": joint,
+    "member": lambda: joint()["counts"],
+    "density": lambda: jf.fit_density("exp(-x/tau)", Y, range=(0, np.inf)),
 }
-QUICK = "plain", "library", "frame", "global", "failure"
+QUICK = "joint", "plain", "library", "frame", "global", "failure"
 
 
 def assert_whole(opened, result, rtol=1e-12):
     assert type(opened) is type(result) and opened.tied == result.tied
     pd.testing.assert_frame_equal(opened.to_frame(), result.to_frame(), rtol=rtol)
+    if result.loss == "events":
+        np.testing.assert_allclose(opened.band(X), result.band(X), rtol)
+        return
     np.testing.assert_allclose(opened.residuals, result.residuals, rtol, rtol)
+    if result.datasets:
+        opened, result = opened["signal"], result["signal"]
     if np.all(result.success) and result.loss != "l1":
         x = result.data.x
         np.testing.assert_allclose(opened.band(x), result.band(x), rtol)
@@ -105,8 +119,10 @@ def test_a_sample_of_each_version_opens(path):
     opened, fresh = jf.load(path), KINDS[path.stem.partition("-")[2]]()
     for name in "covariance", "aic", "residuals":
         np.testing.assert_allclose(getattr(opened, name), getattr(fresh, name), 1e-4, 1e-7)
-    np.testing.assert_allclose(opened.band(X), fresh.band(X), 1e-5)
     assert opened.table() == fresh.table()
+    if fresh.datasets:
+        opened, fresh = opened["counts"], fresh["counts"]
+    np.testing.assert_allclose(opened.band(X), fresh.band(X), 1e-5)
 
 
 def test_the_present_version_has_a_sample():
@@ -125,6 +141,17 @@ def test_a_function_is_passed_again_and_checked(tmp_path, function):
         jf.load(path, lambda x, a, k: 1.000001 * function(x, a, k))
     with pytest.raises(ValueError, match="the fit had a, k"):
         jf.load(path, lambda x, k, a: function(x, a, k))
+
+
+@pytest.mark.thorough
+def test_so_are_those_of_a_joint_fit_and_a_density(tmp_path):
+    (result := joint(decay)).save(path := tmp_path / "fit")
+    assert jf.load(path).table() == result.table()
+    assert_whole(jf.load(path, [decay, DECAY]), result, 1e-7)
+    with pytest.raises(ValueError, match="not the model"):
+        jf.load(path, [lambda x, a, k: decay(x, a, 2 * k), DECAY])
+    (result := jf.fit_density(decay, Y, range=(0, 9), fixed={"a": 1})).save(path)
+    assert_whole(jf.load(path, decay), result, 1e-7)
 
 
 def test_so_is_a_noise_model_of_ones_own(tmp_path):
