@@ -150,9 +150,13 @@ def test_each_output_has_its_own_named_and_smooth_curve(ax):
 
 def test_counts_are_drawn_on_their_edges(ax):
     counts = np.rint(30 * Y[1:])
-    result = jf.fit(lambda e, a, k: -a * jnp.diff(jnp.exp(-k * e)), X, counts, [900, 1], loss="poisson")
+    result = jf.fit(
+        lambda e, a, k: -a * jnp.diff(jnp.exp(-k * e)), X, counts, [900, 1], loss="poisson"
+    )
     edges, heights = line(result.plot(ax, level=None), "fit")
-    np.testing.assert_allclose([edges[::2], edges[1::2], heights[::2]], [X[:-1], X[1:], result.predict(X)])
+    np.testing.assert_allclose(
+        [edges[::2], edges[1::2], heights[::2]], [X[:-1], X[1:], result.predict(X)]
+    )
 
 
 @pytest.mark.thorough

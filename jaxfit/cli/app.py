@@ -154,7 +154,9 @@ def fit(
         raise ValueError(f"--x binds {x!r} to x, but no model reads x")
     inputs = list(dict.fromkeys(i for variables in bound for i in variables.values()))
     if sigma_x and len(inputs) != 1:
-        raise ValueError(f"--sigma-x needs one variable, but the model reads {table.listed(inputs)}")
+        raise ValueError(
+            f"--sigma-x needs one variable, but the model reads {table.listed(inputs)}"
+        )
     taken = {grouping, *inputs, *(i for columns in errors.values() for i in columns)}
     roles = Roles(fitted_columns(table, y, taken), inputs, errors, grouping)
     points = gather(table, roles, nan_policy == "omit", loss == "poisson")
@@ -175,14 +177,24 @@ def fit(
     results, each = {}, {}
     for choice, variables in zip(choices, bound, strict=True):
         data["x"] = {name: points.variables[i] for name, i in variables.items()}
-        options: dict[str, Any] = {"loss": loss, "noise": noise_model, "search": "auto" if search is None else search}
+        options: dict[str, Any] = {
+            "loss": loss,
+            "noise": noise_model,
+            "search": "auto" if search is None else search,
+        }
         options |= arguments.for_model(choice, given)
         if groups is None:
             result = fits.fit_one(choice.model, data, points.lines, **options)
             found = fits.described(result, extras)
         else:
             found, result = fits.fit_groups(
-                choice, data, points.codes, len(groups), extras, bool(shared or save or plot), **options
+                choice,
+                data,
+                points.codes,
+                len(groups),
+                extras,
+                bool(shared or save or plot),
+                **options,
             )
             found |= {"by": points.grouping, "groups": groups}
         found["variables"] = {name: table.names[i] for name, i in variables.items()}

@@ -11,12 +11,12 @@ import jax
 import numpy as np
 
 from jaxfit.cli.points import Points
-from jaxfit.cli.text import printable
-from jaxfit.fitting.data.labels import Coordinate, Labels
 from jaxfit.cli.sources import MOST_CELLS
 from jaxfit.cli.table import Table
+from jaxfit.cli.text import printable
 from jaxfit.criteria import Criteria
 from jaxfit.fitting.api import fit, fit_batch
+from jaxfit.fitting.data.labels import Coordinate, Labels
 from jaxfit.fitting.model import Model
 from jaxfit.fitting.model.expression import Expression
 from jaxfit.fitting.noise import Binomial
@@ -115,7 +115,8 @@ def fit_one(model: Model, data: dict[str, Any], lines: np.ndarray, **options: An
 def described(result: FitResult, extras: Extras) -> dict[str, Any]:
     found: dict[str, Any] = fields(result) | {
         "estimated": result.estimated,
-        "shared": list(result.shared), "noise": result.noise_parameters,
+        "shared": list(result.shared),
+        "noise": result.noise_parameters,
     }
     if result.success is False:  # the last state is no answer
         return found | {"params": dict.fromkeys(result.names, np.nan)}
@@ -130,8 +131,13 @@ def described(result: FitResult, extras: Extras) -> dict[str, Any]:
 
 def label(result: FitResult, table: Table, x: list[int], y: list[int], points: Points) -> None:
     """Give the result the table's names, for its plots and its own tables."""
-    names, dim = {printable(table.label(i)) for i in y if table.names[i]}, printable(points.grouping)
-    labels = Labels(tuple(printable(table.label(i)) for i in x), names.pop() if len(names) == 1 else "")
+    names, dim = (
+        {printable(table.label(i)) for i in y if table.names[i]},
+        printable(points.grouping),
+    )
+    labels = Labels(
+        tuple(printable(table.label(i)) for i in x), names.pop() if len(names) == 1 else ""
+    )
     if points.groups is not None:
         groups = Coordinate((dim,), np.array([*map(printable, points.groups)], object), {})
         labels = labels._replace(dims=(dim,), coords={dim: groups}, levels=(dim,))

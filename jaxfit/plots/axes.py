@@ -70,7 +70,7 @@ def scale(values: Any) -> str:
 
 
 def set_xscale(ax: Axes, x: np.ndarray, kind: str | None) -> None:
-    """A scale of this `kind`, or one that suits `x`. A log axis keeps zero, a decade further left."""
+    """A scale of this `kind`, or one that suits `x`. A log axis keeps zero, at its left."""
     positive = x[x > 0]
     if kind is None:
         kind = scale(positive) if (x >= 0).all() and positive.size >= x.size / 2 else "linear"

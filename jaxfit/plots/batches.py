@@ -17,20 +17,24 @@ _MOST_TICKS = 16
 
 
 def result(result: FitResult, *args: Any, **options: Any) -> Any:
-    """What `result.plot()` draws: `fit` for one fit, and for a batch `maps`, or given `rows`, `page`."""
+    """What `result.plot()` draws: `fit`, or for a batch `maps`, or with `rows` a `page`."""
     if not np.ndim(result.success):
         return fits.fit(result, *args, **options)
     return (page if "rows" in options else maps)(result, *args, **options)
 
 
 def page(
-    result: FitResult, axes: Sequence[Axes] | FigureBase | None = None, *, rows: Any = "auto", **options: Any
+    result: FitResult,
+    axes: Sequence[Axes] | FigureBase | None = None,
+    *,
+    rows: Any = "auto",
+    **options: Any,
 ) -> np.ndarray:
     """Some fits of a batch, each with its data and its curve. Returns an array of their axes.
 
     Args:
         rows: Whatever indexes the batch, or a list of places in it. `"auto"` takes all of up to 12
-            fits. Otherwise it takes three of typical misfit, the three worst, and three that failed,
+            fits. Of more it takes three of typical misfit, the three worst, and three that failed,
             failed a check or left a parameter in doubt.
         options: As for `fit`.
     """
@@ -97,7 +101,10 @@ def _telling_rows(result: FitResult, doubtful: np.ndarray) -> dict[int, str]:
 
 
 def maps(
-    result: FitResult, axes: Sequence[Axes] | FigureBase | None = None, *, names: Sequence[str] | None = None
+    result: FitResult,
+    axes: Sequence[Axes] | FigureBase | None = None,
+    *,
+    names: Sequence[str] | None = None,
 ) -> np.ndarray:
     """One panel for each parameter of a batch. Returns an array of their axes.
 

@@ -44,11 +44,11 @@ def fit(
     """The data, the fitted curve with its band and its parts, and the residuals below.
 
     Each output of the model, or data set of a joint fit, has a colour. Events, and counts whose x
-    are the edges of their bins, are a histogram. Complex data are as in `nyquist`. A model of several
-    variables is drawn as measured against fitted values. Points that were left out are not drawn.
+    are the edges of their bins, are a histogram. Complex data are as in `nyquist`. A model of
+    several variables is drawn as measured against fitted values. Points left out are not drawn.
 
-    Returns `ax`, whose `figure` can be saved. A new figure for complex data has `bode` too, and one for
-    a joint fit of unlike models has a panel for each. Those return an array of axes.
+    Returns `ax`, whose `figure` can be saved. A new figure for complex data has `bode` too, and
+    one for a joint fit of unlike models has a panel for each. Those return an array of axes.
 
     Args:
         ax: By default in a new figure, which has a `residual_ax` too.
@@ -76,7 +76,7 @@ def fit(
         ax, residual_ax = subplots(2, 1, sharex=True, height_ratios=(3, 1))
     if events := result._events:
         _histogram(result, events, ax, residual_ax, options)
-        first.y_name, first.residual_name = "events in a bin", "standardised residual"
+        first.y_name, first.residual_name = "events in a bin", "residual / √fit"
         first.x_name = first.x_name if first.has_abscissa else "x"
     else:
         set_xscale(ax, np.concatenate([each.x[each.used] for each in points.values()]), xscale)
@@ -133,7 +133,8 @@ def bode(
     _pairs(points, bottom, lambda x, z: (x, np.degrees(np.unwrap(np.angle(z)))))
     sizes = abs(points.y[points.used])
     top.set_yscale("log" if 0 < 10 * sizes.min() < sizes.max() else "linear")
-    finish(top, "", f"|{label or points.y_name}|")
+    name, bracket, unit = (label or points.y_name).partition(" (")
+    finish(top, "", f"|{name}|{bracket}{unit}")
     finish(bottom, xlabel or points.x_name, "phase (°)").get_legend().remove()  # type: ignore[union-attr]
     return each
 
@@ -254,7 +255,7 @@ def _curves(
     names: Sequence[str] = ("",),
     colours: Sequence[str] = ("C0",),
 ) -> None:
-    """The model at `x`, with its band and its parts. `lines` makes rows to go with those of `grid`."""
+    """The model at `x`, with its band and its parts. `lines` makes rows like those of `grid`."""
     for i, values in enumerate(lines(result.predict(x))):
         label = entry(names[i]) if names[i] else None if i else "fit"
         ax.plot(grid[i], values, color=colours[i], label=label, zorder=3)
@@ -266,6 +267,10 @@ def _curves(
         and not np.isinf(errors).any()
     ):
         low, high = map(lines, result.band(x, level=options.level, kind=options.kind, **noise))
+        # A band that is far wider than the data leaves the view, and does not flatten them.
+        bottom, top = ax.dataLim.intervaly
+        if np.nanmax(high, initial=top) - np.nanmin(low, initial=bottom) > 4 * (top - bottom) > 0:
+            ax.set_ylim(2 * bottom - top, 2 * top - bottom)
         for i, colour in enumerate(colours):
             label = None if i or names[0] else f"{100 * options.level:g}% {options.kind} band"
             ax.fill_between(grid[i], low[i], high[i], color=colour, alpha=0.25, lw=0, label=label)
@@ -281,7 +286,7 @@ def _histogram(
     result: FitResult, events: Any, ax: Axes, residual_ax: Axes | None, options: _Options
 ) -> None:
     """Events in bins, and the density as the count that it expects in one."""
-    count = int(np.clip(2 * np.cbrt(len(events.values)), 8, 100))
+    count = int(np.clip(np.sqrt(len(events.values)), 8, 100))
     counts, edges = np.histogram(events.values, count, (events.low, events.high))
     centres, width = edges[:-1] + np.diff(edges) / 2, edges[1] - edges[0]
     bars = {"yerr": np.sqrt(counts), "xerr": width / 2, "elinewidth": 0.7}

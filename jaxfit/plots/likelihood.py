@@ -111,4 +111,5 @@ def contour(
                 )
             )
         )
-    return finish(ax, first, second)
+    finish(ax, first, second).legend(loc="upper left" if rho > 0 else "upper right")
+    return ax

@@ -79,7 +79,7 @@ class Points:
         return rows.reshape(-1, rows.shape[-1])
 
     def grid(self, scale: Any) -> tuple[Any, np.ndarray]:
-        """An x as the model takes it, and its values: many, if the model allows, or else the data's."""
+        """An x as the model takes it, and its values: many, or if need be the data's."""
         own = self.x[self.used]
         if self.edges is None and own.size:
             # Half of the grid follows the data, which may crowd around a narrow feature.
@@ -96,7 +96,7 @@ class Points:
         return self.data.x, self.x
 
     def _is_smooth(self, grid: np.ndarray) -> bool:
-        """Whether more points leave the curve at the data as it was, as a convolution's would not."""
+        """Whether more points leave the curve at the data as it was. A convolution's changes."""
         # A user's function may raise anything for a length that it does not expect.
         with contextlib.suppress(Exception):
             curve = self.result.predict(_replaced(self.data.x, grid))

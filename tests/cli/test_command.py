@@ -149,7 +149,9 @@ def test_a_saved_result_has_the_names_of_the_table(command):
         ("--sigma 0.03 --sigma-x error", lambda rows: {"sigma": 0.03, "sigma_x": rows["error"]}),
         ("--noise proportional:0.5", lambda rows: {"noise": jf.noise.Proportional(0.5)}),
         ("--noise binomial:n", lambda rows: {"noise": jf.noise.Binomial(rows["n"])}),
-        pytest.param("--noise AR1", lambda rows: {"noise": jf.noise.AR1()}, marks=pytest.mark.thorough),
+        pytest.param(
+            "--noise AR1", lambda rows: {"noise": jf.noise.AR1()}, marks=pytest.mark.thorough
+        ),
     ],
 )
 def test_noise_options_are_those_of_fit(command, options, given, by):
