@@ -148,6 +148,13 @@ def test_each_output_has_its_own_named_and_smooth_curve(ax):
     assert len(grid) > 200
 
 
+@pytest.mark.thorough
+def test_the_species_of_an_ode_are_named(ax):
+    model = jf.models.ode({"A": "-k*A", "B": "k*A"}, {"A": "a", "B": 0})
+    assert legend(jf.fit(model, X, [Y, 3 - Y], START).plot(ax)) == ["A", "B"]
+    assert len(line(ax, "B")[0]) > 200
+
+
 def test_counts_are_drawn_on_their_edges(ax):
     counts = np.rint(30 * Y[1:])
     result = jf.fit(

@@ -1,5 +1,6 @@
 """One fit, as its data are usually drawn."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -201,7 +202,7 @@ def _draw(
 ) -> None:
     """One data set, which has a `name` and a `number` if it is not alone."""
     rows = len(points.lines(0))
-    outputs = points.result._traced.labels.outputs or getattr(points.result.model, "outputs", ())
+    outputs = points.result._traced.labels.outputs or _observed(points.result)
     names = list(outputs) if len(outputs) == rows else [f"output {i}" for i in range(rows)]
     if name or not 1 < rows <= _MOST_COLOURS:
         names, colours = [name] + [""] * (rows - 1), [f"C{number}"] * rows
@@ -242,6 +243,12 @@ def _draw(
 
     grid = lines(along) if points.edges is None else points.edges.repeat(2)[None, 1:-1]
     _curves(points.result, ax, x, grid, lines, options, noise, names, colours)
+
+
+def _observed(result: FitResult) -> list[str]:
+    """The states that end the formula of an ODE."""
+    found = re.fullmatch(r"ode\(.*\}, (.*)\)", str(result.model))
+    return found[1].split(", ") if found else []
 
 
 def _curves(

@@ -75,6 +75,7 @@ KINDS = {
     "power": one(noise=jf.noise.Proportional(None)),
     "drift": many(noise=jf.noise.AR1()),
     "covariance": one(noise=jf.noise.Covariance(np.eye(16) / 2500 + 1e-4)),
+    "ode": lambda: one(jf.models.ode({"A": "-k*A"}, {"A": "a"}))(),
     "joint": joint,
     "member": lambda: joint()["counts"],
     "density": lambda: jf.fit_density("exp(-x/tau)", Y, range=(0, np.inf)),
