@@ -152,6 +152,9 @@ def _program(system: System, order: int, implicit: bool) -> Callable[..., Any]:
             return decays.max() * (1 - t) > _STIFF
 
         jumps = np.array(system.jumps) / span if system.jumps else None
+        # The implicit method interpolates too roughly for a fit, so it steps to each time.
+        times = (times / span).clip(max=1)
+        stops = times if implicit else None
         solution = diffrax.diffeqsolve(
             diffrax.ODETerm(rates),
             diffrax.Kvaerno5(root_finder=stages) if implicit else diffrax.Tsit5(),
@@ -160,9 +163,14 @@ def _program(system: System, order: int, implicit: bool) -> Callable[..., Any]:
             dt0=1e-4,
             y0=initial(p),
             args=p,
-            saveat=diffrax.SaveAt(ts=(times / span).clip(max=1)),
+            saveat=diffrax.SaveAt(ts=times),
             stepsize_controller=diffrax.PIDController(
-                _TOLERANCE, _TOLERANCE * _FAINT, dtmin=1e-20, force_dtmin=False, jump_ts=jumps
+                _TOLERANCE,
+                _TOLERANCE * _FAINT,
+                dtmin=1e-20,
+                force_dtmin=False,
+                jump_ts=jumps,
+                step_ts=stops,
             ),
             event=diffrax.Event([runs_away] if implicit else [runs_away, is_stiff]),
             adjoint=diffrax.ForwardMode(),
