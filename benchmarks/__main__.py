@@ -12,7 +12,7 @@ import scipy
 from benchmarks.harness import COLUMNS, table
 
 COMPARED = "batch single large search shared intervals core minimise linear selection timeseries"
-COMPARED = [*COMPARED.split(), "library", "processes"]
+COMPARED = [*COMPARED.split(), "laboratory", "library", "processes"]
 SUITES = [*COMPARED, "losses", "growth", "scale", "cold", "gpu", "opaque", "accuracy"]
 
 parser = argparse.ArgumentParser(description=__doc__)

@@ -28,7 +28,6 @@ _SHIFT = 0.005  # standard errors: what a finer quadrature may change
 _FINE, _ROUGH = 1e-6, 1e-3  # the relative error of the integral that is sought, and that is allowed
 
 
-@as_written
 def fit_density(
     density: str | Callable[..., Any] | Model,
     events: Any,
@@ -58,12 +57,21 @@ def fit_density(
         >>> round(result.params["tau"], 5), round(result.stderr["tau"], 3)
         (2.0, 1.0)
     """
-    values = _read(events)
-    grid = _first_grid(values, range)
     given = {"p0": p0, "bounds": bounds, "fixed": fixed, "tied": tied, "priors": priors}
+    values = _read(events)
+    return _fit(density, values, _first_grid(values, range), extended, given)
+
+
+@as_written
+@np.errstate(all="ignore")
+def _fit(density: Any, values: np.ndarray, grid: Grid, extended: bool, given: Any) -> FitResult:
+    """With more and more nodes, until still more would change nothing."""
     job = _Job(as_model(density), values, extended, given)
+    binned = None
     while True:
-        result, posed = job.fit(grid)
+        # The search and the checks need a curve to look at, so a histogram is fitted first.
+        binned = binned or solved(job.binned(grid), "auto")
+        result, posed = job.unbinned_fit(grid, binned)
         found, finer = result._estimates, grid._replace(size=4 * grid.size)
         likelihood = Likelihood(posed.problem(), result._values)
         likelihood.give_errors(found)
@@ -77,11 +85,13 @@ def fit_density(
         failed = found.unfinished.mean() > 0.5 and grid.size < _MOST_BINS
         if ((settled | ~found.converged).all() and not failed) or grid.size == _MOST_NODES:
             break
+        if grid.size < _MOST_BINS and (failed or (shift > 1).any()):  # the bins hid something
+            binned = None
         grid = finer
     if not values.shape[:-1] and found.converged[0] and not settled[0]:
         raise ValueError(
-            f"the density cannot be integrated over {range} with {_MOST_NODES:,} nodes: it has a "
-            "pole or a very narrow peak there, or no finite integral. Narrow the range"
+            f"the density cannot be integrated with {_MOST_NODES:,} nodes: it has a "
+            "pole or a very narrow peak, or no finite integral. Narrow the range"
         )
     found.status[found.converged & ~settled] = Status.ILL_CONDITIONED
     if values.shape[:-1]:
@@ -107,9 +117,7 @@ class _Job:
         span = np.ptp(self.events[self.seen]) or 1
         self.narrow = _NARROW * span / self.total.max()
 
-    def fit(self, grid: Grid) -> tuple[FitResult, Posed]:
-        """The search and the checks need a curve to look at, so a histogram is fitted first."""
-        binned = solved(self.binned(grid._replace(size=min(grid.size, _MOST_BINS))), "auto")
+    def unbinned_fit(self, grid: Grid, binned: FitResult) -> tuple[FitResult, Posed]:
         posed, rough = self.unbinned(grid), binned._estimates
         if (count := self.counts.max()) < (free := len(posed.parameters.free)):
             raise ValueError(f"there are {count} events, fewer than the {free} free parameters")

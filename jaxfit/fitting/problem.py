@@ -198,7 +198,7 @@ def _checked(mapped: Callable[[Shape], ParameterMap], batch: Shape, x: Any) -> P
 
 
 def _flattened(data: Dataset, outputs: Outputs) -> Dataset:
-    if outputs.complex and not data.noise.support[0] < 0:
+    if outputs.complex and data.noise.reweights and data.noise.is_likelihood:
         raise ValueError(f"a complex y cannot have {data.noise.name} noise")
     data = data.map(lambda c: column(c.name, c.values, complex=True)._replace(mask=c.mask))
     y, weighting = (c and outputs.flattened(c, data.batch) for c in (data.y, data.weighting))

@@ -128,8 +128,8 @@ class AR1(_Correlated):
     bias with p parameters and n points. `result.noise_parameters` has it.
 
     Examples:
-        >>> t = np.arange(200.0)
-        >>> drift = np.convolve(np.random.default_rng(0).normal(size=200), 0.7 ** t)[:200]
+        >>> t = np.arange(2000.0)
+        >>> drift = np.convolve(np.random.default_rng(0).normal(size=2000), 0.7**t)[:2000]
         >>> result = jf.fit("a + b*x", t, 0.1 * t + drift, noise=jf.noise.AR1())
         >>> round(result.noise_parameters["rho"], 1)
         0.7

@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 
 from jaxfit.fitting.estimates import Estimates
-from jaxfit.fitting.noise.base import Draw, LocalSolver, Misfit, ModelAt, Noise, weighted
+from jaxfit.fitting.noise.base import Draw, Forbid, LocalSolver, Misfit, ModelAt, Noise, weighted
 from jaxfit.fitting.noise.gaussian import LEAST_SQUARES, Gaussian
 from jaxfit.solvers.residuals import Reweighted
 
@@ -143,6 +143,10 @@ class Stacked(Noise):
 
     def deviance(self, y: Any, mean: Any) -> Any:
         return self._joined(lambda part, *arrays: part.noise.deviance(*arrays), y, mean)
+
+    def check(self, y: Any, weighting: Any, forbid: Forbid) -> None:
+        if len(self.parts) == 1:  # several were each checked before they were stacked
+            self.parts[0].noise.check(y, weighting, forbid)
 
     def constant(self, y: Any, sqrt_weights: Any) -> Any:
         weights = np.broadcast_to(1.0 if sqrt_weights is None else sqrt_weights, y.shape)

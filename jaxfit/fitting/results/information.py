@@ -14,7 +14,8 @@ from jaxfit.fitting.estimates import Estimates
 from jaxfit.fitting.noise import Noise
 from jaxfit.fitting.problem import Problem
 
-_STEP = 1e-3  # of the error that a parameter would have if the others were known
+# Of the error that a parameter would have if the others were known.
+_STEP, _OPAQUE_STEP = 1e-5, 2e-3
 
 
 class Likelihood:
@@ -39,8 +40,9 @@ class Likelihood:
         free, moving = self.parameters.free, np.isfinite(found.unit_stderr)
         units, columns = np.where(moving, 1 / found.column_norms, 0), []
         high = self.parameters.limits(np.arange(len(found)))[1]
+        size = _OPAQUE_STEP if self.curve.opaque else _STEP
         for k, i in enumerate(free):
-            moved, step = self.values.copy(), _STEP * units[:, k]
+            moved, step = self.values.copy(), size * units[:, k]
             moved[:, i] += np.where(moved[:, i] + step < high[:, i], step, -step)
             change = (self._at(moved)[1] - self.gradient) * units
             columns.append(change * (units[:, k] / (moved - self.values)[:, i])[:, None])

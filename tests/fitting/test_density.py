@@ -1,0 +1,118 @@
+import numpy as np
+import pytest
+from agreement import assert_agrees
+from iminuit import Minuit
+from scipy import stats
+
+import jaxfit as jf
+
+PEAK = "exp(-(x - mu)**2/(2*s**2))/(abs(s)*sqrt(2*pi))"
+SLOPE = "exp(-x/tau)/(tau*(1 - exp(-10/tau)))"
+
+
+def events(seed=0, peak=150, rest=450):
+    rng = np.random.default_rng(seed)
+    return np.r_[rng.normal(5, 0.3, peak), stats.truncexpon.rvs(2.5, 0, 4, rest, random_state=rng)]
+
+
+def counted(x, ns, mu, s, nb, tau):
+    return ns * stats.norm.pdf(x, mu, s) + nb * np.exp(-x / tau) / (tau * -np.expm1(-10 / tau))
+
+
+def minuit(cost, start):
+    peer = Minuit(cost, start)
+    peer.errordef, peer.tol, peer.strategy = 0.5, 1e-4, 2
+    return peer.migrad().hesse().minos()
+
+
+@pytest.mark.parametrize("extended", [False, True])
+def test_agrees_with_hesse_and_minos_from_no_start(extended):
+    x = events()
+    if extended:
+        result = jf.fit_density(f"ns*{PEAK} + nb*{SLOPE}", x, range=(0, 10), extended=True)
+        peer = minuit(lambda p: p[0] + p[3] - np.log(counted(x, *p)).sum(), [150, 5, 0.3, 450, 4])
+    else:
+        result = jf.fit_density(f"f*{PEAK} + (1 - f)*{SLOPE}", x, range=(0, 10))
+        peer = minuit(lambda p: -np.log(counted(x, *p[:3], 1 - p[0], p[3])).sum(), [0.2, 5, 0.3, 4])
+    assert_agrees(result, peer.values, peer.errors)
+    assert (result.log_likelihood, result.points) == pytest.approx((-peer.fval, 600), abs=1e-3)
+    ends = result.confidence_intervals(stats.chi2.cdf(1, 1), "profile")
+    for name, minos in zip(result.names, peer.merrors.values(), strict=True):
+        np.testing.assert_allclose(
+            np.subtract(ends[name], result.params[name]), (minos.lower, minos.upper), 0.01
+        )
+    assert not any(result.checks.values())
+
+
+@pytest.mark.parametrize("limits", [(-np.inf, np.inf), (0, np.inf), (-1e4, 1e4)])
+def test_a_normal_density_need_not_be_normalised(limits):
+    x = np.random.default_rng(0).normal(300, 20, 200)
+    result = jf.fit_density("exp(-(x - mu)**2/(2*s**2))", x, range=limits)
+    assert_agrees(result, [x.mean(), x.std()], x.std() / np.sqrt([200, 400]))
+    np.testing.assert_allclose(result.predict(x), stats.norm.pdf(x, x.mean(), x.std()), 1e-3)
+
+
+def test_a_pole_at_the_end_of_the_range(each_mode):
+    x = np.random.default_rng(0).power(0.6, 100)
+    result, best = jf.fit_density("x**(a - 1)", x, [1], range=(0, 1)), -1 / np.log(x).mean()
+    assert_agrees(result, [best], [best / 10])
+
+
+def test_a_kink():
+    x = np.random.default_rng(0).laplace(1, 0.5, 401)
+    result = jf.fit_density("exp(-abs(x - mu)/b)", x, [0.5, 1], range=(-9, 11))
+    assert result.params["mu"] == pytest.approx(np.median(x), abs=0.002)
+    assert result.stderr["mu"] == pytest.approx(0.5 / 20, 0.3)
+
+
+def test_a_density_need_not_be_traceable():
+    traced = jf.fit_density(f"ns*{PEAK} + nb*{SLOPE}", x := events(), range=(0, 10), extended=True)
+    called = jf.fit_density(counted, x, [100, 5.2, 0.4, 500, 3], range=(0, 10), extended=True)
+    assert_agrees(called, [*traced.params.values()], [*traced.stderr.values()])
+
+
+def test_a_missing_peak_fails_the_check_and_the_criterion():
+    without = jf.fit_density(SLOPE, x := events(), range=(0, 10))
+    assert without.checks["structure"]
+    whole = jf.fit_density(f"f*{PEAK} + (1 - f)*{SLOPE}", x, range=(0, 10))
+    assert (
+        whole.fingerprint
+        == without.fingerprint
+        != jf.fit_density(SLOPE, events(1), range=(0, 10)).fingerprint
+    )
+    assert whole.aic < without.aic - 100
+
+
+def test_components_add_up_to_a_density(tmp_path):
+    model = jf.Model(f"r*{PEAK}", name="peak") + jf.Model("exp(-x/tau)", name="rest")
+    jf.fit_density(model, events(), range=(0, 10)).save(tmp_path / "fit")
+    result, grid = jf.load(tmp_path / "fit"), np.linspace(0, 10, 2001)
+    areas = [np.trapezoid(curve, grid) for curve in result.components(grid).values()]
+    assert areas == pytest.approx([0.25, 0.75], abs=0.04)
+    assert sum(areas) == pytest.approx(1, 1e-5)
+
+
+def test_a_ragged_batch_is_its_fits():
+    rows = [np.random.default_rng(n).exponential(2, n) for n in (30, 5, 0, 70)]
+    with pytest.warns(jf.FitWarning, match="1 of 4"):
+        batch = jf.fit_density("exp(-x/tau)", rows, range=(0, np.inf))
+    means = np.array([row.mean() if row.size else np.nan for row in rows])
+    np.testing.assert_allclose(batch.params["tau"], means, 1e-5)
+    np.testing.assert_allclose(batch.stderr["tau"], means / np.sqrt([30, 5, 1, 70]), 5e-3)
+
+
+@pytest.mark.parametrize(
+    "change, message",
+    [
+        ({"range": (0, 2)}, "outside the range"),
+        ({"range": (9, 0)}, "low < high"),
+        ({"events": [1, np.nan, 2]}, "NaN"),
+        ({"events": []}, "some events"),
+        ({"density": "where(x < edge, 1, 0.1)", "p0": [2.5]}, "jumps"),
+        ({"density": "abs(x - 1.7)**-1.2*exp(-x/tau)"}, "cannot be integrated"),
+    ],
+)
+def test_bad_input_names_its_cause(change, message):
+    given = {"density": "exp(-x/tau)", "events": np.linspace(0.1, 3, 20), "range": (0, 9)}
+    with pytest.raises(ValueError, match=message):
+        jf.fit_density(**given | change)

@@ -1,0 +1,134 @@
+"""Every pair of features either works or is refused, and 95% intervals cover 95%."""
+
+import itertools
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxfit as jf
+
+X, RATE = np.linspace(0.1, 4, 60), 0.8
+LAGS = abs(np.subtract.outer(np.arange(60), np.arange(60)))
+MATRIX = 0.02**2 * 0.5**LAGS
+
+
+class Gamma(jf.noise.Noise):
+    def variance(self, mean):
+        return mean**2
+
+    def deviance(self, y, mean):
+        return 2 * (y / mean - 1 - jnp.log(y / mean))
+
+
+def plain(rng, mean):
+    return rng.normal(mean, 0.02)
+
+
+def drifting(rng, mean):
+    return mean + rng.normal(size=mean.shape) @ np.linalg.cholesky(MATRIX).T
+
+
+# The arguments for each kind of noise, and a way to draw it.
+NOISES = {
+    "proportional": ({"noise": jf.noise.Proportional()}, lambda rng, m: rng.normal(m, 0.08 * m)),
+    "power": ({"noise": jf.noise.Proportional(None)}, lambda rng, m: rng.normal(m, 0.04 * m**0.7)),
+    "covariance": ({"noise": jf.noise.Covariance(MATRIX)}, drifting),
+    "AR1": ({"noise": jf.noise.AR1()}, drifting),
+    "binomial": ({"noise": jf.noise.Binomial(200)}, lambda rng, m: rng.binomial(200, m)),
+    "own": ({"noise": Gamma()}, lambda rng, m: rng.gamma(100, m / 100)),
+    "poisson": ({"loss": "poisson"}, lambda rng, m: rng.poisson(m)),
+    "huber": ({"loss": "huber"}, plain),
+}
+OTHERS = "tied priors bounds sigma_x complex outputs joint batch shared untraced".split()
+PAIRS = [*itertools.combinations(OTHERS, 2), *itertools.product(NOISES, OTHERS)]
+REFUSED = {
+    *((noise, "sigma_x") for noise in NOISES),
+    *((noise, "complex") for noise in NOISES if noise != "huber"),
+    *((noise, "outputs") for noise in ("covariance", "AR1")),
+    *((noise, "shared") for noise in ("proportional", "power", "covariance", "AR1")),
+    *(("huber", other) for other in ("priors", "joint")),
+    *(("sigma_x", other) for other in ("complex", "outputs", "shared", "untraced")),
+    ("priors", "shared"),
+}
+
+
+def fitted(features, rows=3, p0=None, seed=0):
+    rng = np.random.default_rng(seed)
+    options, draw = next((NOISES[name] for name in features if name in NOISES), ({}, plain))
+    size, batch = (
+        200 if "poisson" in features else 1,
+        (rows,) * bool({"batch", "shared"} & {*features}),
+    )
+
+    def model(x, a, k, c):
+        curve = size * (a * np.exp(-(float(k) if "untraced" in features else k) * x) + c)
+        curve = np.stack([curve, curve / 2]) if "outputs" in features else curve
+        return curve * np.exp(1j * x) if "complex" in features else curve
+
+    x, mean = X, model(X, 0.7, RATE, 0.1) + np.zeros((*batch, *[1] * (1 + ("outputs" in features))))
+    y = draw(rng, abs(mean)) * (np.exp(1j * X) if "complex" in features else 1)
+    shared = {}
+    if "sigma_x" in features:
+        x = rng.normal(X, 0.04, (*batch, 60))
+        options = {"sigma_x": 0.04, **({} if options else {"sigma": 0.02}), **options}
+    if "tied" in features:
+        shared["tied"] = {"c": "a/7"}
+    if "priors" in features:
+        shared["priors"] = {"k": (rng.normal(RATE, 0.03, batch), 0.03)}
+    if "bounds" in features:
+        shared["bounds"] = {"k": (0, 5), "a": (0, None)}
+    if "joint" in features:
+        other = rng.normal(50 * np.exp(-RATE * X[:20]), 1, (*batch, 20))
+        sets = [jf.Dataset(model, x, y, **options), jf.Dataset("b*exp(-k*x)", X[:20], other)]
+        return jf.fit_joint(sets, p0 and {**p0, "b": 40}, **shared)
+    if "shared" in features:
+        shared["shared"] = "k"
+    return (jf.fit_batch if batch else jf.fit)(model, x, y, p0, **options, **shared)
+
+
+def cases():
+    """Every tenth pair is a quick sample of the table."""
+    pairs = [pair for pair in PAIRS if pair != ("joint", "shared")]  # which has no such argument
+    for i, pair in enumerate(pairs):
+        quick = pair in REFUSED or i % 10 == 0
+        yield pytest.param(pair, id="-".join(pair), marks=() if quick else pytest.mark.thorough)
+
+
+@pytest.mark.parametrize("pair", [*cases()])
+def test_a_pair_works_or_is_refused(pair):
+    if pair in REFUSED:
+        with pytest.raises(ValueError, match=r"sigma_x|complex|shared|likelihood|AR1|covariance"):
+            fitted(pair)
+        return
+    result = fitted(pair)
+    assert np.all(abs(result.params["k"] - RATE) < 4 * result.stderr["k"])
+    wald = np.array(result.confidence_intervals()["k"])
+    methods = {"profile": "huber" not in pair, "bootstrap": "shared" not in pair}
+    for method in filter(methods.get, methods):
+        ends = result.confidence_intervals(method=method, count=200)["k"]
+        np.testing.assert_allclose(ends, wald, atol=0.5 * np.diff(wald, axis=0).max())
+    part = result["0"] if "joint" in pair else result
+    low, high = part.band(X[:3])
+    assert np.all((low.real < part.predict(X[:3]).real) & (part.predict(X[:3]).real < high.real))
+    assert np.isfinite(result.aic).all() or "huber" in pair
+
+
+@pytest.mark.parametrize("feature", [*NOISES, "priors", "sigma_x", "joint"])
+@pytest.mark.parametrize(
+    "method",
+    ["wald", *(pytest.param(m, marks=pytest.mark.thorough) for m in ("profile", "bootstrap"))],
+)
+def test_intervals_cover(feature, method):
+    if (feature, method) == ("huber", "profile"):
+        pytest.skip("it is no likelihood")
+    result = fitted(
+        (feature, "batch"), 2000 if method == "wald" else 1000, {"a": 0.6, "k": 1, "c": 0.2}
+    )
+    intervals = result.confidence_intervals(method=method, count=199)
+    covered = [
+        np.mean((intervals[n][0] < v) & (v < intervals[n][1]))
+        for n, v in {"a": 0.7, "k": RATE}.items()
+    ]
+    print(feature, method, covered)
+    assert 0.93 <= np.mean(covered) <= 0.97
