@@ -63,12 +63,12 @@ def fit(
     sets = {name: result[name] for name in result.datasets} or {"": result}
     own_figure, options = ax is None, _Options(level, kind, xscale)
     if own_figure and len({str(each.model) for each in sets.values()}) > 1:
-        each = panels(None, len(sets), "data sets")
-        for panel, (name, one) in zip(each, sets.items(), strict=True):
+        apart = panels(None, len(sets), "data sets")
+        for panel, (name, one) in zip(apart, sets.items(), strict=True):
             fit(one, panel, xlabel=xlabel, ylabel=ylabel, **options._asdict()).set_title(
                 name, **PLAIN
             )
-        return each
+        return apart
     points = {name: Points(one) for name, one in sets.items()}
     first = next(iter(points.values()))
     if np.iscomplexobj(first.y):
@@ -80,7 +80,8 @@ def fit(
         first.y_name, first.residual_name = "events in a bin", "residual / √fit"
         first.x_name = first.x_name if first.has_abscissa else "x"
     else:
-        set_xscale(ax, np.concatenate([each.x[each.used] for each in points.values()]), xscale)
+        for panel in filter(None, [ax, residual_ax]):
+            set_xscale(panel, np.concatenate([p.x[p.used] for p in points.values()]), xscale)
         for number, (name, each) in enumerate(points.items()):
             _draw(each, ax, residual_ax, options, name, number)
     if not result.success:
@@ -88,7 +89,6 @@ def fit(
 
     xlabel = first.x_name if xlabel is None else xlabel
     if residual_ax is not None:
-        residual_ax.set_xscale(ax.xaxis._scale)  # type: ignore[attr-defined]
         finish(residual_ax, xlabel, first.residual_name)
         xlabel = "" if ax.get_shared_x_axes().joined(ax, residual_ax) else xlabel
     finish(ax, xlabel, first.y_name if ylabel is None else ylabel)
@@ -211,13 +211,12 @@ def _draw(
     if residual_ax is not None:
         residual_ax.axhline(0, color=ink(), linewidth=0.7)
     for i, used in enumerate(points.lines(points.used)):
-        x, y, residuals, errors, x_errors = (
-            a if a is None else points.lines(a)[i][used]
-            for a in (points.x, points.y, points.residuals, points.errors, points.x_errors)
-        )
+        x, y, residuals = (points.lines(a)[i][used] for a in (points.x, points.y, points.residuals))
         marks = _marks(points.y.size, colours[i] if names[0] else ink())
-        bars = {"yerr": errors, "xerr": x_errors} if points.y.size <= MANY else {}
-        if points.edges is not None and not bars:
+        known = {"yerr": points.errors, "xerr": points.x_errors}
+        bars: Any = {k: points.lines(a)[i][used] for k, a in known.items() if a is not None}
+        bars = bars if points.y.size <= MANY else {}
+        if points.edges is not None and points.y.size > MANY:
             ax.stairs(np.where(used, points.y, np.nan), points.edges, color=ink(), label="data")
         else:
             bars |= {} if points.edges is None else {"xerr": np.diff(points.edges)[used] / 2}
@@ -305,7 +304,8 @@ def _histogram(
         return values[None] * width * events.factor
 
     _curves(result, ax, grid, grid[None], lines, options, {})
-    ax.set_xscale(options.xscale or "linear")
+    for panel in filter(None, [ax, residual_ax]):
+        panel.set_xscale(options.xscale or "linear")
     if residual_ax is not None:
         expected = lines(result.predict(grid)).reshape(count, -1).mean(1)
         residual_ax.axhline(0, color=ink(), linewidth=0.7)

@@ -87,7 +87,11 @@ class Points:
                 np.linspace(0, 1, _GRID),
                 scale.transform(np.array([own.min(), own.max()])),
             )
-            even = scale.inverted().transform(np.linspace(*ends, _GRID)).clip(own.min(), own.max())
+            even = (
+                scale.inverted()
+                .transform(ends[0] + steps * np.ptp(ends))
+                .clip(own.min(), own.max())
+            )
             grid = np.unique(
                 np.r_[np.quantile(own, steps, method="nearest"), even, np.quantile(own, steps)]
             )

@@ -132,6 +132,8 @@ def test_failed_rows_lost_data_and_bad_keys(tmp_path):
         batch = jf.fit_batch("a*x", X, y, [1.0])
     np.testing.assert_array_equal(batch[-1].data.y, Y[0, 0])
     assert not batch[1].success and np.isnan(batch[1].params["a"]) and "NOT" in repr(batch[1])
+    batch[:].save(tmp_path / "fits")
+    np.testing.assert_array_equal(jf.load(tmp_path / "fits").data.y, y)
     row = pickle.loads(pickle.dumps(batch))[0]
     assert row and row.params == batch[0].params and [*map(type, batch[:2])] == [jf.FitResult] * 2
     for error, call in [
