@@ -51,28 +51,32 @@ def import_diffrax() -> Any:
 
 def integrate(system: System, t: Array, p: Array) -> Array:
     """The states, of shape (size, *t.shape). They are NaN where t < 0, or if the solver fails."""
-    states = checkpoint_name(_solution(system, 0, t.ravel(), p), "states")  # for `roles`
+    states = checkpoint_name(_solution(system, 0, t.ravel(), p)[0], "states")  # for `roles`
     return states.T.reshape(system.size, *t.shape)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _solution(system: System, order: int, t: Array, p: Array) -> Array:
-    """The derivative of this `order` by p, of shape (times, states, p, p, ...)."""
-    shape = jax.ShapeDtypeStruct((t.size, system.size, *p.shape * order), p.dtype)
-    return call_host(_Host(system, order), shape, t, p, vmap_method="broadcast_all")
+def _solution(system: System, order: int, t: Array, p: Array) -> list[Array]:
+    """The states and their derivatives by p up to this `order`: shapes (times, states, p, ...)."""
+    shapes = [(t.size, system.size, *p.shape * rank) for rank in range(order + 1)]
+    outputs = [jax.ShapeDtypeStruct(shape, p.dtype) for shape in shapes]
+    return call_host(_Host(system, order), outputs, t, p, vmap_method="broadcast_all")
 
 
-def _solution_jvp(system: System, order: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    def rates(p: Array) -> Array:
-        return jax.vmap(system.rates, (0, 0, None))(t, _solution(system, 0, t, p), p)
-
-    (t, p), (t_dot, p_dot), terms = primals, tangents, []
+def _solution_jvp(system: System, order: int, primals: Any, tangents: Any) -> tuple[Any, Any]:
+    (t, p), (t_dot, p_dot) = primals, tangents
+    found = _solution(system, order + 1, t, p)
+    changes = [jnp.zeros_like(value) for value in found[:-1]]
     if not isinstance(p_dot, SymbolicZero):
-        terms.append(jnp.sum(_solution(system, order + 1, t, p) * p_dot, -1))
-    if not isinstance(t_dot, SymbolicZero):
-        by_time = functools.reduce(lambda f, _: jax.jacfwd(f), range(order), rates)
-        terms.append((by_time(p).T * t_dot).T)
-    return _solution(system, order, t, p), functools.reduce(jnp.add, terms)
+        changes = [jnp.sum(slopes * p_dot, -1) for slopes in found[1:]]
+
+    def rates(p: Array) -> Array:
+        return jax.vmap(system.rates, (0, 0, None))(t, _solution(system, 0, t, p)[0], p)
+
+    for rank in range(0 if isinstance(t_dot, SymbolicZero) else order + 1):
+        by_time = functools.reduce(lambda f, _: jax.jacfwd(f), range(rank), rates)
+        changes[rank] += (by_time(p).T * t_dot).T
+    return found[:-1], changes
 
 
 _solution.defjvp(_solution_jvp, symbolic_zeros=True)
@@ -83,13 +87,13 @@ class _Host:
     system: System
     order: int
 
-    def __call__(self, t: np.ndarray, p: np.ndarray) -> np.ndarray:
+    def __call__(self, t: np.ndarray, p: np.ndarray) -> list[np.ndarray]:
         rows = t.size // max(1, t.shape[-1])
         flat = [a.astype(float).tobytes() for a in (t, p)]
         # These settings select compiled code, and callers differ in them.
         with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
-            found = _solved(self.system, max(1, self.order), rows, *flat)[self.order]
-        return found.reshape(*t.shape, *found.shape[2:])
+            found = _solved(self.system, max(1, self.order), rows, *flat)[: self.order + 1]
+        return [array.reshape(*t.shape, *array.shape[2:]) for array in found]
 
 
 @functools.lru_cache(maxsize=4)  # the value and each column of a Jacobian ask in turn

@@ -128,7 +128,7 @@ class Kernel(NamedTuple):
             bounds=self.bounds(controls),
             # This is a lower bound on the norm, which needs no squares that could overflow.
             magnitude=misfit.sizes.sum() / jnp.sqrt(jnp.maximum(count, 1).astype(y.dtype)),
-            separate=True,
+            separate=self.opaque or not self.program.calls_host,  # one call gives every column
             finite_difference_fallback=self.finite_difference_fallback,
             linear=self.linear(),
             loss=misfit.reweight,
