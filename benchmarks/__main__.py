@@ -13,7 +13,7 @@ from benchmarks.harness import COLUMNS, table
 
 COMPARED = "batch single large search shared intervals core minimise linear selection timeseries"
 COMPARED = [*COMPARED.split(), "laboratory", "library", "processes"]
-SUITES = [*COMPARED, "losses", "growth", "scale", "cold", "gpu", "opaque", "accuracy"]
+SUITES = [*COMPARED, "losses", "growth", "scale", "cold", "gpu", "opaque", "sparse", "accuracy"]
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(SUITES)}")

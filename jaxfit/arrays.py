@@ -144,11 +144,11 @@ def as_pytree[T](cls: type[T]) -> type[T]:
     """
     every = [(f.name, f.metadata.get("static")) for f in fields(cls)]  # type: ignore[arg-type]
     leaves, settings = ([name for name, kind in every if kind is k] for k in (None, True))
-    defaults = {name: getattr(cls, name, None) for name in settings}
+    defaults = {name: getattr(cls, name, None) for name in leaves + settings}
     keys = [*map(jax.tree_util.GetAttrKey, leaves)]
 
     def flatten(node: T) -> tuple[list[Any], tuple[Any, ...]]:
-        values = defaults | vars(node)  # an older pickle may lack a setting
+        values = defaults | vars(node)  # an older pickle may lack a field
         return [values[name] for name in leaves], tuple([values[name] for name in settings])
 
     def with_keys(node: T) -> tuple[list[Any], tuple[Any, ...]]:

@@ -34,6 +34,8 @@ class Status(IntEnum):
     RUNAWAY = 12
     RANK_DEFICIENT = 13
     BIASED = 14
+    STOPPED = 15
+    WRONG_PATTERN = 16
 
     @property
     def advice(self) -> str:
@@ -82,6 +84,10 @@ _ADVICE = {
         "the rows are too dim to fix their own parameters, which biases the shared ones by more "
         "than can be corrected; add rows together, leave out the dimmest, or fix or share more "
         "parameters"
+    ),
+    Status.STOPPED: "the callback stopped the solve; pass this solution as the start to resume",
+    Status.WRONG_PATTERN: (
+        "the Jacobian has entries outside the given pattern; add them, or let the pattern be found"
     ),
     Status.SADDLE: "the point is stationary, but curves downwards; start somewhere else",
 }

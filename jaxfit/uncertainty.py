@@ -10,14 +10,19 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from jaxfit.arrays import is_traced
-from jaxfit.backend.compile import blocking_jit, cached
+from jaxfit.backend.compile import blocking_jit, cached, is_eager
 from jaxfit.backend.precision import like_inputs, scope
 from jaxfit.backend.tracing.program import Program
 from jaxfit.backend.tracing.zeros import with_still_zeros
 from jaxfit.drivers.failures import maskable, moving_part
+from jaxfit.drivers.implicit import iterated_inverse
+from jaxfit.krylov import MOST_DENSE, column_norms
 from jaxfit.linalg import Solved, Triangle, diagonal, in_turn, matmul, norm, rank_tolerance
 from jaxfit.solve.arguments import start_and_bounds
 from jaxfit.solve.compiled import Inputs, Solution, flat_bounds, on_flat, split
+from jaxfit.solve.jacobians import Choice, operator_at
+from jaxfit.solve.planning import form_of
+from jaxfit.solvers.operators import Operator, reciprocal
 from jaxfit.solvers.residuals import Residuals
 from jaxfit.status import Status
 
@@ -55,6 +60,7 @@ def covariance(
     *,
     bounds: Any = None,
     absolute: bool = False,
+    of: Callable[[Any], Any] | None = None,
 ) -> Array:
     """The covariance of a least-squares or maximum-likelihood estimate, under `jit` and `vmap` too.
 
@@ -65,6 +71,8 @@ def covariance(
         residual: The function given to `least_squares` or `minimize`, like `args` and `bounds`.
         x: Its `Solution`, or a point. A failed solution gives NaN.
         absolute: The residuals are divided by their true standard deviations, so s² = 1.
+        of: A function of x, such as `lambda x: x["poses"][-1]`, whose values take the place of
+            the parameters. A large problem then needs no dense matrix.
 
     Returns:
         Shape (p, p), in the order of `jax.flatten_util.ravel_pytree(x)`. The variance of an
@@ -79,7 +87,7 @@ def covariance(
         >>> jf.uncertainty.covariance(nll, jf.minimize(nll, 1.0)).round(6)
         Array([[9.]], dtype=float64)
     """
-    return _call(residual, x, args, bounds, absolute, matrix=True)
+    return _call(residual, x, args, bounds, absolute, of, matrix=True)
 
 
 def standard_errors(
@@ -89,6 +97,7 @@ def standard_errors(
     *,
     bounds: Any = None,
     absolute: bool = False,
+    of: Callable[[Any], Any] | None = None,
 ) -> Any:
     """The square roots of the diagonal of `covariance`, with the structure of the parameters.
 
@@ -97,11 +106,17 @@ def standard_errors(
         >>> jf.uncertainty.standard_errors(residual, {"mean": 2.0})["mean"].round(6)
         Array(1., dtype=float64)
     """
-    return _call(residual, x, args, bounds, absolute, matrix=False)
+    return _call(residual, x, args, bounds, absolute, of, matrix=False)
 
 
 def _call(
-    residual: Callable[..., Any], x: Any, args: Any, bounds: Any, absolute: bool, matrix: bool
+    residual: Callable[..., Any],
+    x: Any,
+    args: Any,
+    bounds: Any,
+    absolute: bool,
+    of: Any,
+    matrix: bool,
 ) -> Any:
     status, squares = np.int32(Status.CONVERGED), None
     if isinstance(x, Solution):
@@ -109,7 +124,103 @@ def _call(
     x, bounds = start_and_bounds(x, bounds)
     program, inputs = split(residual, x, args)
     claims_sigma = is_traced(absolute) or bool(absolute)
-    return _compiled(program, matrix, squares, claims_sigma)(inputs, x, bounds, status, absolute)
+    values = inputs, x, bounds, status, absolute
+    if of is None:
+        return _compiled(program, matrix, squares, claims_sigma)(*values)
+
+    slopes, unravel = _slopes(of, x)
+    if _is_likelihood(_outputs(program, inputs, x), squares, claims_sigma):
+        choice = Choice("dense" if slopes.shape[1] <= MOST_DENSE else "hessian")
+    else:
+        choice = form_of(program, inputs, x, "auto")
+    if choice.form == "dense":
+        found = _propagated(slopes, _compiled(program, True, squares, claims_sigma)(*values))
+    else:
+        found = _without_matrix(program, choice.form)(slopes, choice.layout, *values)
+        if choice.found and is_eager() and np.isnan(found).all():  # the pattern was a wrong guess
+            found = _without_matrix(program, "matrix-free")(slopes, None, *values)
+    return found if matrix else unravel(jnp.sqrt(diagonal(found)))
+
+
+def _slopes(of: Callable[[Any], Any], x: Any) -> tuple[Array, Callable[[Array], Any]]:
+    """The Jacobian of `of` on flat vectors, and the map from its flat values to their pytree."""
+    flat, unravel = ravel_pytree(x)
+    slopes = jax.jacrev(lambda flat: ravel_pytree(of(unravel(flat)))[0])(flat)
+    return slopes, ravel_pytree(of(unravel(flat)))[1]
+
+
+@blocking_jit()
+def _propagated(slopes: Array, covariance: Array) -> Array:
+    """slopes·covariance·slopesᵀ, with the parameters on bounds held."""
+    variances, reads = diagonal(covariance), slopes != 0
+    found = matmul(slopes, matmul(jnp.where(jnp.isfinite(covariance), covariance, 0), slopes.T))
+    undetermined = jnp.any(reads & jnp.isinf(variances), 1)
+    return _blanked(found, undetermined, ~jnp.any(reads & ~jnp.isnan(variances), 1))
+
+
+def _blanked(covariance: Array, undetermined: Array, unknown: Array) -> Array:
+    known = ~undetermined & ~unknown
+    variances = jnp.where(undetermined & ~unknown, jnp.inf, jnp.nan)
+    blanks = jnp.where(jnp.eye(len(known), dtype=bool), variances, jnp.nan)
+    return jnp.where(known & known[:, None], covariance, blanks)
+
+
+@cached
+def _without_matrix(program: Program, form: str) -> Callable[..., Array]:
+    """The covariance of some functions of many parameters, from one solve for each function."""
+
+    @blocking_jit()
+    def covariance(
+        slopes: Array, layout: Any, inputs: Inputs, x: Any, bounds: Any, status: Any, absolute: Any
+    ) -> Array:
+        flat, unravel = ravel_pytree(x)
+        lower, upper = flat_bounds(bounds) or (-jnp.inf, jnp.inf)
+        free, squares = (flat > lower) & (flat < upper), form != "hessian"
+        function = on_flat(program, inputs, unravel, squares, forward=False)
+        slopes = jnp.where(free, slopes, 0)
+        if squares:
+            model = operator_at(form if form == "sparse" else "matrix-free", layout, function)(flat)
+            found, undetermined, sound = _from_operator(model, slopes, free, absolute)
+        else:
+            found, undetermined, sound = _from_products(function, flat, slopes, free)
+        unknown = ~sound | ~slopes.any(1) | (status != Status.CONVERGED)
+        return _blanked((found + found.T) / 2, undetermined, unknown)
+
+    return covariance
+
+
+def _from_operator(
+    model: Operator, slopes: Array, free: Array, absolute: Array
+) -> tuple[Array, Array, Array]:
+    """The covariance of slopes·x, which of its rows are undetermined, and which can be trusted."""
+    idle, eps = model.norms[:-1] == 0, jnp.finfo(slopes.dtype).eps
+    units, moving = slopes * reciprocal(model.norms[:-1]), free & ~idle
+    ridge = jnp.full(free.shape, model.least_ridge, slopes.dtype)
+    solved, shortfall = model.invert_each(moving, ridge, units, eps**0.6)
+    # What the ridge took from the variance is all of it for a direction that nothing else fixes.
+    found, taken = matmul(solved, units.T), matmul(solved * ridge, solved.T)
+    undetermined = (diagonal(taken) > diagonal(found) / 2) | jnp.any(slopes * idle != 0, 1)
+    spare = model.residual.size - moving.sum(dtype=slopes.dtype)
+    noise = jnp.where(absolute, 1, jnp.where(spare > 0, model.norms[-1] ** 2 / spare, jnp.nan))
+    sound = (undetermined | (shortfall == 0)) & model.faithful & jnp.isfinite(model.norms).all()
+    return noise * (found + taken), undetermined, sound
+
+
+def _from_products(
+    objective: Callable[[Array], Array], x: Array, slopes: Array, free: Array
+) -> tuple[Array, Array, Array]:
+    """The same from a negative log-likelihood, whose Hessian must be positive definite."""
+    gradient, times = jax.linearize(jax.grad(objective), x)
+    solve = iterated_inverse(times, column_norms(times, x.size, x), ~free).solve
+    sides = jnp.vstack([slopes, jnp.where(free, gradient, 0)])
+    found = matmul(lax.map(solve, sides), sides.T)
+    sound = jnp.isfinite(diagonal(found)[:-1]) & (found[-1, -1] < _FURTHEST_FROM_MINIMUM**2)
+    return found[:-1, :-1], jnp.zeros_like(sound), sound
+
+
+def _outputs(program: Program, inputs: Inputs, x: Any) -> list[Any]:
+    arrays = [*jax.tree.leaves(x), *inputs.arguments, *inputs.captured]
+    return jax.eval_shape(lambda: program(inputs.scalars, arrays, False))
 
 
 @cached
@@ -119,9 +230,7 @@ def _compiled(
     @blocking_jit()
     def uncertainty(inputs: Inputs, x: Any, bounds: Any, status: Array, absolute: Array) -> Any:
         flat, unravel = ravel_pytree(x)
-        arrays = [*jax.tree.leaves(x), *inputs.arguments, *inputs.captured]
-        outputs = jax.eval_shape(lambda: program(inputs.scalars, arrays, False))
-        likelihood = _is_likelihood(outputs, squares, claims_sigma)
+        likelihood = _is_likelihood(_outputs(program, inputs, x), squares, claims_sigma)
 
         def estimate(
             flat: Array, inputs: Inputs, limits: Any, status: Array, absolute: Array

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax._src import core
 from jax.flatten_util import ravel_pytree
 
 from jaxfit.arrays import is_float64_on
@@ -46,6 +47,11 @@ def compiled(function: Callable[..., Any], work: Work = "plain") -> Callable[...
         return function(*args)
 
     return _tiered(_tuned(in_scope, work), in_scope, on_host=True)
+
+
+def is_eager() -> bool:
+    """Whether this call is outside every transformation, so that its results will be concrete."""
+    return core.trace_state_clean()
 
 
 def is_hot(program: Callable[..., Any]) -> bool:

@@ -14,9 +14,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import api, core, dtypes
+from jax._src import api, dtypes
 
 from jaxfit.arrays import is_float64_on
+from jaxfit.backend.compile import is_eager
 
 Rule = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -49,7 +50,7 @@ def like_inputs[F: Callable[..., Any]](function: F) -> F:
 
     @functools.wraps(function)
     def call(*args: Any, **named: Any) -> Any:
-        if is_float64_on() or not core.trace_state_clean() or _has_jax_floats([args, named]):
+        if is_float64_on() or not is_eager() or _has_jax_floats([args, named]):
             return function(*args, **named)
         return _on_host(widened(*args, **named))
 

@@ -26,20 +26,20 @@ def resume(solver: Solver, problem: Any, state: State) -> Any:
     return lax.while_loop(is_running, lambda state: solver.step(problem, state), state)
 
 
-def record(solver: Solver, problem: Any, x: Array, rows: int) -> tuple[Any, History]:
-    """`run`, with a history of `rows` rows, which must exceed the solver's `max_steps`."""
+def record(solver: Solver, problem: Any, state: Any, rows: int) -> tuple[Any, History]:
+    """`resume`, with a history of `rows` rows, which must exceed the steps that it may take."""
+    first = jnp.maximum(state.steps, 0)
 
     def advance(carry: tuple[State, History]) -> tuple[State, History]:
         state, history = solver.step(problem, carry[0]), carry[1]
-        row = state.steps
+        row = state.steps - first
         return state, History(
             history.x.at[row].set(state.x), history.value.at[row].set(state.value)
         )
 
-    state = solver.init(problem, x)
     history = History(jnp.tile(state.x, (rows, 1)), jnp.full(rows, state.value))
     state, history = lax.while_loop(lambda carry: is_running(carry[0]), advance, (state, history))
-    last = jnp.minimum(jnp.arange(rows), state.steps)
+    last = jnp.minimum(jnp.arange(rows), state.steps - first)
     return state, History(history.x[last], history.value[last])
 
 

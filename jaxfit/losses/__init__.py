@@ -9,7 +9,7 @@ from jaxfit.backend.precision import like_inputs, scope
 from jaxfit.losses.grids import interpolated
 from jaxfit.losses.likelihoods import binary_cross_entropy, cross_entropy, gaussian_nll, poisson_nll
 from jaxfit.losses.norms import lp_error, lp_norm
-from jaxfit.losses.penalties import elastic_net, penalised, penalty, tikhonov
+from jaxfit.losses.penalties import elastic_net, l1, penalised, penalty, tikhonov
 from jaxfit.losses.robust import NORMAL_MEDIAN, ROBUST, Robust, bisquare, cauchy, huber, soft_l1
 
 __all__ = [
@@ -24,6 +24,7 @@ __all__ = [
     "gaussian_nll",
     "huber",
     "interpolated",
+    "l1",
     "lp_error",
     "lp_norm",
     "penalised",

@@ -36,6 +36,17 @@ def _penalty(w: Any, q: Any, axis: Axis) -> Array:
     return nan_unless(q >= 0, jnp.sum(absolute_power(flattened(w, axis), q), axis))
 
 
+def l1(w: Any, axis: Axis = None) -> Array:
+    """Σ|w|. Added to a smooth loss, as by `penalised`, it gives `minimize` exact zeros.
+
+    Examples:
+        >>> objective = jf.losses.penalised(lambda w, y: jnp.sum((w - y) ** 2), (1.0, jf.losses.l1))
+        >>> jf.minimize(objective, jnp.ones(2), (jnp.array([0.3, 2.0]),)).x.round(9)
+        Array([0. , 1.5], dtype=float64)
+    """
+    return penalty(w, 1, axis)
+
+
 def elastic_net(w: Any, l1_ratio: ArrayLike = 0.5, axis: Axis = None) -> Array:
     """ρ‖w‖₁ + (1 − ρ)‖w‖²/2 with ρ = `l1_ratio`, as in scikit-learn.
 

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 Axis = int | tuple[int, ...] | None
 
@@ -29,6 +29,8 @@ def absolute_power(r: Array, q: Any) -> Array:
     """|r|^q, with no slope at zero."""
     if isinstance(q, int | float) and q == 2:
         return r * r  # keeps the curvature at zero
+    if isinstance(q, int | float) and q == 1:
+        return r * lax.sign(r)  # which `backend/tracing/l1.py` looks for
     size = jnp.where(r == 0, 1, jnp.abs(r))
     if isinstance(q, int | float):
         power = size ** (int(q) if q % 1 == 0 else float(q))

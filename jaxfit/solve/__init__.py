@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from jaxfit.solve.arguments import start_and_bounds
-from jaxfit.solve.compiled import Solution, solve
-from jaxfit.solvers import LBFGS, LevenbergMarquardt, Optax
+from jaxfit.solve.compiled import Solution
+from jaxfit.solve.planning import solve
+from jaxfit.solvers import LevenbergMarquardt, Optax
 from jaxfit.solvers.descent import Descent
 from jaxfit.solvers.objective import Minimiser
 
@@ -21,6 +21,8 @@ def minimize(
     bounds: Any = None,
     history: bool = False,
     key: Any = None,
+    has_aux: bool = False,
+    callback: Callable[[int, Any, Any], Any] | None = None,
 ) -> Solution:
     """Minimise objective(x, *args) subject to lower ≤ x ≤ upper, under `jit` and `vmap` too.
 
@@ -30,13 +32,17 @@ def minimize(
 
     Args:
         objective: Returns a real scalar. NaN marks a point to keep away from.
-        x0: The start: any pytree. One outside the bounds is moved onto them.
+        x0: The start: any pytree. One outside the bounds is moved onto them. A `Solution` is
+            resumed, with the solver's memory, for up to `max_steps` more steps.
         args: Further arguments of `objective`.
-        solver: `LBFGS` by default. An optax optimiser stands for `Optax(optimiser)`.
+        solver: `LBFGS` by default, or `Proximal` if the objective has a term of `jf.losses.l1`.
+            An optax optimiser stands for `Optax(optimiser)`.
         bounds: `(lower, upper)`, each shaped like `x0`, or a scalar or None for any part of it.
             Or SciPy's forms: a `Bounds`, or one `(low, high)` for each entry of a vector.
         history: Record the path.
         key: A JAX random key, for global solvers and mini-batches.
+        has_aux: The function returns a pair, whose second part at the answer is `solution.aux`.
+        callback: `callback(step, x, value)` runs after each step, and stops the solve if true.
 
     Examples:
         >>> def lowest(c):
@@ -44,17 +50,14 @@ def minimize(
         >>> [round(float(v), 9) for v in jax.value_and_grad(lowest)(2.0)]
         [0.693147181, 0.5]
     """
-    solver = LBFGS() if solver is None else solver
     if hasattr(solver, "update"):
         solver = Optax(solver)
-    if not isinstance(solver, Minimiser):
+    if not isinstance(solver, Minimiser | None):
         raise TypeError(
             f"solver must be an instance such as LBFGS() or optax.adam(1e-2), not {solver!r}; "
             "the least-squares solvers belong to least_squares"
         )
-    x0, bounds = start_and_bounds(x0, bounds)
-    solver.check(bounds, key)
-    return solve(solver, objective, x0, args, bounds, history, key)
+    return solve(solver, objective, x0, args, bounds, history, has_aux, callback, key=key)
 
 
 def least_squares(
@@ -65,19 +68,24 @@ def least_squares(
     solver: Descent | None = None,
     bounds: Any = None,
     history: bool = False,
+    has_aux: bool = False,
+    callback: Callable[[int, Any, Any], Any] | None = None,
+    jacobian: Any = "auto",
 ) -> Solution:
     """Minimise ½‖residual(x, *args)‖² subject to lower ≤ x ≤ upper, under `jit` and `vmap` too.
 
-    Derivatives of `x` and `value` are as for `minimize`.
+    Derivatives of `x` and `value`, `has_aux`, `callback` and resuming are as for `minimize`.
 
     Args:
-        residual: Returns an array, or any pytree of arrays. JAX differentiates it forwards.
+        residual: Returns an array, or any pytree of arrays.
         x0: The start: any pytree. One outside the bounds is moved onto them.
         args: Further arguments of `residual`.
         solver: The careful `LevenbergMarquardt` by default.
         bounds: `(lower, upper)`, each shaped like `x0`, or a scalar or None for any part of it.
             Or SciPy's forms: a `Bounds`, or one `(low, high)` for each entry of a vector.
         history: Record the path.
+        jacobian: How to hold it: `"dense"`, `"sparse"`, `"wide"` or `"matrix-free"`, or the
+            pattern of its entries, as a boolean or sparse matrix. By default it is chosen.
 
     Examples:
         >>> t, y = jnp.arange(4.0), jnp.array([2.0, 1.0, 0.5, 0.25])
@@ -90,5 +98,4 @@ def least_squares(
         raise TypeError(
             f"solver must be LevenbergMarquardt(), GaussNewton() or TrustRegion(), not {solver!r}"
         )
-    x0, bounds = start_and_bounds(x0, bounds)
-    return solve(solver, residual, x0, args, bounds, history)
+    return solve(solver, residual, x0, args, bounds, history, has_aux, callback, jacobian=jacobian)

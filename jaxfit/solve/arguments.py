@@ -37,7 +37,9 @@ def _has_rows(leaf: Any) -> bool:
     return isinstance(leaf, np.ndarray | Array) and leaf.ndim > 0
 
 
-def traced_with(function: Callable[..., Any], x0: Any, args: Any) -> tuple[Traced, list[Any]]:
+def traced_with(
+    function: Callable[..., Any], x0: Any, args: Any, has_aux: bool = False
+) -> tuple[Traced, list[Any]]:
     """Trace with the arrays in `args` as inputs; its other leaves stay Python values."""
     if not isinstance(args, tuple):
         raise TypeError(f"args must be a tuple, not {type(args).__name__}: write args=(value,)")
@@ -50,13 +52,19 @@ def traced_with(function: Callable[..., Any], x0: Any, args: Any) -> tuple[Trace
     def call(*values: Array) -> Any:
         given = iter(values)
         x, args = jax.tree.unflatten(structure, [next(given) if o is None else o for o in others])
-        return function(x, *args)
+        return _without_aux(function(x, *args)) if has_aux else function(x, *args)
 
     # A custom pytree node may have methods that read anything.
     state = (UNKNOWN,) if "CustomNode" in str(structure) else snapshot((function, others))
-    key = structure, tuple(map(jax.typeof, arrays))
+    key = structure, has_aux, tuple(map(jax.typeof, arrays))
     traced = recall(state, key, lambda: trace(call, *arrays))
     return traced, arrays[len(jax.tree.leaves(x0)) :]
+
+
+def _without_aux(outputs: Any) -> Any:
+    if not (isinstance(outputs, tuple | list) and len(outputs) == 2):
+        raise TypeError("with has_aux=True, the function must return a pair (value, aux)")
+    return outputs[0]
 
 
 def _floating(x0: Any) -> Any:

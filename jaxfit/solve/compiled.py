@@ -1,5 +1,6 @@
 """One compiled, differentiable solve for each distinct program."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,16 +10,20 @@ import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from jaxfit.arrays import as_pytree, is_traced, static
-from jaxfit.backend.compile import blocking_jit, cached
+from jaxfit.arrays import as_pytree, static
+from jaxfit.backend.compile import blocking_jit, cached, subroutine
+from jaxfit.backend.tracing.l1 import l1_weights
+from jaxfit.backend.tracing.poles import poles
 from jaxfit.backend.tracing.program import Program
-from jaxfit.drivers.implicit import differentiable
-from jaxfit.drivers.loop import History, record, run
-from jaxfit.drivers.polish import polished
+from jaxfit.drivers.control import Memory, Watched, as_words, owner_of, resumed
+from jaxfit.drivers.implicit import Posed, differentiable
+from jaxfit.drivers.loop import History, record, resume
+from jaxfit.drivers.polish import End, polished
 from jaxfit.drivers.tiles import tiled_under_vmap
-from jaxfit.solve.arguments import first_rows, traced_with
-from jaxfit.solvers.descent import Descent
+from jaxfit.solve.arguments import traced_with
+from jaxfit.solve.jacobians import operator_at
 from jaxfit.solvers.objective import Objective
+from jaxfit.solvers.operators import LargeProblem
 from jaxfit.solvers.protocol import Solver
 from jaxfit.solvers.residuals import Residuals
 from jaxfit.status import Status
@@ -36,6 +41,8 @@ class Solution:
         steps: Trials, accepted or not. A polish is part of the last one.
         history: `history.x` and `history.value` with `max_steps + 1` rows, if asked for.
         squares: True from `least_squares`, and false from `minimize`.
+        aux: With `has_aux`, the function's second output at `x`.
+        memory: The solver's state, from which this solution can be resumed.
     """
 
     x: Any
@@ -44,6 +51,8 @@ class Solution:
     steps: Array
     history: History | None = None
     squares: bool | None = static(None)
+    aux: Any = None
+    memory: Memory | None = None
 
     @property
     def success(self) -> Array:
@@ -59,13 +68,35 @@ class Inputs(NamedTuple):
     captured: list[Any]
 
 
-class _Plan(NamedTuple):
+class Plan(NamedTuple):
     """What selects the compiled program."""
 
     squares: bool
     program: Program
-    batch_program: Program | None
     history_rows: int
+    batch_program: Program | None = None
+    projection: Program | None = None
+    l1: bool = False  # whether the solver is told of the program's ℓ1 terms
+    jacobian: str = "dense"
+
+
+class Given(NamedTuple):
+    """What defines the problem, and so has a derivative."""
+
+    inputs: Inputs
+    bounds: Any
+    projection: Any = None  # its `Inputs`
+
+
+class Settings(NamedTuple):
+    """What only steers the search."""
+
+    solver: Any
+    key: Any = None
+    batch: Any = None  # the `Inputs` of the objective on a mini-batch
+    layout: Any = None  # of a sparse Jacobian
+    memory: Memory | None = None
+    watcher: Any = None  # the number of a callback
 
 
 class _Flat(NamedTuple):
@@ -78,31 +109,13 @@ class _Flat(NamedTuple):
     history: History | None
     success: Array
     on_kink: Array
+    words: Array  # of the solver's memory
 
 
-def solve(
-    solver: Solver,
-    function: Callable[..., Any],
-    x0: Any,
-    args: tuple[Any, ...],
-    bounds: Any,
-    history: bool,
-    key: Any = None,
-) -> Solution:
-    """Whatever `function` captures becomes an argument, so it can change or be differentiated."""
-    if history and is_traced(solver.max_steps):
-        raise TypeError("history=True needs a known max_steps: make the solver inside the jit")
-    program, inputs = split(function, x0, args)
-    batch_program = batch_inputs = None
-    if (batch_size := getattr(solver, "batch_size", None)) is not None:
-        batch_program, batch_inputs = split(function, x0, first_rows(args, batch_size))
-    rows = int(solver.max_steps) + 1 if history else 0
-    plan = _Plan(isinstance(solver, Descent), program, batch_program, rows)
-    return _compiled(plan)(solver, x0, bounds, key, inputs, batch_inputs)
-
-
-def split(function: Callable[..., Any], x0: Any, args: tuple[Any, ...]) -> tuple[Program, Inputs]:
-    traced, arguments = traced_with(function, x0, args)
+def split(
+    function: Callable[..., Any], x0: Any, args: tuple[Any, ...], has_aux: bool = False
+) -> tuple[Program, Inputs]:
+    traced, arguments = traced_with(function, x0, args, has_aux)
     return traced.program, Inputs(traced.scalars, arguments, traced.arrays)
 
 
@@ -138,34 +151,60 @@ def _scalar(outputs: list[Array]) -> Array:
 
 
 @cached
-def _compiled(plan: _Plan) -> Callable[..., Solution]:
+def compiled_solve(plan: Plan) -> Callable[[Any, Given, Settings], Solution]:
+    """The solve from x0. Whatever the function captures is `Given`, so it can be differentiated."""
+
     @blocking_jit()
-    def solve(
-        solver: Solver, x0: Any, bounds: Any, key: Any, inputs: Inputs, batch_inputs: Any
-    ) -> Solution:
+    def solve(x0: Any, given: Given, settings: Settings) -> Solution:
         start, unravel = ravel_pytree(x0)
+        pose, owners = functools.partial(_pose, plan, start, unravel), []
 
-        def pose(theta: Any, forward: bool = False) -> tuple[Callable[[Array], Array], Any]:
-            return on_flat(plan.program, theta[0], unravel, plan.squares, forward), theta[1]
+        def search(given: Given, rest: tuple[Array, Settings]) -> _Flat:
+            start, settings = rest
+            problem = _problem(plan, start, unravel, given, settings)
+            end, state = _search(plan, problem, start, unravel, settings)
+            owners.append(owner_of(settings.solver, state))
+            return end
 
-        def search(theta: Any, settings: Any) -> _Flat:
-            solver, start, key, batch_inputs = settings
-            function, limits = pose(theta, forward=plan.squares)
-            if plan.squares:
-                problem: Any = Residuals(
-                    function, jax.eval_shape(function, start).size, bounds=limits
-                )
-            else:
-                batches = _batches(plan.batch_program, batch_inputs, theta[0].arguments, unravel)
-                problem = Objective(function, unravel, limits, key, *batches)
-            return _search(solver, problem, start, plan.history_rows)
-
-        theta, settings = (inputs, flat_bounds(bounds)), (solver, start, key, batch_inputs)
-        end = differentiable(tiled_under_vmap(search), pose, plan.squares)(theta, settings)
+        given = given._replace(bounds=flat_bounds(given.bounds))
+        end = differentiable(tiled_under_vmap(search), pose, plan.squares)(given, (start, settings))
         history = end.history and History(jax.vmap(unravel)(end.history.x), end.history.value)
-        return Solution(unravel(end.x), end.value, end.status, end.steps, history, plan.squares)
+        fields = unravel(end.x), end.value, end.status, end.steps, history, plan.squares
+        return Solution(*fields, memory=Memory(words=end.words, owner=owners[0]))
 
     return solve
+
+
+def _pose(plan: Plan, like: Array, unravel: Callable[[Array], Any], given: Given) -> Posed:
+    function = on_flat(plan.program, given.inputs, unravel, plan.squares, forward=False)
+    l1 = project = None
+    if plan.l1:
+        arrays = [*given.inputs.arguments, *given.inputs.captured]
+        l1 = l1_weights(plan.program, given.inputs.scalars, like, unravel, arrays)
+    if plan.projection is not None:
+        project = on_flat(plan.projection, given.projection, unravel, squares=True, forward=False)
+    return Posed(function, given.bounds, l1, project)
+
+
+def _problem(
+    plan: Plan, start: Array, unravel: Callable[[Array], Any], given: Given, settings: Settings
+) -> Any:
+    """The problem as its solver sees it."""
+    if not plan.squares:
+        function, bounds, l1, project = _pose(plan, start, unravel, given)
+        batches = _batches(plan.batch_program, settings.batch, given.inputs.arguments, unravel)
+        return Objective(function, unravel, bounds, settings.key, *batches, l1=l1, project=project)
+    forward = plan.jacobian in ("dense", "sparse")
+    function = on_flat(plan.program, given.inputs, unravel, squares=True, forward=forward)
+    count = jax.eval_shape(function, start).size
+    if plan.jacobian == "dense":
+        mask = poles(plan.program, tuple(leaf.shape for leaf in jax.tree.leaves(unravel(start))))
+        marked = jnp.asarray(mask) if mask.any() else None
+        return Residuals(function, count, bounds=given.bounds, poles=marked)
+    at = operator_at(plan.jacobian, settings.layout, function)
+    return LargeProblem(
+        function=function, count=count, at=subroutine(lambda x: at(x)), bounds=given.bounds
+    )
 
 
 def flat_bounds(bounds: Any) -> Any:
@@ -186,19 +225,43 @@ def _batches(
     return on_rows, max(len(a) for a in data if a.ndim)
 
 
-def _search(solver: Solver, problem: Any, start: Array, history_rows: int) -> _Flat:
-    if history_rows:
-        state, path = record(solver, problem, start, history_rows)
+def _search(
+    plan: Plan, problem: Any, start: Array, unravel: Callable[[Array], Any], settings: Settings
+) -> tuple[_Flat, Any]:
+    """The end of the solve, and the solver's last state."""
+    solver, rows = settings.solver, plan.history_rows
+    state = solver.init(problem, start)
+    if settings.memory is not None:
+        value = _value(problem, start)
+        solver, state = resumed(solver, state, settings.memory, value, problem.bounds)
+    first = jnp.maximum(state.steps, 0)
+    watcher = settings.watcher
+    stepper: Any = solver if watcher is None else Watched(solver, watcher, unravel)
+    if rows:
+        state, path = record(stepper, problem, state, rows)
     else:
-        state, path = run(solver, problem, start), None
-    x, value, status = polished(solver, problem, state)
+        state, path = resume(stepper, problem, state), None
+    x, value, status = (_polished_in_halves if plan.l1 else polished)(solver, problem, state)
     # The polish is part of the last step, or is the only one if it moved the start.
     steps = jnp.maximum(state.steps, jnp.any(x != state.x) & (solver.max_steps > 0))
     if path is not None:
-        ended = jnp.arange(history_rows) >= steps
+        ended = jnp.arange(rows) >= steps - first
         path = History(jnp.where(ended[:, None], x, path.x), jnp.where(ended, value, path.value))
     if problem.bounds is not None:
         lower, upper = problem.bounds
         status = jnp.where(jnp.all(lower <= upper), status, Status.BAD_DATA).astype(status.dtype)
-    on_kink = jnp.asarray(getattr(state, "on_kink", False))
-    return _Flat(x, value, status, steps, path, status == Status.CONVERGED, on_kink)
+    on_kink, success = jnp.asarray(getattr(state, "on_kink", False)), status == Status.CONVERGED
+    return _Flat(x, value, status, steps, path, success, on_kink, as_words(state)), state
+
+
+def _value(problem: Any, x: Array) -> Array:
+    if isinstance(problem, Objective):
+        return problem.cost(x)
+    return problem.linearise(x, careful=False).norms[-1] ** 2 / 2
+
+
+def _polished_in_halves(solver: Solver, problem: Objective, state: Any) -> End:
+    """`polished` for an objective with ℓ1 terms, which are smooth in the two halves of x."""
+    halves, z, join = problem.in_halves(state.x)
+    end = polished(solver, halves, state._replace(x=z, extent=jnp.tile(state.extent, 2)))
+    return end._replace(x=join(end.x))

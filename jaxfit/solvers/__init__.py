@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from jaxfit.solvers.newton import Newton
     from jaxfit.solvers.optax import Optax
     from jaxfit.solvers.particle_swarm import ParticleSwarm
+    from jaxfit.solvers.proximal import Proximal
     from jaxfit.solvers.simulated_annealing import SimulatedAnnealing
     from jaxfit.solvers.steepest_descent import SteepestDescent
     from jaxfit.solvers.trust_region import TrustRegion
@@ -30,6 +31,7 @@ __all__ = [
     "Newton",
     "Optax",
     "ParticleSwarm",
+    "Proximal",
     "SimulatedAnnealing",
     "SteepestDescent",
     "TrustRegion",

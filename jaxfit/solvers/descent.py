@@ -6,7 +6,7 @@ pending trial. The first trial is the start, so the function is compiled only on
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxfit.arrays import select, static
-from jaxfit.linalg import Gram, Linearisation, Solved, Triangle, diagonal, total
+from jaxfit.arrays import only_when, select, static
+from jaxfit.linalg import Gram, Linearisation, Solved, Triangle, diagonal, norm, total
 from jaxfit.solvers.kinks import Bundle, Planes
 from jaxfit.solvers.pins import Pins
 from jaxfit.solvers.protocol import LeastSquaresProblem
@@ -28,6 +28,7 @@ _LEAST_GAIN, _RISKY_MISS = 1e-4, 0.25
 _SETTLED, _STALLED = 8, 60
 # A slope counts as level if it promises no more than this many rounding errors of ‖r‖².
 _LEVEL = 64
+_MOST_PINNINGS = 4
 
 
 class DescentState(NamedTuple):
@@ -35,7 +36,7 @@ class DescentState(NamedTuple):
     least_norm: Array  # of r so far; at x it may be larger by rounding
     steps: Array
     status: Array
-    model: Linearisation  # [J r] at x
+    model: Any  # [J r] at x: a `Linearisation`, or an `Operator` if the problem is large
     newton: Solved  # its undamped solution, with the parameters that bounds hold left out
     scale: Array  # D: a running maximum of the column norms
     trial: Array
@@ -51,6 +52,11 @@ class DescentState(NamedTuple):
     @property
     def value(self) -> Array:
         return self.least_norm**2 / 2
+
+    @property
+    def is_large(self) -> bool:
+        """Whether `model` is an `Operator`, which takes neither setting's tests of rank."""
+        return self.newton.inverse is None
 
     @property
     def on_kink(self) -> Array | bool:
@@ -93,8 +99,19 @@ class Descent(ABC):
     def first_control(self, x: Array, model: Linearisation) -> Array | float:
         """The `control` for the first proposal."""
 
+    def accepts(self, problem: LeastSquaresProblem, state: DescentState, gain: Array) -> Array:
+        """Whether to take a trial. Across a pole or onto a bound, it must be well predicted."""
+        good = gain > _LEAST_GAIN
+        if problem.poles is not None:
+            crosses = problem.poles & (jnp.sign(state.trial) * jnp.sign(state.x) < 0)
+            good &= ~crosses.any(0) | (jnp.abs(gain - 1) < _RISKY_MISS)
+        # A model often has a plateau on a bound. Among many parameters, some always land on one.
+        for bound in () if state.is_large else problem.bounds or ():
+            good &= ~((state.trial == bound) & (state.x != bound)).any(0) | (gain > 1 - _RISKY_MISS)
+        return good
+
     def accelerate(
-        self, problem: LeastSquaresProblem, state: DescentState, inverse: Array
+        self, problem: Any, state: DescentState, inverse: Array, free: Array
     ) -> DescentState:
         """A correction to the pending trial."""
         return state
@@ -110,14 +127,16 @@ class Descent(ABC):
         zero, infinity = blank(), blank(value=np.inf)
         rows = problem.weighable_rows(x) if self.careful else 0
         form = Triangle if self.careful else Gram
+        operator, nothing = problem.blank_operator(x), blank(size)
+        inverse: Any = blank(size, size) if operator is None else None
         return DescentState(
             x=x,
             least_norm=infinity,
             steps=blank(value=-1, dtype=np.int32),
             status=blank(value=Status.RUNNING, dtype=np.int32),
-            model=form(blank(size + 1), blank(size + 1, size + 1)),
-            newton=Solved(blank(size), blank(size, size), zero, zero, blank(size, dtype=bool)),
-            scale=blank(size),
+            model=operator or form(blank(size + 1), blank(size + 1, size + 1)),
+            newton=Solved(nothing, inverse, zero, zero, blank(size, dtype=bool)),
+            scale=nothing,
             trial=x,
             predicted=zero,
             control=zero,
@@ -134,13 +153,21 @@ class Descent(ABC):
         if self.careful:
             problem, columns = problem.evaluated_at(state.trial, state.pins and state.pins.factors)
         trial = state.trial
-        candidate = problem.linearise(state.trial, self.careful)
+        if state.is_large and state.model.solves_cheaply:
+            candidate = _linearised_if_lower(problem, state)
+        else:
+            candidate = problem.linearise(state.trial, self.careful)
         origin = Visit(state.x, state.model.norms, state.newton.step)
         state, improved = self._judge(problem, state, candidate)
         state, planes = self._look_for_kinks(problem, state, candidate)
         free = _free(problem, state, planes)
-        state = _solve_undamped(state, candidate, origin, free)
-        state = self._test(problem, self._propose(problem, state, planes, free), planes, improved)
+        if state.is_large:
+            state = self._propose(problem, state, planes, free)
+            state = _undamped_if_near(problem, state, free, self.tolerance)
+        else:
+            state = _solve_undamped(state, candidate, origin, free)
+            state = self._propose(problem, state, planes, free)
+        state = self._test(problem, state, planes, improved)
         return state if columns is None else self._weigh_pins(state, columns, trial)
 
     def _weigh_pins(self, state: DescentState, columns: Array, trial: Array) -> DescentState:
@@ -174,12 +201,7 @@ class Descent(ABC):
         slack = _slack(problem, state)
         gain = (actual + slack) / (state.predicted + slack)
         gain = jnp.where(finite & (state.predicted > 0), gain, -1)
-        # Models often have poles or plateaus at zero and on bounds, so a step across zero or onto a
-        # bound is taken only if it was well predicted.
-        crosses = (jnp.sign(state.trial) * jnp.sign(state.x) < 0).any(0)
-        good = jnp.where(crosses, jnp.abs(gain - 1) < _RISKY_MISS, gain > _LEAST_GAIN)
-        for bound in problem.bounds or ():
-            good &= ~((state.trial == bound) & (state.x != bound)).any(0) | (gain > 1 - _RISKY_MISS)
+        good = self.accepts(problem, state, gain)
         accepted = jax.lax.optimization_barrier(first | good)  # or each use recomputes it
         gain = jnp.where(accepted, gain, -1)
         control = self.adapt(state, gain, state.predicted > slack)
@@ -249,7 +271,13 @@ class Descent(ABC):
         solved, weights = solve(free)
         step = solved.step
         trial = x + step * unit
-        if problem.bounds is not None:
+        if state.is_large:
+            state = state._replace(newton=solved)
+        if problem.bounds is not None and state.is_large:
+            trial = _within(problem.bounds, x, trial, unit, free, lambda *a: solve(*a)[0].step)
+            step = (trial - x) / unit
+            free &= (problem.bounds[0] < trial) & (trial < problem.bounds[1])
+        elif problem.bounds is not None:
             # Pin the parameters that cross a bound there, and solve again for the rest.
             clipped = jnp.clip(trial, *problem.bounds)
             pinned = clipped != trial
@@ -264,7 +292,7 @@ class Descent(ABC):
             inverse *= ~bundle.active  # an acceleration would leave the kink
             bundle = bundle.with_weights(weights, planes)
         state = state._replace(trial=trial, predicted=predicted, bundle=bundle)
-        state = self.accelerate(problem, state, inverse)
+        state = self.accelerate(problem, state, inverse, free)
         # What is left after a near-total cancellation is noise: the answer may be zero.
         cancelled = jnp.abs(state.trial) < 16 * jnp.finfo(x.dtype).eps * jnp.abs(x)
         trial = jnp.where(cancelled, 0, state.trial)
@@ -289,9 +317,7 @@ class Descent(ABC):
             newton, bundle = select(on_kink, along_kink, newton), bundle._replace(on_kink=on_kink)
         size, eps = model.norms[-1], jnp.finfo(x.dtype).eps
         offset = newton.offset * size
-        noise = size * jax.lax.rsqrt(jnp.maximum(problem.count - len(x), 1).astype(x.dtype))
-        noise = noise if problem.noise is None else jnp.minimum(noise, problem.noise)
-        move = newton.step * step_unit(model)
+        noise, move = _noise(problem, state), newton.step * step_unit(model)
         progress = improved | (offset < 0.9 * state.least_offset)
         idle = jnp.where(progress, 0, state.idle)
         # One huge term can make the rounding look large, so first try any step that changes x.
@@ -299,9 +325,7 @@ class Descent(ABC):
         converged = (offset <= self.tolerance * noise) | tried & (
             offset <= rounding(problem, state)
         )
-        near = (newton.offset**2 <= _slack(problem, state)) | (
-            offset <= jnp.maximum(1e-4 * noise, rounding(problem, state, ulps=2000))
-        )
+        near = _is_near(problem, state, newton)
         converged |= near & (idle >= _SETTLED)
         stalled = idle >= _STALLED
 
@@ -314,6 +338,15 @@ class Descent(ABC):
             # The gradient is also small where parameters grow without limit and cancel each other.
             moderate = rounding(problem, state, ulps=1e-3) <= eps * (size + problem.magnitude)
             converged |= stalled & flat & moderate
+            doubt = jnp.all(model.norms[:-1] == 0) & (size > 0), Status.PLATEAU
+        elif state.is_large:
+            # Each step is dear, so stop once no other could lower the objective measurably.
+            converged |= (newton.offset**2 <= _slack(problem, state)) & (offset <= 1e-5 * noise)
+            if problem.count <= len(x):
+                # With no residual to spare there is no noise, and r may fall slowly for ever. It is
+                # enough that it is as small as the effect of a tiny relative change of x.
+                slow = (state.steps >= _STALLED) & (state.predicted < 0.5)
+                converged |= slow & (size <= 10 * self.tolerance * total(abs(x) * model.norms[:-1]))
             doubt = jnp.all(model.norms[:-1] == 0) & (size > 0), Status.PLATEAU
         else:
             # Save an evaluation when one more small step, at the rate seen, is enough.
@@ -334,6 +367,8 @@ class Descent(ABC):
             ran_away |= stalled & flat & ~near & trail.leads_on(x, model, newton)
             ran_away &= size >= rounding(problem, state, ulps=64)  # an exact fit is a minimum
             status = jnp.where((converged | stalled) & ran_away, Status.RUNAWAY, status)
+        if state.is_large:
+            status = jnp.where(model.faithful, status, Status.WRONG_PATTERN)
         status = jnp.where(jnp.isfinite(total(model.norms)), status, Status.NOT_FINITE)
         return state._replace(
             x=x,
@@ -368,6 +403,58 @@ def _solve_undamped(
         newton=select(state.rejections == 0, solved, state.newton),
         trail=state.trail.after_trial(origin, Visit(state.trial, candidate.norms, solved.step)),
     )
+
+
+def _linearised_if_lower(problem: Any, state: DescentState) -> Any:
+    """The model at the trial. One that will be rejected needs no J, and gets an infinite ‖r‖."""
+    norms = state.model.norms
+    lower = norm(problem.function(state.trial)) <= 1.001 * norms[-1] + rounding(problem, state)
+    wanted = (state.steps < 0) | lower & (state.predicted > 0)
+    spared = replace(state.model, norms=norms.at[-1].set(jnp.inf))
+    return only_when(wanted, problem.at, spared, state.trial)
+
+
+def _undamped_if_near(
+    problem: LeastSquaresProblem, state: DescentState, free: Array, tolerance: float
+) -> DescentState:
+    """Until now `newton` is the damped solve, whose offset is smaller. That spares most others."""
+    needed = _is_near(problem, state, state.newton)
+    needed |= state.newton.offset * state.model.norms[-1] <= tolerance * _noise(problem, state)
+    newton = only_when(needed, lambda model: model.undamped(free), state.newton, state.model)
+    return state._replace(newton=newton)
+
+
+def _within(
+    bounds: tuple[Array, Array], x: Array, trial: Array, unit: Array, free: Array, solve: Any
+) -> Array:
+    """Pin the parameters that cross a bound, and solve again. Among many, that takes turns."""
+
+    def crosses(carry: tuple[Array, Array, int]) -> Array:
+        trial, _, turns = carry
+        return jnp.any((trial < bounds[0]) | (trial > bounds[1])) & (turns < _MOST_PINNINGS)
+
+    def pin(carry: tuple[Array, Array, int]) -> tuple[Array, Array, int]:
+        trial, moving, turns = carry
+        clipped = jnp.clip(trial, *bounds)
+        moving &= clipped == trial
+        step = solve(moving, (clipped - x) / unit * ~moving)
+        return jnp.where(moving, x + step * unit, clipped), moving, turns + 1
+
+    return jnp.clip(jax.lax.while_loop(crosses, pin, (trial, free, 0))[0], *bounds)
+
+
+def _noise(problem: LeastSquaresProblem, state: DescentState) -> Array:
+    """The size of a typical residual."""
+    spare = jnp.maximum(problem.count - len(state.x), 1).astype(state.x.dtype)
+    noise = state.model.norms[-1] * jax.lax.rsqrt(spare)
+    return noise if problem.noise is None else jnp.minimum(noise, problem.noise)
+
+
+def _is_near(problem: LeastSquaresProblem, state: DescentState, newton: Solved) -> Array:
+    """Whether x would pass for stationary, if no further step made progress."""
+    least = jnp.maximum(1e-4 * _noise(problem, state), rounding(problem, state, ulps=2000))
+    offset = newton.offset * state.model.norms[-1]
+    return (newton.offset**2 <= _slack(problem, state)) | (offset <= least)
 
 
 def step_unit(model: Linearisation) -> Array:

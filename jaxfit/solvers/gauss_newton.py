@@ -1,16 +1,18 @@
 """Gauss–Newton with backtracking."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxfit.arrays import pytree_class
 from jaxfit.linalg import Linearisation, Solved
 from jaxfit.solvers.descent import Descent, DescentState
+from jaxfit.solvers.protocol import LeastSquaresProblem
 
 
 @pytree_class
 class GaussNewton(Descent):
-    """Step by tδ, where δ minimises ‖r + Jδ‖. t starts at 1 and halves when a trial fails.
+    """Step by the δ that minimises ‖r + Jδ‖, halved for as long as ‖r‖ does not fall.
 
     It solves a linear problem in one step, and needs a good start on a nonlinear one.
 
@@ -23,11 +25,13 @@ class GaussNewton(Descent):
     def first_control(self, x: Array, model: Linearisation) -> float:
         return 1.0
 
+    def accepts(self, problem: LeastSquaresProblem, state: DescentState, gain: Array) -> Array:
+        return gain > 1e-4
+
     def adapt(self, state: DescentState, gain: Array, measurable: Array) -> Array:
-        return jnp.where(gain > 0.25, jnp.minimum(2 * state.control, 1), state.control / 2)
+        return jnp.where(gain > 0, 1, state.control / 2)
 
     def propose(self, state: DescentState, model: Linearisation, free: Array) -> Solved:
         solved = model.solve(free)
-        return solved._replace(
-            step=state.control * solved.step, inverse=state.control * solved.inverse
-        )
+        step, inverse = jax.tree.map(lambda a: state.control * a, (solved.step, solved.inverse))
+        return solved._replace(step=step, inverse=inverse)

@@ -1,12 +1,13 @@
 """Levenberg–Marquardt, with geodesic acceleration in the careful setting."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array
 
 from jaxfit.arrays import pytree_class
 from jaxfit.linalg import Linearisation, Solved
 from jaxfit.solvers.descent import Descent, DescentState, damping_weights, step_unit
-from jaxfit.solvers.protocol import LeastSquaresProblem
 
 
 @pytree_class
@@ -32,7 +33,7 @@ class LevenbergMarquardt(Descent):
 
     def adapt(self, state: DescentState, gain: Array, measurable: Array) -> Array:
         limits = jnp.finfo(gain.dtype)
-        fastest = 1 / 3 if self.careful else 1 / 10
+        fastest = 1 / 3 if self._bends(state) else 1 / 10
         relax = jnp.where(measurable, jnp.maximum(fastest, 1 - (2 * gain - 1) ** 3), 1e-2)
         factor = jnp.where(gain > 0, relax, jnp.exp2(state.rejections + 1))
         return jnp.clip(state.control * factor, limits.eps**2, limits.max)
@@ -41,17 +42,23 @@ class LevenbergMarquardt(Descent):
         ridge = state.control * damping_weights(state) ** 2
         return model.solve(free, jnp.minimum(ridge, jnp.finfo(ridge.dtype).max * 1e-8))
 
+    def _bends(self, state: DescentState) -> bool:
+        return self.careful or (state.is_large and state.model.solves_cheaply)
+
     def accelerate(
-        self, problem: LeastSquaresProblem, state: DescentState, inverse: Array
+        self, problem: Any, state: DescentState, inverse: Array, free: Array
     ) -> DescentState:
         """Add ½a, where a = −(JᵀJ + λD²)⁻¹Jᵀr″ cancels the second-order change of r."""
-        if not self.careful:
+        if not self._bends(state):
             return state
         velocity = state.trial - state.x
         unit, weights = step_unit(state.model), damping_weights(state)
-        acceleration = -jnp.sum(
-            inverse * problem.curvature(state.x, velocity, state.model.norms), 1
-        )
+        if state.is_large:
+            second = problem.second_derivative(state.x, velocity) / state.model.norms[-1]
+            acceleration = self.propose(state, state.model.with_residual(second), free).step
+        else:
+            curvature = problem.curvature(state.x, velocity, state.model.norms)
+            acceleration = -jnp.sum(inverse * curvature, 1)
         # A large correction means that the step leaves the region where the model holds.
         ratio = jnp.sum((weights * acceleration) ** 2) / jnp.sum((weights * velocity / unit) ** 2)
         return state._replace(

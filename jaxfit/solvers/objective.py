@@ -29,6 +29,8 @@ class Objective:
         on_rows: The function on some rows of the data, for a solver with a `batch_size`.
         rows: How many rows the data have.
         extent: The largest |xᵢ| that an earlier solver met: the unit of an xᵢ near zero.
+        l1: Weights c of shape (p,), if `function` is smooth but for Σcᵢ|xᵢ|.
+        project: Maps x to the nearest point of the set that it must stay in.
     """
 
     function: Callable[[Array], Array]
@@ -38,6 +40,8 @@ class Objective:
     on_rows: Any = None
     rows: int = 0
     extent: Array | float = 0.0
+    l1: Array | None = None
+    project: Callable[[Array], Array] | None = None
 
     def cost(self, x: Array) -> Array:
         """The function, with NaN as +∞ so that it loses every comparison."""
@@ -53,6 +57,31 @@ class Objective:
             free = ~((x <= lower) & (gradient > 0) | (x >= upper) & (gradient < 0))
             free &= lower < upper
         return value, free, jnp.where(free, gradient, 0)
+
+    def in_halves(self, x: Array) -> tuple[Objective, Array, Callable[[Array], Array]]:
+        """The problem in z = (u, v), with x = u − v and u, v ≥ 0 wherever `l1` is positive.
+
+        There |x| is u + v, which is smooth. Also returns the z of `x`, and the map back.
+        """
+        assert self.l1 is not None
+        weights, split = self.l1, self.l1 > 0
+
+        def halves(x: Array) -> Array:
+            below = jnp.where(split, jnp.maximum(-x, 0), 0)
+            return jnp.stack([jnp.where(split, jnp.maximum(x, 0), x), below])
+
+        def join(z: Array) -> Array:
+            return z[: x.size] - z[x.size :]
+
+        def function(z: Array) -> Array:
+            x = join(z)
+            return self.function(x) + jnp.sum(weights * (z.reshape(2, -1).sum(0) - x * jnp.sign(x)))
+
+        sides = self.bounds or (jnp.full_like(x, -np.inf), jnp.full_like(x, np.inf))
+        low, high = map(halves, sides)
+        bounds = jnp.append(low[0], high[1]), jnp.append(high[0], low[1])
+        problem = Objective(function, lambda z: self.unravel(join(z)), bounds, self.key)
+        return problem, halves(x).ravel(), join
 
     def clip(self, x: Array) -> Array:
         return x if self.bounds is None else jnp.clip(x, *self.bounds)

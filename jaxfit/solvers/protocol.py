@@ -65,12 +65,19 @@ class LeastSquaresProblem(Protocol):
         """A mask of the parameters that r is known to be affine in, or None."""
 
     @property
+    def poles(self) -> Array | None:
+        """A mask of the parameters at whose zero r has a pole, or None."""
+
+    @property
     def noise(self) -> Array | None:
         """The size of a typical residual, where outliers make ‖r‖ overstate it, or None."""
 
     @property
     def precision(self) -> Array | None:
         """The error of r as a part of `magnitude`, where that exceeds rounding, or None."""
+
+    def blank_operator(self, x: Array) -> Any:
+        """If `linearise` gives an `Operator`, one of zeros. Otherwise None."""
 
     def weighable_rows(self, x: Array) -> int:
         """How many `factors` `evaluated_at` takes: one for each residual, or none."""

@@ -32,8 +32,12 @@ class ProblemDefaults:
     bounds: tuple[Array, Array] | None = None
     magnitude: Array | float = 0.0
     linear: Array | None = None
+    poles: Array | None = None
     noise: Array | None = None
     precision: Array | None = None
+
+    def blank_operator(self, x: Array) -> Any:
+        return None
 
     def weighable_rows(self, x: Array) -> int:
         return 0

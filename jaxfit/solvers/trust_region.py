@@ -1,5 +1,7 @@
 """A trust region whose subproblem is solved by Newton's method on the secular equation."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -33,7 +35,7 @@ class TrustRegion(Descent):
         grown = jnp.maximum(state.control, length * jnp.where(measurable, 2, 10))
         return jnp.where(gain < 0.25, shrunk, jnp.where(gain > 0.75, grown, state.control))
 
-    def propose(self, state: DescentState, model: Linearisation, free: Array) -> Solved:
+    def propose(self, state: DescentState, model: Any, free: Array) -> Solved:
         radius = state.control / model.norms[-1]
         weights = damping_weights(state)
 
@@ -46,7 +48,10 @@ class TrustRegion(Descent):
             count, damping, solved = carry
             length = norm(weights * solved.step)
             direction = weights**2 * solved.step / length
-            slope = jnp.sum(direction * solved.inverse * direction[:, None])
+            if state.is_large:
+                slope = model.inverse_form(free, damping * weights**2, direction)
+            else:
+                slope = jnp.sum(direction * solved.inverse * direction[:, None])
             damping = jnp.fmax(damping + (length / radius - 1) / slope, 2 * damping + eps**2)
             return count + 1, damping, model.solve(free, damping * weights**2)
 

@@ -26,8 +26,6 @@ from jaxfit.solvers.residuals import ProblemDefaults
 from jaxfit.status import Status
 from jaxfit.timeseries.kalman import MISSING, Series, begin, levinson, standardised
 
-# The solver is wary of steps across zero, which is nothing special here, so zero is moved away.
-_ORIGIN = 32.0
 # LLVM vectorises a loop over lanes only if it is too long to unroll. A few only hide latency.
 _LANES, MANY_ROWS = 96, 128
 _BLOCK_SAMPLES = 4096  # XLA declines to make one kernel of much more data
@@ -93,7 +91,7 @@ class _Likelihood(ProblemDefaults):
     last: DescentState | None = None
 
     def linearise(self, x: Array, careful: bool) -> Gram:
-        square = self._square(x - _ORIGIN)
+        square = self._square(x)
         return Gram.scale(square if self.last is None else self._secant(square, self.last))
 
     def _square(self, x: Array) -> Array:
@@ -151,13 +149,13 @@ def search(series: Series, points: Array, free: Array, count: Any, p: int) -> tu
         tile, used, moving = jax.tree.map(
             lambda a: jnp.moveaxis(a[rows], 0, -1), (series, points, free)
         )
-        bounds = _ORIGIN - width * moving.astype(dtype), _ORIGIN + width * moving.astype(dtype)
+        bounds = -width * moving.astype(dtype), width * moving.astype(dtype)
         return _Likelihood(count=used, bounds=bounds, series=tile, p=p)
 
     def keep(_: Any, state: DescentState) -> Array:
         return jnp.vstack([state.x, state.model.norms[-1], state.status.astype(dtype)])
 
-    first = jnp.tile(jnp.asarray(_ORIGIN + tries, dtype), (capacity, 1))
+    first = jnp.tile(jnp.asarray(tries, dtype), (capacity, 1))
     lanes = (_LANES if capacity >= MANY_ROWS else len(tries)) if on_cpu() else len(first)
     tasks = count * len(tries)
     ends = run_tiled(solver, jnp.asarray, first, tasks, lanes, keep, size + 2, tile_of)
@@ -167,4 +165,4 @@ def search(series: Series, points: Array, free: Array, count: Any, p: int) -> tu
     # A search that did not finish wins, and so fails the fit, if it found a higher likelihood.
     cost = points[:, None] * jnp.log(ends[..., -2]) + 1e-4 * (status != Status.CONVERGED)
     best = jnp.arange(capacity), jnp.argmin(jnp.where(jnp.isnan(cost), jnp.inf, cost), 1)
-    return ends[best][:, :-2] - _ORIGIN, status[best].astype(jnp.int32)
+    return ends[best][:, :-2], status[best].astype(jnp.int32)

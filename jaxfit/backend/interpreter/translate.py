@@ -33,7 +33,7 @@ _IDENTITIES = {"copy", "name", "optimization_barrier", "stop_gradient", "xla_met
 # Operations that only move elements, and so leave a broadcast scalar as it is.
 _MOVES = {"broadcast_in_dim", "reshape", "rev", "slice", "squeeze", "tile", "transpose"}
 # The parameter that holds the program of each kind of call.
-_CALLS = {
+CALLS = {
     "jit": "jaxpr",
     "remat2": "jaxpr",
     "closed_call": "call_jaxpr",
@@ -154,8 +154,8 @@ class _Writer:
             require(list(sizes) == sorted(sizes), equation)
             code = "{0}" if shape == operands[0].shape else f"{{0}}.reshape({shape})"
             return self._emit(code, operands, [shape], CALL / 3)
-        if name in _CALLS and params.get("name") != SUBROUTINE:
-            return self._inline(params[_CALLS[name]], operands)
+        if name in CALLS and params.get("name") != SUBROUTINE:
+            return self._inline(params[CALLS[name]], operands)
         if name == "custom_linear_solve":
             edges = [*itertools.accumulate(params["const_lengths"])]
             used = operands[edges[1] : edges[2]] + operands[edges[3] :]

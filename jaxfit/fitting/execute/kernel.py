@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from jaxfit.backend.devices import on_cpu
 from jaxfit.backend.tracing.affine import affine_inputs
+from jaxfit.backend.tracing.poles import poles
 from jaxfit.backend.tracing.program import Program
 from jaxfit.fitting.checks import Scores, Terms, scores_of
 from jaxfit.fitting.data.dataset import Points
@@ -106,6 +107,11 @@ class Kernel(NamedTuple):
         affine = affine_inputs(self.program, self.free)
         return jnp.array([i in affine for i in self.free]) if affine else None
 
+    def poles(self) -> Array | None:
+        """Nothing is known of an opaque model, so any of its parameters may have one."""
+        marked = poles(self.program, ((),) * self.size)[[*self.free]] | self.opaque
+        return jnp.asarray(marked) if marked.any() else None
+
     def tuning(self, controls: Array) -> Array:
         return controls[self.size : self.size + self.noise.tuning_size]
 
@@ -131,6 +137,7 @@ class Kernel(NamedTuple):
             separate=self.opaque or not self.program.calls_host,  # one call gives every column
             finite_difference_fallback=self.finite_difference_fallback,
             linear=self.linear(),
+            poles=self.poles(),
             loss=misfit.reweight,
             noise=self.noise.typical_residual(self.tuning(controls)),
             precision=settings[_PRECISION] if self.opaque else None,

@@ -171,6 +171,7 @@ def _programs(kernel: Kernel) -> _Programs:
             bounds=kernel.bounds(controls),
             magnitude=magnitude / count**0.5,
             linear=kernel.linear(),
+            poles=kernel.poles(),
             noise=kernel.noise.typical_residual(kernel.tuning(controls)),
             linearisation=form.scale(form.merge(squares), cost if reweights else None),
         )

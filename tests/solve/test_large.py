@@ -1,0 +1,216 @@
+"""Sparse, wide and matrix-free least squares, against SciPy and the dense solver."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import optimize, sparse
+
+import jaxfit as jf
+from benchmarks import sparse as problems
+from jaxfit import Status
+from jaxfit.solve.compiled import split
+from jaxfit.solve.planning import form_of
+
+thorough = pytest.mark.thorough
+FORMS = ["sparse", pytest.param("matrix-free", marks=thorough)]
+
+
+def signal(size):
+    return np.sin(np.linspace(0, 30, size)) + 0.3 * np.random.default_rng(0).normal(size=size)
+
+
+def smoothing(x, y, weight=2.0):
+    return jnp.concatenate([jnp.sinh(x) - y, weight * jnp.diff(x)])
+
+
+def smoothing_jacobian(x, weight=2.0):
+    differences = sparse.eye_array(x.size - 1, x.size, k=1) - sparse.eye_array(x.size - 1, x.size)
+    return sparse.vstack([sparse.diags_array(np.cosh(x)), weight * differences]).toarray()
+
+
+def form(residual, x):
+    return form_of(*split(residual, x, ()), x, "auto").form
+
+
+def test_the_form_follows_the_size_and_the_pattern():
+    y = signal(1200)
+    assert form(lambda x: smoothing(x, y[:200]), y[:200]) == "dense"
+    assert form(lambda x: smoothing(x, y), y) == "sparse"
+    assert form(lambda x: jnp.tanh(x.reshape(40, 30)) @ x[:30], y) == "wide"
+    assert form(lambda x: jnp.fft.fft(x) - y, y) == "matrix-free"
+    assert form(lambda x: x - x.mean() - y, y) == "matrix-free"
+    pairs, many = np.random.default_rng(0).integers(8000, size=(2, 60_000)), np.ones(8000)
+    assert form(lambda x: x[pairs[0]] * x[pairs[1]], many) == "matrix-free"  # it would fill in
+
+
+@pytest.mark.parametrize("jacobian", FORMS)
+@pytest.mark.parametrize("bounds", [(-np.inf, np.inf), (-0.2, 0.6)])
+def test_the_answer_is_scipys(jacobian, bounds):
+    y = signal(300)
+    found = jf.least_squares(smoothing, np.zeros(300), (y,), bounds=bounds, jacobian=jacobian)
+    x = np.asarray(found.x)
+    linear = optimize.lsq_linear(
+        jac := smoothing_jacobian(x), jac @ x - smoothing(x, y), bounds, method="bvls", tol=1e-14
+    )
+    assert found.success and found.steps < 25
+    np.testing.assert_allclose(x, linear.x, atol=1e-6)  # the Gauss–Newton step goes nowhere
+
+
+@thorough
+@pytest.mark.parametrize("jacobian", ["sparse", "wide", "matrix-free"])
+@pytest.mark.parametrize("solver", ["LevenbergMarquardt", "GaussNewton", "TrustRegion"])
+def test_every_method_in_every_form_and_any_units(solver, jacobian):
+    y, units = signal(40), 10.0 ** np.random.default_rng(0).integers(-6, 7, 40)
+    expected = jf.least_squares(smoothing, np.zeros(40), (y,)).x
+    options = {"solver": getattr(jf.solvers, solver)(), "jacobian": jacobian}
+    found = jf.least_squares(lambda x: smoothing(x / units, y), np.zeros(40), **options)
+    assert found.success
+    np.testing.assert_allclose(found.x / units, expected, atol=1e-5)
+
+
+@thorough
+@pytest.mark.parametrize("bounds", [None, (-0.3, 0.3)])
+def test_a_wide_network_interpolates(bounds):
+    rng = np.random.default_rng(0)
+    inputs, targets = rng.normal(size=(50, 20)), rng.normal(size=50)
+    start = {"w": rng.normal(size=(20, 60)) / 5, "v": rng.normal(size=60) / 8}
+
+    def residual(p):
+        return jnp.tanh(inputs @ p["w"]) @ p["v"] - targets
+
+    found = jf.least_squares(residual, start, bounds=bounds)
+    assert found.success and found.steps < 40 and abs(residual(found.x)).max() < 1e-10
+    assert bounds is None or abs(found.x["w"]).max() <= 0.3
+
+
+def test_a_given_pattern_is_used_and_checked():
+    y = signal(30)
+    pattern, expected = smoothing_jacobian(y) != 0, jf.least_squares(smoothing, y, (y,)).x
+    found = jf.least_squares(smoothing, y, (y,), jacobian=sparse.csr_array(pattern))
+    np.testing.assert_allclose(found.x, expected, atol=1e-6)
+    pattern[40, 10] = False
+    assert jf.least_squares(smoothing, y, (y,), jacobian=pattern).status == Status.WRONG_PATTERN
+    with pytest.raises(ValueError, match=r"must have shape \(59, 30\)"):
+        jf.least_squares(smoothing, y, (y,), jacobian=pattern.T)
+    with pytest.raises(ValueError, match="jacobian must be one of"):
+        jf.least_squares(smoothing, y, (y,), jacobian="banded")
+
+
+@thorough
+def test_a_wrong_guess_at_the_pattern_is_abandoned():
+    y = signal(300)
+
+    def residual(x):
+        return x + jnp.cumsum(x) / 300 - y
+
+    found = jf.least_squares(residual, y)
+    assert found.success and abs(residual(found.x)).max() < 1e-10
+    exact = np.linalg.inv(np.eye(300) + np.tri(300) / 300)
+    error = jf.uncertainty.standard_errors(residual, found, absolute=True, of=lambda x: x[-1])
+    assert error == pytest.approx(np.linalg.norm(exact[-1]))
+
+
+@thorough
+@pytest.mark.parametrize("name", ["pose_graph", "bundle_adjustment"])
+def test_geometry_reaches_a_stationary_point(name):
+    problem = getattr(problems, name)(300)
+    found = jf.least_squares(problem.residual, problem.start)
+    dense = jf.least_squares(problem.residual, found.x, jacobian="dense")
+    assert found.success and found.steps < 20
+    assert found.value == pytest.approx(dense.value, rel=1e-11)
+
+
+@thorough
+@pytest.mark.parametrize("jacobian", ["sparse", "matrix-free"])
+def test_under_jit_and_vmap_and_in_float32(jacobian):
+    y = np.stack([signal(300), -signal(300) / 2])
+
+    def solve(y):
+        return jf.least_squares(smoothing, jnp.zeros_like(y), (y,), jacobian=jacobian)
+
+    expected = [jf.least_squares(smoothing, np.zeros(300), (row,)).x for row in y]
+    for dtype, tolerance in (np.float64, 1e-6), (np.float32, 2e-3):
+        found = jax.jit(jax.vmap(solve))(y.astype(dtype))
+        assert found.success.all() and found.x.dtype == dtype
+        np.testing.assert_allclose(found.x, expected, atol=tolerance)
+
+
+@thorough
+@pytest.mark.parametrize("jacobian", ["sparse", "matrix-free"])
+def test_heavy_constraints_give_no_false_success(jacobian):
+    y = signal(300)
+    expected = np.repeat(y.reshape(-1, 2).mean(1), 2)
+    for weight in 1e3, 1e6, 1e9, 1e12:
+        found = jf.least_squares(
+            lambda x, w: jnp.append(x - y, w * (x[::2] - x[1::2])),
+            np.zeros(300),
+            (np.array(weight),),
+            jacobian=jacobian,
+        )
+        assert found.success or weight > 1e3
+        assert not found.success or abs(found.x - expected).max() < 1e-4, weight
+
+
+@thorough
+@pytest.mark.parametrize("squares", [True, False])
+def test_a_hypergradient_needs_no_dense_hessian(squares):
+    y = signal(3000)
+
+    def error(weight):
+        if squares:
+            found = jf.least_squares(smoothing, y, (y, weight), bounds=(-0.5, None))
+        else:
+            found = jf.minimize(lambda x: jnp.sum(smoothing(x, y, weight) ** 2), y)
+        return jnp.sum(found.x**3)
+
+    expected = (error(2 + 1e-5) - error(2 - 1e-5)) / 2e-5
+    assert jax.grad(error)(2.0) == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize("size", [40, 300])
+def test_chosen_standard_errors(size):
+    y = signal(size)
+    found = jf.least_squares(smoothing, y, (y,))
+    jac = smoothing_jacobian(np.asarray(found.x))
+    expected = np.linalg.inv(jac.T @ jac) * 2 * found.value / (size - 1)
+    errors = jf.uncertainty.standard_errors(
+        smoothing, found, (y,), of=lambda x: {"ends": x[:2], "step": x[6] - x[5]}
+    )
+    np.testing.assert_allclose(errors["ends"], np.diag(expected)[:2] ** 0.5, rtol=1e-8)
+    step = expected[5, 5] + expected[6, 6] - 2 * expected[5, 6]
+    assert errors["step"] == pytest.approx(step**0.5)
+
+
+@thorough
+def test_chosen_errors_without_a_pattern_and_of_a_likelihood():
+    y = signal(1200)
+    found = jf.least_squares(smoothing, y, (y,))
+    options = {"of": lambda x: x[:3]}
+    expected = jf.uncertainty.covariance(smoothing, found, (y,), absolute=True, **options)
+
+    def hidden(x):
+        return jnp.fft.fft(smoothing(x, y), norm="ortho")
+
+    iterated = jf.uncertainty.covariance(hidden, found, absolute=True, **options)
+    np.testing.assert_allclose(iterated, expected, rtol=1e-7)
+
+    def nll(x):
+        return jnp.sum((x - y) ** 2) / 2 + jnp.sum(jnp.diff(x) ** 2)
+
+    hessian = (jac := smoothing_jacobian(0 * y, 2**0.5)).T @ jac
+    covariance = jf.uncertainty.covariance(nll, np.linalg.solve(hessian, y), **options)
+    np.testing.assert_allclose(covariance, np.linalg.inv(hessian)[:3, :3], rtol=1e-7)
+    assert np.isnan(jf.uncertainty.covariance(nll, y, **options)).all()
+
+
+@thorough
+def test_what_no_residual_fixes_has_an_infinite_error():
+    y = signal(300)
+    errors = jf.uncertainty.standard_errors(
+        lambda x: jnp.append(jnp.diff(x), x[2:] - x[:-2]),
+        y,
+        absolute=True,
+        of=lambda x: (x[0], x[1] - x[0]),
+    )
+    assert errors[0] == np.inf and 0.5 < errors[1] < 1

@@ -1,0 +1,130 @@
+"""Exact zeros and projections, against scikit-learn, SciPy and differences."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from optax import projections
+from scipy import optimize
+from sklearn import linear_model
+
+import jaxfit as jf
+from jaxfit.backend.tracing.l1 import l1_path
+from jaxfit.backend.tracing.program import trace
+from jaxfit.losses import elastic_net, l1, penalised
+
+thorough = pytest.mark.thorough
+RNG = np.random.default_rng(0)
+A = RNG.normal(size=(50, 20)) + 0.5 * RNG.normal(size=(50, 1))
+Y = A[:, :3] @ [2.0, -1.0, 0.5] + 0.1 * RNG.normal(size=50)
+PRECISE = {"tol": 1e-14, "max_iter": 100_000}
+
+
+def loss(w, A=A):
+    return jnp.mean((A @ w - Y) ** 2) / 2
+
+
+def assert_same(found, expected):
+    np.testing.assert_array_equal(found == 0, expected == 0)
+    np.testing.assert_allclose(found, expected, rtol=1e-7)
+
+
+@pytest.mark.parametrize("ratio", [1.0, pytest.param(0.6, marks=thorough)])
+def test_zeros_are_exact(ratio):
+    penalty = l1 if ratio == 1 else functools.partial(elastic_net, l1_ratio=ratio)
+    for weight in 0.1, 1e-3, 100.0:
+        peer = linear_model.ElasticNet(weight, l1_ratio=ratio, fit_intercept=False, **PRECISE)
+        found = jf.minimize(penalised(loss, (weight, penalty)), np.ones(20))
+        assert found.success
+        assert_same(found.x, peer.fit(A, Y).coef_)
+
+
+@thorough
+def test_a_logistic_loss_with_a_free_intercept():
+    def objective(p):
+        return jf.losses.binary_cross_entropy(A @ p["w"] + p["b"], Y > 1) + 2 * l1(p["w"])
+
+    found = jf.minimize(objective, {"w": np.zeros(20), "b": 0.0})
+    slopes = jax.grad(lambda p: objective(p) - 2 * l1(p["w"]))(found.x)
+    w, used = found.x["w"], found.x["w"] != 0
+    assert found.success and 0 < used.sum() < 10 and abs(slopes["b"]) < 1e-8
+    np.testing.assert_allclose(slopes["w"][used], -2 * np.sign(w[used]), rtol=1e-7)
+    assert np.all(abs(slopes["w"][~used]) < 2)
+
+
+@thorough
+def test_bounds_and_units():
+    units = 10.0 ** np.random.default_rng(1).uniform(-3, 3, 20)
+    expected = linear_model.Lasso(0.05, fit_intercept=False, positive=True, **PRECISE).fit(A, Y)
+    objective = penalised(lambda w: loss(w / units), (0.05, lambda w: l1(w / units)))
+    found = jf.minimize(objective, np.zeros(20), bounds=(0, None))
+    assert found.success
+    assert_same(found.x / units, expected.coef_)
+
+
+@thorough
+def test_more_weights_than_data():
+    wide = np.hstack([A, np.random.default_rng(1).normal(size=(50, 1480))])
+    found = jf.minimize(penalised(loss, (0.02, l1)), np.zeros(1500), (wide,))
+    assert found.success
+    assert_same(
+        found.x, linear_model.Lasso(0.02, fit_intercept=False, **PRECISE).fit(wide, Y).coef_
+    )
+
+
+@thorough
+def test_derivatives_are_those_of_the_lasso():
+    def weights(weight):
+        return jf.minimize(penalised(loss, (weight, l1)), jnp.zeros(20)).x
+
+    w = weights(0.1)
+    expected, used = np.zeros(20), A[:, w != 0]
+    expected[w != 0] = -np.linalg.solve(used.T @ used / 50, np.sign(w[w != 0]))
+    assert_same(jax.jit(jax.jacrev(weights))(0.1), expected)
+
+
+def test_only_a_linear_term_in_single_entries_counts():
+    def counts(term):
+        return bool(l1_path(trace(lambda w: loss(w) + term(w), np.ones(20)).program, 1))
+
+    assert counts(lambda w: 2 * l1(w[1:] * 3)) and counts(elastic_net)
+    assert not counts(lambda w: l1(jnp.diff(w))) and not counts(lambda w: l1(w) ** 2)
+    assert not counts(lambda w: l1(w) * w[0]) and not counts(jf.losses.penalty)
+
+
+def on_simplex(total):
+    solver = jf.solvers.Proximal(lambda w: projections.projection_simplex(w, total))
+    return jf.minimize(loss, jnp.zeros(20), solver=solver)
+
+
+def test_the_simplex():
+    found = on_simplex(1.5)
+    expected = optimize.nnls(np.vstack([A, np.full(20, 1e6)]), np.append(Y, 1.5e6))[0]
+    assert found.success
+    assert_same(found.x, expected)
+    with pytest.raises(ValueError, match="bounds or a projection"):
+        jf.minimize(loss, Y[:20], solver=jf.solvers.Proximal(jnp.abs), bounds=(0, 1))
+
+
+@thorough
+def test_derivatives_through_a_projection():
+    def in_ball(radius):
+        solver = jf.solvers.Proximal(lambda w: projections.projection_l2_ball(w, radius))
+        return jf.minimize(loss, jnp.ones(20), solver=solver)
+
+    for solve in on_simplex, in_ball:
+
+        def ends(size, solve=solve):
+            return jnp.append((found := solve(size)).x, found.value)
+
+        expected = (ends(1.5 + 1e-5) - ends(1.5 - 1e-5)) / 2e-5
+        np.testing.assert_allclose(jax.jacrev(ends)(1.5), expected, atol=1e-5)
+
+
+@thorough
+def test_a_kink_in_the_loss_is_no_success():
+    solver = jf.solvers.Proximal(projections.projection_non_negative, max_steps=3000)
+    found = jf.minimize(lambda w: jnp.abs(A @ w - Y).sum(), np.ones(20), solver=solver)
+    assert not found.success
