@@ -137,7 +137,9 @@ def _call(
         found = _propagated(slopes, _compiled(program, True, squares, claims_sigma)(*values))
     else:
         found = _without_matrix(program, choice.form)(slopes, choice.layout, *values)
-        if choice.found and is_eager() and np.isnan(found).all():  # the pattern was a wrong guess
+        if (
+            choice.found and is_eager() and np.isnan(np.asarray(found)).all()
+        ):  # the pattern was a wrong guess
             found = _without_matrix(program, "matrix-free")(slopes, None, *values)
     return found if matrix else unravel(jnp.sqrt(diagonal(found)))
 

@@ -340,13 +340,7 @@ class Descent(ABC):
             converged |= stalled & flat & moderate
             doubt = jnp.all(model.norms[:-1] == 0) & (size > 0), Status.PLATEAU
         elif state.is_large:
-            # Each step is dear, so stop once no other could lower the objective measurably.
-            converged |= (newton.offset**2 <= _slack(problem, state)) & (offset <= 1e-5 * noise)
-            if problem.count <= len(x):
-                # With no residual to spare there is no noise, and r may fall slowly for ever. It is
-                # enough that it is as small as the effect of a tiny relative change of x.
-                slow = (state.steps >= _STALLED) & (state.predicted < 0.5)
-                converged |= slow & (size <= 10 * self.tolerance * total(abs(x) * model.norms[:-1]))
+            converged = self._ends_large(problem, state, converged)
             doubt = jnp.all(model.norms[:-1] == 0) & (size > 0), Status.PLATEAU
         else:
             # Save an evaluation when one more small step, at the rate seen, is enough.
@@ -378,6 +372,26 @@ class Descent(ABC):
             trail=trail,
             bundle=bundle,
         )
+
+    def _ends_large(self, problem: Any, state: DescentState, settled: Array) -> Array:
+        """Whether a large problem has converged, given whether a small one would have."""
+        size, noise, eps = (
+            state.model.norms[-1],
+            _noise(problem, state),
+            jnp.finfo(state.x.dtype).eps,
+        )
+        offset, terms = state.newton.offset * size, jnp.abs(state.x) * state.model.norms[:-1]
+        # Heavy rows make the rounding look large, and it must excuse no error that matters.
+        exact = size <= 500 * eps * norm(terms)
+        settled &= exact | (offset <= jnp.maximum(self.tolerance, eps**0.125) * noise)
+        # Each step is dear, so stop once no other could lower the objective measurably.
+        settled |= (state.newton.offset**2 <= _slack(problem, state)) & (offset <= 1e-5 * noise)
+        if problem.count > len(state.x):
+            return settled
+        # With no residual to spare there is no noise, and r may fall slowly for ever. It is enough
+        # that it is as small as the effect of a tiny relative change of x.
+        slow = (state.steps >= _STALLED) & (state.predicted < 0.5)
+        return settled | slow & (size <= 10 * self.tolerance * total(terms))
 
 
 def _free(problem: LeastSquaresProblem, state: DescentState, planes: Planes | None) -> Array:

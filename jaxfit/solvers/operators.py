@@ -4,6 +4,7 @@ Like the forms in `linalg`, each works on unit columns and a unit r, so the step
 None decides rank. A least ridge takes its place, and leaves undetermined directions alone.
 """
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -22,7 +23,7 @@ from jaxfit.solvers.residuals import ProblemDefaults
 Function = Callable[[Array], Array]
 
 # How far conjugate gradients reduce the gradient for a step, and for the test of convergence.
-_STEP_TOLERANCE, _TEST_TOLERANCE = 0.02, 1e-3
+_STEP_TOLERANCE, _TEST_TOLERANCE = 0.02, 1e-7
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +51,8 @@ class Operator(ABC):
 
     @property
     def least_ridge(self) -> float:
-        return float(jnp.finfo(self.norms.dtype).eps) ** 1.3
+        """Under a smaller one, rounding in a singular direction would pass for a slope."""
+        return max(float(jnp.finfo(self.norms.dtype).eps) ** 1.3, 64 * sys.float_info.epsilon)
 
     @property
     def faithful(self) -> Array | bool:
@@ -84,7 +86,7 @@ class Operator(ABC):
     def undamped(self, free: Array) -> Solved:
         """The Gauss–Newton step, with an offset that can be trusted to be small only if it is."""
         ridge, eps = jnp.full(free.shape, self.least_ridge), jnp.finfo(self.norms.dtype).eps
-        step, shortfall = self._step(free, ridge, _TEST_TOLERANCE)
+        step, shortfall = self._step(free, ridge, max(_TEST_TOLERANCE, 1000 * float(eps)))
         gain, length = jnp.abs(jnp.sum(step * self.gradient)), norm(step)
         # Where even the least ridge holds the step back, going further along it would gain more.
         along = (gain - 8 * eps * length) / (norm(self.times(step)) + eps**0.83 * length)
@@ -140,11 +142,10 @@ class Wide(Operator):
         """WJᵀ(JWJᵀ + I)⁻¹·target, with W = 1/ridge. QR spares it the square of the condition."""
         roots = jnp.where(free, jax.lax.rsqrt(ridge), 0)
         stacked = jnp.vstack([(self.matrix * roots).T, jnp.eye(target.size, dtype=target.dtype)])
-        factor = in_turn(jnp.linalg.qr, stacked, mode="r")
-        for transposed in True, False:
-            solve = jax.lax.linalg.triangular_solve
-            target = in_turn(solve, factor, target, left_side=True, transpose_a=transposed)
-        return roots**2 * self.transposed(target)
+        basis, factor = in_turn(jnp.linalg.qr, stacked)
+        solve = jax.lax.linalg.triangular_solve
+        target = in_turn(solve, factor, target, left_side=True, transpose_a=True)
+        return roots * matmul(basis[: roots.size], target)
 
 
 @pytree_class

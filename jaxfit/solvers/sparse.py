@@ -125,10 +125,6 @@ class Sparse(Operator):
         return model.with_residual(residual * units[-1])
 
     @property
-    def least_ridge(self) -> float:
-        return max(super().least_ridge, 64 * np.finfo(np.float64).eps.item())
-
-    @property
     def faithful(self) -> Array:
         return self.agrees
 

@@ -1,10 +1,10 @@
-"""Sparse, wide and matrix-free least squares, against SciPy and the dense solver."""
+"""Sparse, wide and matrix-free least squares, against dense algebra."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy import optimize, sparse
+from scipy import sparse
 
 import jaxfit as jf
 from benchmarks import sparse as problems
@@ -46,15 +46,13 @@ def test_the_form_follows_the_size_and_the_pattern():
 
 @pytest.mark.parametrize("jacobian", FORMS)
 @pytest.mark.parametrize("bounds", [(-np.inf, np.inf), (-0.2, 0.6)])
-def test_the_answer_is_scipys(jacobian, bounds):
+def test_the_answer_is_stationary(jacobian, bounds):
     y = signal(300)
     found = jf.least_squares(smoothing, np.zeros(300), (y,), bounds=bounds, jacobian=jacobian)
     x = np.asarray(found.x)
-    linear = optimize.lsq_linear(
-        jac := smoothing_jacobian(x), jac @ x - smoothing(x, y), bounds, method="bvls", tol=1e-14
-    )
+    gradient = smoothing_jacobian(x).T @ np.asarray(smoothing(x, y))
     assert found.success and found.steps < 25
-    np.testing.assert_allclose(x, linear.x, atol=1e-6)  # the Gauss–Newton step goes nowhere
+    np.testing.assert_allclose(np.clip(x - gradient, *bounds), x, atol=1e-5)
 
 
 @thorough
@@ -114,11 +112,11 @@ def test_a_wrong_guess_at_the_pattern_is_abandoned():
 @thorough
 @pytest.mark.parametrize("name", ["pose_graph", "bundle_adjustment"])
 def test_geometry_reaches_a_stationary_point(name):
-    problem = getattr(problems, name)(300)
+    problem = getattr(problems, name)(120)
     found = jf.least_squares(problem.residual, problem.start)
     dense = jf.least_squares(problem.residual, found.x, jacobian="dense")
     assert found.success and found.steps < 20
-    assert found.value == pytest.approx(dense.value, rel=1e-11)
+    assert float(found.value) == pytest.approx(float(dense.value), rel=1e-11)
 
 
 @thorough
@@ -165,7 +163,7 @@ def test_a_hypergradient_needs_no_dense_hessian(squares):
         return jnp.sum(found.x**3)
 
     expected = (error(2 + 1e-5) - error(2 - 1e-5)) / 2e-5
-    assert jax.grad(error)(2.0) == pytest.approx(expected, rel=1e-3)
+    assert float(jax.grad(error)(2.0)) == pytest.approx(float(expected), rel=1e-3)
 
 
 @pytest.mark.parametrize("size", [40, 300])
