@@ -23,6 +23,7 @@ _POOL = "jaxfit_pool"
 _MOST_ON_HOST = 1 << 16  # points
 _chosen: ContextVar[tuple[Any, ...]] = ContextVar("devices", default=())
 _host_will_do: ContextVar[bool] = ContextVar("host_will_do", default=True)
+_limiting = threading.Lock()
 
 
 def using(devices: Any, data: Any = None) -> contextlib.AbstractContextManager[Any]:
@@ -137,6 +138,24 @@ def share_count() -> int:
     if process_count() == 1:
         return worker_count()
     return max(len(_chosen.get()), on_cpu() * _ASSUMED_CORES * process_count())
+
+
+@contextlib.contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """For work that keeps the cores busy between calls of BLAS, whose idle threads would spin."""
+    with contextlib.ExitStack() as stack:
+        if _limiting.acquire(blocking=False):  # or two callers could restore each other's limit
+            stack.callback(_limiting.release)
+            stack.enter_context(_blas().limit(limits=1, user_api="blas"))
+        yield
+
+
+@functools.cache
+def _blas() -> Any:
+    import scipy.linalg  # noqa: F401  JAX takes its LAPACK from here, so it must be loaded
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController()
 
 
 @functools.cache

@@ -1,22 +1,20 @@
 """A user's estimator on each of many data sets or folds: in tiles, and on all cores."""
 
-import contextlib
 import functools
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from threadpoolctl import ThreadpoolController
 
 from jaxfit.arrays import is_traced, pytree_class, static
 from jaxfit.backend import turns
 from jaxfit.backend.compile import cached, is_hot, jit
-from jaxfit.backend.devices import on_all_hosts, on_cpu, process_count, share_count
+from jaxfit.backend.devices import on_all_hosts, on_cpu, one_blas_thread, process_count, share_count
 from jaxfit.backend.tracing.program import from_jaxpr
 from jaxfit.backend.tracing.sizes import sizes
 from jaxfit.drivers.progress import progress
@@ -24,7 +22,6 @@ from jaxfit.drivers.progress import progress
 # jaxlib hands a larger batch of them to its thread pool, where two at once deadlock.
 _MOST_FACTORING = 1 << 14
 _SECONDS = 0.2  # of one call, after which progress shows and Ctrl-C takes effect
-_limiting = threading.Lock()
 
 
 @pytree_class
@@ -120,7 +117,7 @@ def shares(each: Members, count: int, tile: int | None, total: Any = None) -> li
             done, stride = last, 1 + int(stride * growth)
         return part
 
-    with _one_blas_thread(), progress(count // process_count()) as report:
+    with one_blas_thread(), progress(count // process_count()) as report:
         try:
             return list(on_all_hosts(work, range(0, count, size)))
         finally:
@@ -175,23 +172,6 @@ def _compiled(
     each = structure.unflatten(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in shapes)
     share = _Share.of(each, size, tile, total)
     return share, jit()(share.blank), jit(donate=0)(share.advance)
-
-
-@contextlib.contextmanager
-def _one_blas_thread() -> Iterator[None]:
-    """Each core has its own members, and idle BLAS threads would spin on them."""
-    with contextlib.ExitStack() as stack:
-        if _limiting.acquire(blocking=False):  # or two callers could restore each other's limit
-            stack.callback(_limiting.release)
-            stack.enter_context(_blas().limit(limits=1, user_api="blas"))
-        yield
-
-
-@functools.cache
-def _blas() -> ThreadpoolController:
-    import scipy.linalg  # noqa: F401  JAX takes its LAPACK from here, so it must be loaded
-
-    return ThreadpoolController()
 
 
 def _lanes(each: Members) -> int:

@@ -1,5 +1,6 @@
 """From the user's arguments to a `Plan`, and the call of its program."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,7 @@ from jax.flatten_util import ravel_pytree
 from jaxfit import solvers
 from jaxfit.arrays import is_traced
 from jaxfit.backend.compile import is_eager
+from jaxfit.backend.devices import one_blas_thread
 from jaxfit.backend.tracing.l1 import l1_path
 from jaxfit.backend.tracing.program import Program
 from jaxfit.drivers.control import watching
@@ -92,11 +94,12 @@ def _least_squares(
     plan: Plan, x0: Any, given: Given, settings: Settings, jacobian: Any
 ) -> Solution:
     def attempt(choice: Choice) -> Solution:
-        chosen = settings
-        if choice.form != "dense":
-            solver = dataclasses.replace(settings.solver, careful=False)
-            chosen = settings._replace(solver=solver, layout=choice.layout)
-        return compiled_solve(plan._replace(jacobian=choice.form))(x0, given, chosen)
+        if choice.form == "dense":
+            return compiled_solve(plan)(x0, given, settings)
+        solver = dataclasses.replace(settings.solver, careful=False)
+        chosen = settings._replace(solver=solver, layout=choice.layout)
+        with contextlib.nullcontext() if choice.form == "matrix-free" else one_blas_thread():
+            return compiled_solve(plan._replace(jacobian=choice.form))(x0, given, chosen)
 
     solution = attempt(choice := form_of(plan.program, given.inputs, x0, jacobian))
     if choice.found and is_eager() and solution.status == Status.WRONG_PATTERN:

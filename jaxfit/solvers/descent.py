@@ -86,6 +86,8 @@ class Descent(ABC):
 
     # How many steps the fast setting takes before it gives up on ill-conditioned ground.
     patience: ClassVar[float] = 50
+    # The size of a parameter near zero, where the problem has natural units.
+    least_size: ClassVar[float] = 0
 
     @abstractmethod
     def adapt(self, state: DescentState, gain: Array, measurable: Array) -> Array:
@@ -189,6 +191,9 @@ class Descent(ABC):
         )
         return select(changed & ((state.rejections == 0) | converged), anew, state)
 
+    def _sizes(self, x: Array) -> Array:
+        return jnp.maximum(jnp.abs(x), self.least_size) if self.least_size else jnp.abs(x)
+
     def _judge(
         self, problem: LeastSquaresProblem, state: DescentState, candidate: Linearisation
     ) -> tuple[DescentState, Array]:
@@ -207,7 +212,7 @@ class Descent(ABC):
         control = self.adapt(state, gain, state.predicted > slack)
         # D may halve in each step, to follow a column down over many decades. It stays for a
         # parameter whose whole effect is as small as r, where the curvature that J omits dominates.
-        strong = state.scale * jnp.abs(state.trial) > 3 * candidate.norms[-1]
+        strong = state.scale * self._sizes(state.trial) > 3 * candidate.norms[-1]
         moved = (
             state.trial,
             jnp.where(
@@ -346,7 +351,7 @@ class Descent(ABC):
             # Save an evaluation when one more small step, at the rate seen, is enough.
             rate = jnp.clip(offset / state.least_offset, 0.01, 1)
             closing = (offset * rate <= self.tolerance * noise) & (state.steps > 0)
-            closing &= jnp.all(jnp.abs(move) <= 1e-5 * jnp.abs(x), 0)
+            closing &= jnp.all(jnp.abs(move) <= 1e-5 * self._sizes(x), 0)
             closed = x + move if problem.bounds is None else jnp.clip(x + move, *problem.bounds)
             x = jnp.where(closing & ~converged, closed, x)
             converged |= closing

@@ -132,6 +132,7 @@ class _Likelihood(ProblemDefaults):
 @pytree_class
 class _Hybrid(LevenbergMarquardt):
     patience = np.inf  # roots that cancel are ill-conditioned, and may be the answer
+    least_size = 32  # about the width of the range of an angle
 
     def step(self, problem: Any, state: DescentState) -> DescentState:
         return super().step(dataclasses.replace(problem, last=state), state)
