@@ -131,7 +131,7 @@ def _program(system: System, order: int, implicit: bool) -> Callable[..., Any]:
     import optimistix  # which comes with diffrax
 
     # diffrax's own root finder gives up on half of the steps of Robertson's reactions.
-    stages = optimistix.Chord(rtol=_TOLERANCE, atol=_TOLERANCE)
+    stages: Any = optimistix.Chord(rtol=_TOLERANCE, atol=_TOLERANCE)
 
     def solve(times: Array, p: Array) -> tuple[Array, ...]:
         # Time, states and parameters are scaled to about one, so nothing depends on their units.

@@ -78,7 +78,23 @@ def global_profile(
         for i in fit.own:
             for row in rows[:, None]:
                 refine(i, row)
-    return estimates[:, None] + [[-1], [1]] * reach, lost, better
+    return _with_ties(result, estimates[:, None] + [[-1], [1]] * reach), lost, better
+
+
+def _with_ties(result: Fitted, ends: np.ndarray) -> np.ndarray:
+    """A parameter that is tied to one other takes its values at that one's ends."""
+    parameters = result._parameters
+    reads = (np.nan_to_num(result._slopes) != 0).any(0)
+    for i, row in zip(parameters.free if parameters.ties else (), reads, strict=False):
+        moved = np.repeat(result._values[:, None], 2, 1)
+        moved[..., i] = ends[..., result._places[i]]
+        mapped = parameters.expand(np.concatenate(moved)).reshape(ends.shape)
+        ends = np.where(
+            row & (reads.sum(0) == 1) & ~np.isnan(mapped).any(1, keepdims=True),
+            np.sort(mapped, 1),
+            ends,
+        )
+    return ends
 
 
 def _crossing(height: Callable[[float], float], guess: float, room: float) -> float:

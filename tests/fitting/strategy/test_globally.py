@@ -31,6 +31,13 @@ def test_profile_intervals_are_those_of_the_stacked_problem(rows, tolerance):
     assert np.all(abs(np.array(ours["a"])[:, 1] - theirs["a1"]) < tolerance * whole.stderr["a1"])
 
 
+def test_a_tied_parameter_has_the_profile_of_the_one_that_it_follows():
+    y = (HEIGHTS * np.exp(-2 * X) + NOISE)[:2]
+    result = jf.fit_batch("a*exp(-k*x)", X, y, {"a": 3, "t": 1}, shared="t", tied={"k": "1/t"})
+    ends = result.confidence_intervals(method="profile")
+    np.testing.assert_allclose(ends["k"], 1 / np.array(ends["t"][::-1]))
+
+
 def test_quantities_across_rows():
     y = (HEIGHTS * np.exp(-2 * X) + NOISE)[:3]
     result = jf.fit_batch("a*exp(-k*x)", X, y, [3, 1], shared="k")
