@@ -140,6 +140,8 @@ class _Job:
         fits = np.arange(len(self.counts)).reshape(*self.batch, 1) * grid.size
         cells = (fits + np.searchsorted(edges, self.events))[self.seen]
         counts = np.bincount(cells, minlength=fits.size * grid.size).reshape(*self.batch, -1)
+        # One event in a sliver at either end would tower over the rest of the picture.
+        widths = np.where(widths > np.median(widths[cells % grid.size]) / 8, widths, 0)
         return self._posed(grid, nodes, counts, widths, Histogram())
 
     def unbinned(self, grid: Grid) -> Posed:

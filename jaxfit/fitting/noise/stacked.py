@@ -4,6 +4,7 @@ Joint fits and priors stack their points into one curve. So does a lone noise mo
 to find. Fits at fixed numbers are repeated until those settle.
 """
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,7 +20,7 @@ from jaxfit.fitting.noise.base import Draw, Forbid, LocalSolver, Misfit, ModelAt
 from jaxfit.fitting.noise.gaussian import LEAST_SQUARES, Gaussian
 from jaxfit.solvers.residuals import Reweighted
 
-_TOLERANCE, _MOST_ROUNDS = 1e-4, 60  # in a logarithm of a level, or its like
+_TOLERANCE, _MOST_ROUNDS = 1e-3, 60  # in a logarithm of a level, or its like
 _FAINTEST = 1e-10  # noise, as a part of the data: an exact fit must not weigh infinitely
 
 
@@ -120,6 +121,10 @@ class Stacked(Noise):
         return replace(self, parts=(*self.parts, last))
 
     def for_kernel(self) -> Noise:
+        return self._for_kernel
+
+    @functools.cached_property
+    def _for_kernel(self) -> Noise:
         parts = (replace(part, noise=part.noise.for_kernel()) for part in self.parts)
         return replace(self, parts=tuple(parts))
 
@@ -234,7 +239,7 @@ class Stacked(Noise):
         tuning, starts = np.zeros((rows.max(initial=0) + 1, self.tuning_size)), starts.copy()
         found = Estimates.zeros(len(rows), len(local.parameters.free))
         live, sums = np.arange(len(rows)), np.zeros((len(rows), self.residual_sum_count))
-        if any(part.own_level for part in self.parts):
+        if self.anchored and self.parts[0].own_level:  # of which nothing is known yet
             sums = self._sums(local, rows, starts, tuning)
             tuning[rows] = self._retuned(tuning[rows], sums, found.rank, only_levels=True)
         changes: dict[str, float] = {}
@@ -274,7 +279,7 @@ class Stacked(Noise):
         for _ in range(_MOST_ROUNDS):
             before = tuning[rows]
             tuning[rows] = self._retuned(before, self._sums(local, rows, values, tuning), rank)
-            if not (abs(tuning[rows] - before) > _TOLERANCE / 10).any():
+            if not (abs(tuning[rows] - before) > _TOLERANCE / 100).any():
                 break
         return tuning[rows]
 
@@ -358,6 +363,9 @@ class Stacked(Noise):
         if self.known_scale:
             return "Errors follow from the known noise of each data set."
         return "Errors use a noise level estimated for each data set whose noise was not given."
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_for_kernel"}
 
     def _joined(self, function: Any, *arrays: Any) -> Any:
         parts = self.each(arrays[0].shape[-1])

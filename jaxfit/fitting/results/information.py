@@ -37,16 +37,17 @@ class Likelihood:
 
         It does not at a kink, where the differences of the gradient miss the curvature.
         """
-        free, moving = self.parameters.free, np.isfinite(found.unit_stderr)
-        units, columns = np.where(moving, 1 / found.column_norms, 0), []
-        high = self.parameters.limits(np.arange(len(found)))[1]
-        size = _OPAQUE_STEP if self.curve.opaque else _STEP
-        for k, i in enumerate(free):
-            moved, step = self.values.copy(), size * units[:, k]
-            moved[:, i] += np.where(moved[:, i] + step < high[:, i], step, -step)
-            change = (self._at(moved)[1] - self.gradient) * units
-            columns.append(change * (units[:, k] / (moved - self.values)[:, i])[:, None])
-        pairs, hessian = moving[:, None] & moving[..., None], np.stack(columns, 1)
+        free, moving = list(self.parameters.free), np.isfinite(found.unit_stderr)
+        units = np.where(moving, 1 / found.column_norms, 0)
+        high = self.parameters.limits(np.arange(len(found)))[1][:, free]
+        steps, own = units * (_OPAQUE_STEP if self.curve.opaque else _STEP), self.values[:, free]
+        steps = np.where(own + steps < high, own + steps, own - steps) - own
+        moved = self.values + steps.T[..., None] * np.eye(self.values.shape[1])[free, None]
+        # Each fit of a batch has its own events, but the points of a lone fit take one call.
+        slopes = [self._at(moved[:, 0])[1]] if len(found) == 1 else [self._at(a)[1] for a in moved]
+        changes = np.stack(slopes, 1).reshape(len(found), -1, len(free)) - self.gradient[:, None]
+        hessian = changes * units[:, None] * (units / steps)[..., None]
+        pairs = moving[:, None] & moving[..., None]
         hessian = np.where(pairs, hessian + hessian.mT, 2 * np.eye(len(free))) / 2
         sizes, axes = np.linalg.eigh(np.nan_to_num(hessian, posinf=0, neginf=0))
         covariance = axes / sizes[:, None] @ axes.mT

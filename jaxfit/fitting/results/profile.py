@@ -82,7 +82,7 @@ class _Walks:
         bound = self.ranges[each, side, self.index]
         self.room = np.minimum(abs(bound - self.origin) * (1 - 1e-12), _OPEN * self.width)
         self.norm, self.rounding = (
-            result._estimates.norm[self.fit],
+            sample.norms[self.fit],
             result._estimates.rounding[self.fit],
         )
         self.unit = critical * result._noise_level[self.fit]

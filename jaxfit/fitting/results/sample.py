@@ -86,6 +86,17 @@ class Sample:
         return result._findings.tuning
 
     @functools.cached_property
+    def norms(self) -> np.ndarray:
+        """The least norm of each fit at `tuning`, which is only near that of its last round."""
+        result, norms = self.result, self.result._estimates.norm.copy()
+        if self.tuning is not None and (rows := np.flatnonzero(np.isfinite(norms))).size:
+            options = SolveOptions(self.noise, max_steps=0, tuning=self.tuning[rows])
+            norms[rows] = (
+                self._own_data(rows).run(options, np.arange(len(rows)), result._values[rows]).norm
+            )
+        return norms
+
+    @functools.cached_property
     def breaks(self) -> list[int]:
         """The independent parameters at which the curve jumps."""
         first = np.array([self.result._strongest])
