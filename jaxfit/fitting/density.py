@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxfit.backend.tracing.reuse import padded_length
+from jaxfit.fitting.chunks import pieces
 from jaxfit.fitting.columns import Column, column, raise_fault
 from jaxfit.fitting.estimates import Origin
 from jaxfit.fitting.model import Model, as_model, as_written
@@ -15,7 +16,7 @@ from jaxfit.fitting.model.normalised import Grid, Normalised
 from jaxfit.fitting.noise import Noise
 from jaxfit.fitting.noise.events import Events, Histogram
 from jaxfit.fitting.problem import Posed, pose
-from jaxfit.fitting.results.information import Likelihood
+from jaxfit.fitting.results.information import use_observed_information
 from jaxfit.fitting.results.result import FitResult
 from jaxfit.fitting.run import solved, vouched
 from jaxfit.fitting.strategy.switches import breaks_of
@@ -73,13 +74,8 @@ def _fit(density: Any, values: np.ndarray, grid: Grid, extended: bool, given: An
         binned = binned or solved(job.binned(grid), "auto")
         result, posed = job.unbinned_fit(grid, binned)
         found, finer = result._estimates, grid._replace(size=4 * grid.size)
-        likelihood = Likelihood(posed.problem(), result._values)
-        likelihood.give_errors(found)
-        refined = Likelihood(job.unbinned(finer).problem(), result._values)
-        shift, error = (
-            likelihood.shift(refined, found),
-            abs(refined.value - likelihood.value) / job.counts,
-        )
+        change, shift = job.refinement(result, grid, finer)
+        error = abs(change) / job.counts
         settled = (shift < _SHIFT) & (error < (_FINE if grid.size < _MOST_BINS else _ROUGH))
         # A fit may have failed for want of nodes, but in a batch a few will fail anyway.
         failed = found.unfinished.mean() > 0.5 and grid.size < _MOST_BINS
@@ -96,7 +92,8 @@ def _fit(density: Any, values: np.ndarray, grid: Grid, extended: bool, given: An
     found.status[found.converged & ~settled] = Status.ILL_CONDITIONED
     if values.shape[:-1]:
         found.discard_failures()
-    found.constant += likelihood.value - refined.value + job.constant()
+    use_observed_information(posed.problem(), found, result._values)
+    found.constant += job.constant() - change
     found.points = job.counts + result._noise.unmeasured
     return vouched(_afresh(result), posed)
 
@@ -156,6 +153,18 @@ class _Job:
 
         x = row(nodes, np.where(seen, events, self.events[self.seen][0]))
         return self._posed(grid, x, row(0, seen), row(widths, seen * self.narrow), Events())
+
+    def refinement(self, result: FitResult, grid: Grid, finer: Grid) -> tuple[Any, Any]:
+        """What a `finer` grid adds to each expected count, and how many errors it moves a fit."""
+        (old, less, _), (new, more, _), found = grid.cells(), finer.cells(), result._estimates
+        curve, x = result._curve_for(None, [Column("x", np.r_[old, new])])
+        weights, changes = np.r_[-less, more], np.empty((len(found), found.size + 1))
+        for rows in pieces(np.arange(len(found)), len(weights) * (found.size + 1)):
+            density, slopes = curve.linearise(result._values[rows], x)
+            changes[rows] = np.c_[(slopes @ weights)[:, result._parameters.free], density @ weights]
+        changes *= 1 if self.extended else self.counts[:, None]
+        pulls = np.where(np.isfinite(found.unit_stderr), changes[:, :-1] * found.unit_stderr, 0)
+        return changes[:, -1], abs(np.nan_to_num(found.correlation) @ pulls[..., None]).max((1, 2))
 
     def constant(self) -> np.ndarray:
         """What turns minus half of the loss into the log-likelihood."""

@@ -61,7 +61,7 @@ def on_host(x: Any, y: Any, width: Any) -> Any:
 
 def _faddeeva(x: Any, y: Any, width: Any, lower: bool) -> Array:
     dtype, rank = jnp.result_type(x, y, width, float), max(map(np.ndim, (x, y, width)))
-    if dtype.kind == "c":
+    if np.issubdtype(dtype, np.complexfloating):
         raise TypeError("the arguments of a Voigt profile must be real")
     arrays = [jnp.asarray(a, dtype) for a in (x, y, width)]
     arrays = [lax.broadcast_to_rank(a, rank) if a.ndim else a for a in arrays]

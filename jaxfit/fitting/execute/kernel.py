@@ -134,7 +134,8 @@ class Kernel(NamedTuple):
             bounds=self.bounds(controls),
             # This is a lower bound on the norm, which needs no squares that could overflow.
             magnitude=misfit.sizes.sum() / jnp.sqrt(jnp.maximum(count, 1).astype(y.dtype)),
-            separate=self.opaque or not self.program.calls_host,  # one call gives every column
+            # Otherwise one call, or one loop, gives every column.
+            separate=self.opaque or not (self.program.calls_host or self.noise.iterates),
             finite_difference_fallback=self.finite_difference_fallback,
             linear=self.linear(),
             poles=self.poles(),

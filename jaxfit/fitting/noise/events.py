@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxfit.arrays import namespace
 from jaxfit.fitting.noise.base import Draw, Misfit, Noise, reweighted, weighted
 from jaxfit.fitting.noise.counts import Poisson
 
@@ -56,10 +55,6 @@ class Events(Histogram):
         _, slope, loss = super().terms(counts, rate)
         curvature = jnp.where(counts > 0, counts / rate**2, jnp.minimum(1 / abs(rate), 1e6))
         return curvature / 2, slope, loss
-
-    def deviance(self, y: Any, mean: Any) -> Any:
-        xp = namespace(y, mean)
-        return 2 * (mean - y - y * xp.log(xp.where(y > 0, mean, 1) / xp.where(y > 0, y, 1)))
 
     def observations(self, x: Any, y: Any, used: Any) -> tuple[Any, Any]:
         return np.broadcast_to(x[0].values, y.shape), used & (y > 0)

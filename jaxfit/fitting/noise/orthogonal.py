@@ -43,7 +43,7 @@ class Orthogonal(Gaussian):
     """
 
     pairs: tuple[tuple[int, int], ...] = ()
-    name, independent, effort = "orthogonal distance", False, 4
+    name, independent, iterates, effort = "orthogonal distance", False, True, 4
 
     @classmethod
     def in_place_of(cls, noise: Noise, pairs: tuple[tuple[int, int], ...]) -> Orthogonal:

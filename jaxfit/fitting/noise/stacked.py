@@ -76,6 +76,7 @@ class Stacked(Noise):
             takes_weights=all(noise.takes_weights for noise in noises),
             reweights=len(self.parts) > 1 or noises[0].reweights,
             pointwise=len(self.parts) == 1 and noises[0].pointwise,
+            iterates=any(noise.iterates for noise in noises),
             support=max(noise.support for noise in noises),
             outside=noises[0].outside,
             # A spare number makes a kernel's last vector of a noise that only measures its level.

@@ -76,5 +76,5 @@ class Surface(Sample):
             found, _ = self.hold(owners, owners + places[0], part, unit, _TOLERANCE, quick=False)
             settled = np.isin(found.status, [Status.CONVERGED, Status.PLATEAU])
             norms.append(np.where(settled, found.norm, np.nan))
-        norm, least = np.concatenate(norms).reshape(shape), result._estimates.norm[0]
+        norm, least = np.concatenate(norms).reshape(shape), self.norms[0]
         return (norm - least) / level * ((norm + least) / level)
