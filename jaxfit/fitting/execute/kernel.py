@@ -155,6 +155,7 @@ class Kernel(NamedTuple):
         sums = self.noise.residual_sums(
             _knowing(model, inputs, mean), points, self.tuning(controls)
         )
+        r = r[:0] if self.noise.is_tuned else r  # which needs no median
         return jnp.abs(r), jnp.array([jnp.abs(size).max(), jnp.sum(ones > 0), *sums])
 
     def terms(
@@ -211,6 +212,8 @@ def _knowing(model: ModelAt, known: Any, curve: Array) -> ModelAt:
 def with_median(sizes: Any, sums: Any) -> np.ndarray:
     """The sums of `Kernel.measure`, after the median |r|. NumPy sorts ten times faster than XLA."""
     ordered, sums = np.sort(sizes), np.asarray(sums)
+    if not ordered.size:
+        return np.concatenate([sums[..., :1] * np.nan, sums], -1)
     # Points that are left out have zero residual, so they come first.
     count = np.maximum(sums[..., 1:2], 1).astype(int)
     middle = ordered.shape[-1] - count + (count - [1, 0]) // 2

@@ -9,17 +9,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxfit.backend.compile import cached, jit
+from jaxfit.backend.compile import cached, compiled, jit
+from jaxfit.backend.devices import on_cpu
 from jaxfit.backend.tracing.opaque import Opaque
 from jaxfit.backend.tracing.pointwise import pointwise
 from jaxfit.backend.tracing.program import Program, Traced, trace
 from jaxfit.backend.tracing.reuse import padded_length, recall
-from jaxfit.fitting.chunks import PerFit, at_rows, for_each_row, map_chunks, with_fit_axis
+from jaxfit.fitting.chunks import (
+    PerFit,
+    at_rows,
+    for_each_row,
+    map_chunks,
+    power_of_two,
+    with_fit_axis,
+)
 from jaxfit.solvers.residuals import Residuals
 
 Shape = tuple[int, ...]
 
-_CHUNK_VALUES = 1 << 18
+_CHUNK_VALUES, _TILE_POINTS = 1 << 18, 1 << 12
 
 
 class Curve(NamedTuple):
@@ -119,9 +127,9 @@ class Curve(NamedTuple):
             shape = (padded_length(points),)
             arrays = [_flattened(array, self.shape, *shape) for array in arrays]
         out = np.empty((len(values), 1 + slopes * values.shape[1], points))
-        most = max(1, _CHUNK_VALUES // max(1, out.shape[1] * math.prod(shape)))
+        most = power_of_two(_CHUNK_VALUES / max(1, out.shape[1] * math.prod(shape)))
         capacity = 1 if len(values) == 1 else min(most, padded_length(len(values)))
-        program = _evaluator(self.program, self.pointwise, shape, slopes, capacity)
+        program = _evaluator(self.program, self.pointwise, shape, slopes, capacity, on_cpu())
         arguments = self.scalars, PerFit(values), arrays
         return map_chunks(
             program,
@@ -152,7 +160,7 @@ def _flattened(array: Any, shape: Shape, length: int) -> Any:
 
 @cached
 def _evaluator(
-    program: Program, pointwise: bool, shape: Shape, slopes: bool, capacity: int
+    program: Program, pointwise: bool, shape: Shape, slopes: bool, capacity: int, cpu: bool
 ) -> Callable[..., Any]:
     def one(arguments: Any) -> Any:
         scalars, values, arrays = arguments
@@ -164,4 +172,7 @@ def _evaluator(
 
         return Residuals(model, 0, separate=True).columns(values) if slopes else model(values)[None]
 
-    return jit()(for_each_row(one, capacity, capacity))
+    if capacity == 1 or not cpu:
+        return jit()(for_each_row(one, capacity, capacity))
+    lanes = min(capacity, power_of_two(_TILE_POINTS / max(1, math.prod(shape))))
+    return compiled(for_each_row(one, capacity, lanes), "bulk")
