@@ -6,7 +6,7 @@ import sys
 import pytest
 
 PROGRAM = """
-import multiprocessing, jax.numpy as jnp, numpy as np, jaxfit as jf
+import multiprocessing, jax, jax.numpy as jnp, numpy as np, jaxfit as jf
 from jaxfit.backend import turns
 
 x, many = np.linspace(0, 4, 50), np.linspace(0, 4, 100_001)[1:]
@@ -19,7 +19,7 @@ CALLS = {
     "stream": lambda: jf.fit(model, many, np.exp(-0.5 * many), [2, 1]).params["k"],
     "large result": lambda: jf.linear.lstsq(many[:, None], many / 8).predict(many[:, None])[-1],
     "minimize": lambda: jf.minimize(lambda p: (p - 0.5) ** 2, 0.0).x,
-    "fft": lambda: jf.fit(lambda x, a: a * jnp.fft.fft(x).real, x, y, [1]),
+    "lacking": lambda: jf.fit(lambda x, a: a * jax.lax.igamma(x + 1, x), x, y, [1]),
     "eager": lambda: jnp.ones(3) + 1,
 }
 

@@ -82,7 +82,7 @@ def test_threads_that_run_compiled_code_do_not_wait_for_each_other():
 
 def test_a_program_with_an_unknown_operation_is_compiled():
     x = np.arange(4.0)
-    np.testing.assert_allclose(compiled(jnp.fft.fft)(x), np.fft.fft(x), atol=1e-14)
+    np.testing.assert_allclose(compiled(jax.lax.igamma)(1.0, x), -np.expm1(-x), atol=1e-14)
 
 
 def test_a_side_effect_happens_once():

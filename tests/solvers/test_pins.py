@@ -56,3 +56,14 @@ def test_pins_that_disagree_keep_their_whole_weight():
     result = jf.fit("a*exp(-k*x)", x, y, [1, 1], sigma=np.append(sigma([0], 1e-7), 4e-9))
     assert result.predict(X[0]) == pytest.approx(Y[0] + 0.002, rel=1e-9)
     assert result.rss == pytest.approx(0.01**2 / (2e-9**2 + 4e-9**2), rel=1e-6)
+
+
+@pytest.mark.thorough
+def test_a_pin_among_more_points_than_are_fitted_in_one_piece():
+    x = np.linspace(0.1, 4, 70_000)
+    y, pin = 2 * np.exp(-0.7 * x) + 0.02 * np.random.default_rng(1).normal(size=x.size), 30_000
+    expected = jf.fit("a*exp(-k*x)", x - x[pin], y, {"k": 1}, fixed={"a": y[pin]}, sigma=0.02)
+    for ratio in 1e-8, 1e-11, 1e-14:
+        sigma = np.where(x == x[pin], 0.02 * ratio, 0.02)
+        found = jf.fit("a*exp(-k*x)", x, y, [1, 1], sigma=sigma)
+        assert abs(found.params["k"] - expected.params["k"]) < 1e-3 * expected.stderr["k"]

@@ -50,11 +50,11 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
 # ones that the rules read, or that only repeat the types of the results, or that are hints.
 PARAMETERS = set(
     """accuracy algorithm axes axis bit_width compute_uv conjugate_a dimension dimension_numbers
-    dimensions dtype fill_value full_matrices impl index_dtype indices_are_sorted
-    input_dtype is_stable k left_side limit_indices lower mode new_dtype new_sizes num_keys
-    num_streams out_dtype out_sharding padding_config permutation perturb_singular pivoting
-    precision preferred_element_type reps reverse rounding_method shape sharding sizes
-    slice_sizes sort_eigenvalues start_indices strides subset_by_index transpose_a
+    dimensions dtype fft_lengths fft_type fill_value full_matrices impl index_dtype
+    indices_are_sorted input_dtype is_stable k left_side limit_indices lower mode new_dtype
+    new_sizes num_keys num_streams out_dtype out_sharding padding_config permutation
+    perturb_singular pivoting precision preferred_element_type reps reverse rounding_method shape
+    sharding sizes slice_sizes sort_eigenvalues start_indices strides subset_by_index transpose_a
     unique_indices unit_diagonal unroll update_consts update_jaxpr use_magma weak_type y""".split()
 )
 

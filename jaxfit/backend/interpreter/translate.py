@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxfit.backend.interpreter import factorisations, indexing, keys, shapes  # noqa: F401
+from jaxfit.backend.interpreter import factorisations, fourier, indexing, keys, shapes  # noqa: F401
 from jaxfit.backend.interpreter.control import CONTROL, Exhausted, Meter
 from jaxfit.backend.interpreter.elementwise import ELEMENTWISE, form_of
 from jaxfit.backend.interpreter.rules import CALL, PARAMETERS, RULES, Step, dtype_of, require

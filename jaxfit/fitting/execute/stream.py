@@ -23,6 +23,7 @@ from jaxfit.solvers.residuals import Linearised
 from jaxfit.status import Status
 
 _LARGEST_WHOLE, _SAMPLE = 1 << 16, 1 << 13  # points
+_PIN = 1e5  # times the typical weight of a residual
 _MOST_BINS = 1 << 13
 _CPU_CHUNK, _GPU_CHUNK = 1 << 18, 1 << 22  # the most points in one call
 
@@ -31,7 +32,17 @@ def executor_for_one(problem: Problem, points: Points) -> SingleExecutor:
     """A stream if the fit is large and can be cut up. A linear programme needs all of J."""
     large = points.y.size > _LARGEST_WHOLE and problem.curve.pointwise
     divisible = problem.data.noise.smooth and problem.data.noise.pointwise
-    return (StreamExecutor if large and divisible else SingleExecutor)(problem, points)
+    streams = large and divisible and not _has_pins(points.sqrt_weights)
+    return (StreamExecutor if streams else SingleExecutor)(problem, points)
+
+
+def _has_pins(sqrt_weights: np.ndarray | None) -> bool:
+    """Whether a few points far outweigh the rest. The solver must see their rows to ease them."""
+    if sqrt_weights is None or sqrt_weights.size == 1:
+        return False
+    sample = sqrt_weights.flat[:: max(1, sqrt_weights.size // 1000)]
+    typical = np.median(sample[sample > 0]) if sample.any() else np.inf
+    return 0 < np.count_nonzero(sqrt_weights > _PIN * typical) <= sample.size
 
 
 def stratified(count: int, size: int) -> np.ndarray:

@@ -192,3 +192,12 @@ def test_random_numbers_are_those_of_jax(make):
 
     cases = (make(0), 5), (make(2**40 + 1), -3), (make(7), np.int32(-3))
     assert_agree(function, *cases, ulps=64)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_fourier_transforms(dtype):
+    def function(x):
+        spectrum = jnp.fft.rfft2(x)
+        return spectrum, jnp.fft.irfft2(1j * spectrum, (4, 7)), jnp.fft.ifft(jnp.fft.fft(x) * x)
+
+    assert_agree(function, [drawn(np.random.default_rng(0), (2, 4, 7), dtype)], ulps=16, floor=100)

@@ -90,7 +90,9 @@ def test_a_callback_raises_its_own_errors_and_must_keep_its_promise():
         interpreted(lambda x: jax.pure_callback(np.sum, x, x), np.ones(2))
 
 
-@pytest.mark.parametrize("lacking", [jnp.fft.fft, lambda x: x.astype(jnp.bfloat16) + 1])
+@pytest.mark.parametrize(
+    "lacking", [lambda x: lax.igamma(x, x), lambda x: x.astype(jnp.bfloat16) + 1]
+)
 def test_what_is_lacking_is_refused_unless_it_never_runs(lacking):
     def function(flag, x):
         return lax.cond(flag, lambda: abs(lacking(x)).astype(float), lambda: x)
