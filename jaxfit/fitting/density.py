@@ -9,7 +9,8 @@ import numpy as np
 
 from jaxfit.backend.tracing.reuse import padded_length
 from jaxfit.fitting.chunks import pieces
-from jaxfit.fitting.columns import Column, column, raise_fault
+from jaxfit.fitting.columns import Column
+from jaxfit.fitting.data.events import histogram, read_events
 from jaxfit.fitting.estimates import Origin
 from jaxfit.fitting.model import Model, as_model, as_written
 from jaxfit.fitting.model.normalised import Grid, Normalised
@@ -22,9 +23,9 @@ from jaxfit.fitting.run import solved, vouched
 from jaxfit.fitting.strategy.switches import breaks_of
 from jaxfit.status import Status
 
-_FEWEST_NODES, _MOST_NODES, _MOST_BINS = 1 << 8, 1 << 16, 1 << 12
-_MANY_EVENTS = 20_000  # which would show the midpoint rule's error in a coarse histogram
+_FEWEST_NODES, _MANY_NODES, _MOST_NODES = 1 << 8, 1 << 12, 1 << 16
 _NARROW = 1e-14  # the width of an event's bin, over the mean gap between events
+_UNSEEN = 0.02  # of the integral: more than the error of the midpoint rule on the bins
 _SHIFT = 0.005  # standard errors: what a finer quadrature may change
 _FINE, _ROUGH = 1e-6, 1e-3  # the relative error of the integral that is sought, and that is allowed
 
@@ -59,30 +60,32 @@ def fit_density(
         (2.0, 1.0)
     """
     given = {"p0": p0, "bounds": bounds, "fixed": fixed, "tied": tied, "priors": priors}
-    values = _read(events)
-    return _fit(density, values, _first_grid(values, range), extended, given)
+    return _fit(density, *read_events(events, range), extended, given)
 
 
 @as_written
 @np.errstate(all="ignore")
-def _fit(density: Any, values: np.ndarray, grid: Grid, extended: bool, given: Any) -> FitResult:
+def _fit(
+    density: Any, values: np.ndarray, low: float, high: float, extended: bool, given: Any
+) -> FitResult:
     """With more and more nodes, until still more would change nothing."""
     job = _Job(as_model(density), values, extended, given)
-    binned = None
+    # The search and the checks need a curve to look at, so a histogram is fitted first.
+    edges, counts = histogram(values, low, high)
+    binned = solved(job.binned(edges, counts), "auto")
+    grid = Grid.around(values, low, high, _FEWEST_NODES)
+    while grid.size < _MOST_NODES and job.misses_a_peak(binned, edges, grid):
+        grid = grid._replace(size=4 * grid.size)
     while True:
-        # The search and the checks need a curve to look at, so a histogram is fitted first.
-        binned = binned or solved(job.binned(grid), "auto")
         result, posed = job.unbinned_fit(grid, binned)
         found, finer = result._estimates, grid._replace(size=4 * grid.size)
         change, shift = job.refinement(result, grid, finer)
         error = abs(change) / job.counts
-        settled = (shift < _SHIFT) & (error < (_FINE if grid.size < _MOST_BINS else _ROUGH))
+        settled = (shift < _SHIFT) & (error < (_FINE if grid.size < _MANY_NODES else _ROUGH))
         # A fit may have failed for want of nodes, but in a batch a few will fail anyway.
-        failed = found.unfinished.mean() > 0.5 and grid.size < _MOST_BINS
+        failed = found.unfinished.mean() > 0.5 and grid.size < _MANY_NODES
         if ((settled | ~found.converged).all() and not failed) or grid.size == _MOST_NODES:
             break
-        if grid.size < _MOST_BINS and (failed or (shift > 1).any()):  # the bins hid something
-            binned = None
         grid = finer
     if not values.shape[:-1] and found.converged[0] and not settled[0]:
         raise ValueError(
@@ -132,18 +135,30 @@ class _Job:
         found.beaten = rough.beaten
         return result, posed
 
-    def binned(self, grid: Grid) -> Posed:
-        nodes, widths, edges = grid.cells()
-        fits = np.arange(len(self.counts)).reshape(*self.batch, 1) * grid.size
-        cells = (fits + np.searchsorted(edges, self.events))[self.seen]
-        counts = np.bincount(cells, minlength=fits.size * grid.size).reshape(*self.batch, -1)
-        # One event in a sliver at either end would tower over the rest of the picture.
-        widths = np.where(widths > np.median(widths[cells % grid.size]) / 8, widths, 0)
-        return self._posed(grid, nodes, counts, widths, Histogram())
+    def binned(self, edges: np.ndarray, counts: np.ndarray) -> Posed:
+        x, widths = (edges[1:] + edges[:-1]) / 2, np.diff(edges)
+        return self._posed(None, x if self.extended else (x, widths), counts, widths, Histogram())
+
+    def misses_a_peak(self, binned: FitResult, edges: np.ndarray, grid: Grid) -> bool:
+        """Whether the grid and the bins disagree on an integral, and the bins may know better."""
+        (nodes, weights), widths = grid.cells(), np.diff(edges)
+        if np.diff(np.searchsorted(nodes, edges)).all():
+            return False
+        x = [Column("x", np.r_[edges[1:] - widths / 2, nodes])]
+        x += [] if self.extended else [Column("widths", np.r_[widths, 0 * weights])]
+        curve, inputs = binned._curve_for(binned._traced.layout, x)
+        rows = np.flatnonzero(binned._estimates.converged)
+        for part in pieces(rows, len(nodes)):
+            binwise, nodewise = np.split(
+                curve.evaluate(binned._values[part], inputs), [len(widths)], 1
+            )
+            if (abs(nodewise @ weights / (binwise @ widths) - 1) > _UNSEEN).any():
+                return True
+        return False
 
     def unbinned(self, grid: Grid) -> Posed:
         """The events are padded, so that a new number of them seldom needs a new program."""
-        nodes, widths, _ = grid.cells()
+        nodes, widths = grid.cells()
         length = self.events.shape[-1]
         ends = [(0, 0)] * len(self.batch) + [(0, padded_length(length) - length)]
         events, seen = np.pad(self.events, ends), np.pad(self.seen, ends)
@@ -156,7 +171,7 @@ class _Job:
 
     def refinement(self, result: FitResult, grid: Grid, finer: Grid) -> tuple[Any, Any]:
         """What a `finer` grid adds to each expected count, and how many errors it moves a fit."""
-        (old, less, _), (new, more, _), found = grid.cells(), finer.cells(), result._estimates
+        (old, less), (new, more), found = grid.cells(), finer.cells(), result._estimates
         curve, x = result._curve_for(None, [Column("x", np.r_[old, new])])
         weights, changes = np.r_[-less, more], np.empty((len(found), found.size + 1))
         for rows in pieces(np.arange(len(found)), len(weights) * (found.size + 1)):
@@ -172,7 +187,7 @@ class _Job:
             return -self.counts * (1 + math.log(self.narrow))
         return -self.counts * np.log(self.narrow * self.counts.clip(1))
 
-    def _posed(self, grid: Grid, x: Any, counts: Any, widths: Any, noise: Noise) -> Posed:
+    def _posed(self, grid: Grid | None, x: Any, counts: Any, widths: Any, noise: Noise) -> Posed:
         model, frame = self.model, None
         if not self.extended:
             frame = Normalised("/", (), grid=grid)
@@ -188,40 +203,3 @@ def _afresh(result: FitResult) -> FitResult:
     """The same result, without what it has cached."""
     fields = result._traced, result._parameters, result._estimates, result._record, result._findings
     return FitResult(*fields, _witness=result._witness)
-
-
-def _read(events: Any) -> np.ndarray:
-    if isinstance(events, list | tuple) and len(events) and all(np.ndim(a) == 1 for a in events):
-        rows = [column("events", row).filled().astype(float) for row in events]
-        longest = max(map(len, rows))
-        events = [np.pad(row, (0, longest - len(row)), constant_values=np.nan) for row in rows]
-    source = column("events", events)
-    values = source.filled().astype(float)
-    if values.ndim == 1 and source.mask is not None:
-        values = values[~source.mask]
-    if not values.ndim or (values.ndim > 1 and values.shape[-1] < 4) or np.isnan(values).all():
-        raise ValueError(
-            f"events has shape {values.shape}: give one number for each event, and some events"
-        )
-    if (bad := np.isinf(values) | (np.isnan(values) & (values.ndim == 1))).any():
-        raise_fault(source, bad, "NaN or infinite entries", "remove them")
-    return values
-
-
-def _first_grid(events: np.ndarray, limits: Any) -> Grid:
-    try:
-        low, high = (float(end) for end in limits)
-    except TypeError, ValueError:
-        raise TypeError(f"range must be two numbers, (low, high), not {limits!r}") from None
-    if not low < high:
-        raise ValueError(f"range must have low < high, not {limits!r}")
-    if (outside := (events < low) | (events > high)).any():
-        what = f"entries outside the range {limits}"
-        raise_fault(Column("events", events), outside, what, "leave them out, or widen it")
-    grid = Grid(low, high, _FEWEST_NODES * (4 if events.shape[-1] > _MANY_EVENTS else 1))
-    if math.isfinite(high - low):
-        return grid
-    # These are rounded, so that like data sets share a trace.
-    centre = next((end for end in (low, high) if math.isfinite(end)), np.nanmedian(events))
-    scale = 2.0 ** round(math.log2(np.nanmedian(abs(events - centre)) or 1))
-    return grid._replace(centre=round(centre / scale) * scale, scale=scale)

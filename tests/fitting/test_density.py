@@ -58,6 +58,19 @@ def test_a_pole_at_the_end_of_the_range(each_mode):
     assert_agrees(result, [best], [best / 10])
 
 
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.thorough)])
+def test_a_sharp_line_in_a_wide_range_is_found(seed):
+    rng = np.random.default_rng(seed)
+    x = np.r_[line := rng.normal(661, 0.1, 40), rng.uniform(0, 1000, 900)]
+    result = jf.fit_density(f"n*{PEAK} + b", x, range=(0, 1000), extended=True)
+    assert result.params["mu"] == pytest.approx(line.mean(), abs=0.01)
+
+
+def test_rounded_events_pass_the_checks():
+    x = np.random.default_rng(0).normal(0, 1, 20_000).round(1)
+    assert not any(jf.fit_density(PEAK, x, [0, 1], range=(-6, 6)).checks.values())
+
+
 def test_a_kink():
     x = np.random.default_rng(0).laplace(1, 0.5, 401)
     result = jf.fit_density("exp(-abs(x - mu)/b)", x, [0.5, 1], range=(-9, 11))

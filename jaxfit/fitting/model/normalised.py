@@ -27,11 +27,19 @@ class Grid(NamedTuple):
     centre: float = 0
     scale: float = 1
 
+    @classmethod
+    def around(cls, events: np.ndarray, low: float, high: float, size: int) -> Grid:
+        if math.isfinite(high - low):
+            return cls(low, high, size)
+        # These are rounded, so that like data sets share a trace.
+        centre = next((end for end in (low, high) if math.isfinite(end)), np.nanmedian(events))
+        scale = 2.0 ** round(math.log2(np.nanmedian(abs(events - centre)) or 1))
+        return cls(low, high, size, round(centre / scale) * scale, scale)
+
     @functools.lru_cache(maxsize=16)  # noqa: B019
-    def cells(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The nodes, their weights, and the edges between them."""
-        step = 2 * _REACH / self.size
-        t = np.linspace(-_REACH, _REACH, 2 * self.size + 1)[1:-1]
+    def cells(self) -> tuple[np.ndarray, np.ndarray]:
+        """The nodes and their weights."""
+        t, step = np.linspace(-_REACH, _REACH, self.size, retstep=True)
         u, slope = math.pi / 2 * np.sinh(t), math.pi / 2 * np.cosh(t)
         if math.isfinite(span := self.high - self.low):
             gap = span / (1 + np.exp(2 * abs(u)))
@@ -46,29 +54,36 @@ class Grid(NamedTuple):
             gap = self.scale * np.exp(sign * u)
             x, slope = end + sign * gap, slope * gap
         inside = np.nextafter([self.low, self.high], [np.inf, -np.inf])
-        return x[::2].clip(*inside), step * slope[::2], x[1::2]
+        return x.clip(*inside), step * slope
 
 
 @dataclass(eq=False)
 class Normalised(Combination):
-    """The first of `parts` over the integral of the last."""
+    """The first of `parts` over the integral of the last.
 
-    grid: Grid = dataclasses.field(kw_only=True)
+    With no `grid`, x is the points and the weights with which they give that integral.
+    """
+
+    grid: Grid | None = None
 
     def __str__(self) -> str:
-        return f"{self.parts[0]}, normalised from {self.grid.low:g} to {self.grid.high:g}"
+        span = f" from {self.grid.low:g} to {self.grid.high:g}" if self.grid else ""
+        return f"{self.parts[0]}, normalised{span}"
 
     def parameters(self, layout: Layout) -> tuple[str, ...]:
-        return self.parts[-1].parameters(layout)
+        return self.parts[-1].parameters(None)
 
     def names(self, layout: Layout, p0: Any) -> tuple[str, ...]:
-        return self.parts[-1].names(layout, p0)
+        return self.parts[-1].names(None, p0)
 
     def state(self) -> tuple[Any, ...]:
         return *super().state(), self.grid
 
     def evaluate(self, x: Any, values: Mapping[str, Any]) -> Any:
-        nodes, weights, _ = self.grid.cells()
+        if self.grid is None:
+            density = jnp.asarray(self.parts[0].evaluate(x[0], values)) + 0 * x[0]
+            return density / jnp.sum(jnp.where(x[1] > 0, x[1] * density, 0))
+        nodes, weights = self.grid.cells()
         integral = jnp.sum(weights * jnp.asarray(self.parts[-1].evaluate(nodes.copy(), values)))
         return (jnp.asarray(self.parts[0].evaluate(x, values)) + 0 * jnp.asarray(x)) / integral
 
