@@ -1,5 +1,6 @@
-"""Nineteen textbook experiments. `docs/gallery.md` shows them.
+"""Twenty textbook experiments. `docs/gallery.md` shows them.
 
 Each script has `run(figure, rng)`, which draws on the figure and returns its finding and its
-figures of merit. One that fits an ensemble also takes the number of `datasets`.
+figures of merit. Its keyword-only arguments are its settings, such as the noise, the sizes and the
+penalties, and each becomes an option of the command line.
 """

@@ -1,6 +1,7 @@
 """Choosing the order of an autoregression, and forecasting (Brunton and Kutz 4.7).
 
-The series are y(t) = −4 + 0.2y(t − 1) + 0.5y(t − 2) + noise of variance 2, with 100 values each.
+The series are y(t) = −4 + 0.2y(t − 1) + 0.5y(t − 2) + noise of the given `variance`. There are
+`datasets` of them, with `points` values each.
 """
 
 import jax
@@ -16,9 +17,11 @@ OTHERS = {
 }
 
 
-def run(figure, rng, datasets=1000):
+def run(figure, rng, *, datasets=1000, points=100, variance=2.0):
     key = jax.random.key(rng.integers(2**31))
-    y = timeseries.simulate(key, 100, ar=[0.2, 0.5], intercept=-4, sigma2=2, batch=datasets)
+    y = timeseries.simulate(
+        key, points, ar=[0.2, 0.5], intercept=-4, sigma2=variance, batch=datasets
+    )
     fits = jax.device_get(timeseries.select_order(y, ORDERS).fits)
     scores = {"AIC": np.asarray(fits.aic), "BIC": np.asarray(fits.bic)}  # (datasets, orders)
     picks = {name: np.eye(3)[np.nanargmin(score, 1)].mean(0) for name, score in scores.items()}
@@ -35,7 +38,7 @@ def run(figure, rng, datasets=1000):
 
     others = {}
     for ax, (name, (order, model)) in zip(bottom, OTHERS.items(), strict=True):
-        series = timeseries.simulate(jax.random.key(rng.integers(2**31)), 100, **model)
+        series = timeseries.simulate(jax.random.key(rng.integers(2**31)), points, **model)
         fit = timeseries.arima(series, order)
         mean, interval = fit.forecast(20), fit.forecast_interval(20)
         others[name] = {"ar": fit.ar, "ma": fit.ma, "forecast": mean, "interval": interval}

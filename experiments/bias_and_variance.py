@@ -1,7 +1,7 @@
 """Bias against variance in ridge regression (Bishop 3.2).
 
-Each data set is sin 2πx at 25 random points of [0, 1], with noise of 0.3. The model has 24
-Gaussians of width 0.1 and a constant, all penalised.
+Each data set is sin 2πx at random `points` of [0, 1], with Gaussian `noise`. The model has
+`bumps` Gaussians of the given `width` and a constant. All are penalised, with a range of λ.
 """
 
 import dataclasses
@@ -17,21 +17,21 @@ LOG_LAMS = np.sort(np.r_[SHOWN, np.linspace(-3, 3, 25)])
 X_TEST = np.linspace(0, 1, 1000)
 
 
-def basis(x):
-    return jf.basis.gaussian(x, np.linspace(0, 1, 24), 0.1, constant=True)
-
-
 def truth(x):
     return jnp.sin(2 * jnp.pi * x)
 
 
-def curves(x, y):
-    return jf.linear.ridge_path(basis(x), y, np.exp(LOG_LAMS)).predict(basis(X_TEST))
+def run(figure, rng, *, datasets=100, points=25, noise=0.3, bumps=24, width=0.1):
+    def basis(x):
+        return jf.basis.gaussian(x, np.linspace(0, 1, bumps), width, constant=True)
 
+    def curves(x, y):
+        return jf.linear.ridge_path(basis(x), y, np.exp(LOG_LAMS)).predict(basis(X_TEST))
 
-def run(figure, rng, datasets=100):
     key = jax.random.key(rng.integers(2**31))
-    sets = jf.ensemble.Ensemble(key, truth, lambda key: jax.random.uniform(key, 25), 0.3, datasets)
+    sets = jf.ensemble.Ensemble(
+        key, truth, lambda key: jax.random.uniform(key, points), noise, datasets
+    )
     split = sets.bias_variance(curves, X_TEST, predict=lambda curves, x: curves)
     measured = np.asarray(split.error_on(sets.observe(X_TEST)))
     bias2, variance, mean = jax.device_get((split.bias2, split.variance, split.mean))

@@ -1,7 +1,15 @@
-"""Averaging over folds, thresholding and refitting (Brunton and Kutz 4.6).
+"""Averaging many fits, thresholding and refitting (Brunton and Kutz 4.6).
 
-x² at 200 points of [0, 4] has noise of 0.2, and is split 70/20/10. The book averages over k fresh
-noise draws; true folds reuse one. Extrapolation is measured on (4, 8].
+A polynomial of the given `degree` is fitted k times to x², at `points` of [0, 4] with Gaussian
+`noise`, and its coefficients are averaged. The k fits come about in two ways.
+
+- Fresh draws: the measurement is repeated k times, with new noise. This is what the book does, and
+  it takes k times the data, so the noise averages out.
+- Folds: one measurement is cut into k parts, and each fit leaves one part out. This is true
+  cross-validation. Every fit sees the same noise, so that does not average out.
+
+Averaged coefficients below `cutoff` are then dropped, and the rest are refitted to one measurement.
+That is split 70/20/10, to fit, to choose a model and to score it. `penalty` is the lasso's λ.
 """
 
 import numpy as np
@@ -9,61 +17,92 @@ import numpy as np
 import jaxfit as jf
 from jaxfit import linear
 
-X, FAR = np.linspace(0, 4, 200), np.linspace(4.02, 8, 200)
-A, BEYOND = (np.vander(x, 21, increasing=True) for x in (X, FAR))
-METHODS = {
-    "pseudo-inverse": lambda y, w: linear.lstsq(A, y, weights=w, rcond=140 * np.spacing(1.0)),
-    "pivoted QR": lambda y, w: linear.lstsq(A, y, weights=w, solution="basic"),
-    "lasso": lambda y, w: linear.lasso(A, y, 0.1, weights=w, intercept=True, standardise=True),
-}
+COUNTS, FAR = (2, 10, 100), np.linspace(4.02, 8, 200)
+WAYS = {"fresh draws": "C0", "folds of one draw": "C1"}
+CASES = [(way, k) for way in WAYS for k in COUNTS]
 
 
-def run(figure, rng):
-    train, validation, test = jf.selection.split(200)
-    y, cases = X**2 + rng.normal(0, 0.2, 200), {}
-    for k in 2, 10, 100:  # each case is k rows of measurements, and which of them to fit
-        folds = np.zeros((k, 200))
+def measurements(rng, truth, y, train, noise):
+    """For each case, k rows of measurements, and the points of each that are to be fitted."""
+    for k in COUNTS:
+        yield rng.normal(truth, noise, (k, len(y))), np.tile(train, (k, 1))
+    for k in COUNTS:
+        folds = np.zeros((k, len(y)), bool)
         folds[:, train] = jf.selection.kfold(train.sum(), k).train
-        cases[f"{k} draws"] = X**2 + rng.normal(0, 0.2, (k, 200)), np.tile(train, (k, 1))
-        cases[f"{k} folds"] = np.tile(y, (k, 1)), folds
-    rows = [np.vstack(part) for part in zip(*cases.values(), strict=True)]
-    starts = np.cumsum([len(ys) for ys, _ in cases.values()])[:-1]
+        yield np.tile(y, (k, 1)), folds
 
-    figure.set_size_inches(9.4, 5.4)
-    panels, models = figure.subplots(2, 3, sharey="row").T, {}
-    for (terms, errors), (name, method) in zip(panels, METHODS.items(), strict=True):
-        fits = [*map(method, *rows, strict=False)]
-        coef = np.array([fit.coef for fit in fits])
-        coef[:, 0] += np.array([fit.intercept for fit in fits])
-        before = np.array([part.mean(0) for part in np.split(coef, starts)])
-        after = np.array([linear.threshold(A, y, 0.2, coef=c, weights=train).coef for c in before])
-        far = np.linalg.norm([before, after] @ BEYOND.T - FAR**2, axis=-1) / np.linalg.norm(FAR**2)
-        for case, kept, (old, new) in zip(cases, after, far.T, strict=True):
-            powers = np.flatnonzero(kept)
-            models[f"{name}, {case}"] = {
-                "powers": powers,
+
+def averaged(method, rows, masks):
+    fits = [method(row, mask.astype(float)) for row, mask in zip(rows, masks, strict=True)]
+    coef = np.mean([fit.coef for fit in fits], 0)
+    coef[0] += np.mean([fit.intercept for fit in fits])
+    return coef
+
+
+def extrapolation_error(coef):
+    return np.linalg.norm(np.polyval(coef[::-1], FAR) - FAR**2) / np.linalg.norm(FAR**2)
+
+
+def draw(panels, name, models, degree):
+    inside, terms, beyond = panels
+    for way, colour in WAYS.items():
+        group = [models[f"{name}, {k} {way}"] for k in COUNTS]
+        style = {"color": colour, "markersize": 4}
+        inside.loglog(COUNTS, [m["inside"] for m in group], "o-", label=way, **style)
+        for k, model in zip(COUNTS, group, strict=True):
+            terms.plot(model["powers"], [f"{k} {way}"] * len(model["powers"]), "s", **style)
+        beyond.loglog(COUNTS, [m["before"] for m in group], "o-", label="averaged", **style)
+        beyond.loglog(
+            COUNTS, [m["after"] for m in group], "x:", label="then cut off and refitted", **style
+        )
+    inside.set(xlabel="fits averaged, k", ylabel="RMS error on [0, 4]", title=name)
+    terms.set(xlabel="powers of x above the cutoff", xlim=(-1, degree + 1))
+    beyond.set(xlabel="fits averaged, k", ylabel="relative error on (4, 8]")
+
+
+def run(figure, rng, *, points=200, noise=0.2, degree=20, penalty=0.1, cutoff=0.2):
+    x = np.linspace(0, 4, points)
+    A, y = np.vander(x, degree + 1, increasing=True), rng.normal(x**2, noise)
+    train, validation, test = jf.selection.split(points)
+    rcond, centred = train.sum() * np.spacing(1.0), {"intercept": True, "standardise": True}
+    methods = {
+        "pseudo-inverse": lambda y, w: linear.lstsq(A, y, weights=w, rcond=rcond),
+        "pivoted QR": lambda y, w: linear.lstsq(A, y, weights=w, solution="basic"),
+        "lasso": lambda y, w: linear.lasso(A, y, penalty, weights=w, **centred),
+    }
+    cases = dict(zip(CASES, measurements(rng, x**2, y, train, noise), strict=True))
+
+    figure.set_size_inches(9.4, 7)
+    columns, models = figure.subplots(3, 3, sharey="row").T, {}
+    for panels, (name, method) in zip(columns, methods.items(), strict=True):
+        for (way, k), data in cases.items():
+            mean = averaged(method, *data)
+            kept = linear.threshold(A, y, cutoff, coef=mean, weights=train).coef
+            models[f"{name}, {k} {way}"] = {
+                "powers": np.flatnonzero(kept),
                 "coef": kept,
-                "before": old,
-                "after": new,
+                "inside": np.sqrt(np.mean((A @ mean - x**2) ** 2)),
+                "before": extrapolation_error(mean),
+                "after": extrapolation_error(kept),
             }
-            terms.plot(powers, [case] * len(powers), "s", color="C0", markersize=5)
-        terms.set(xlabel="surviving power of x", title=name, xlim=(-1, 21))
-        errors.semilogy(list(cases), far[0], "o", label="averaged")
-        errors.semilogy(list(cases), far[1], "x", label="thresholded and refitted")
-        errors.set(xlabel="averaged over", ylabel="relative extrapolation error")
-        errors.tick_params("x", labelrotation=45)
-    errors.legend(loc="upper right")
+        draw(panels, name, models, degree)
+    top, _, bottom = columns[-1]
+    top.legend(loc="upper right")
+    bottom.legend(handles=bottom.lines[:2], loc="upper right")
 
     misfits = {name: A @ model["coef"] - y for name, model in models.items()}
     scores = {name: np.linalg.norm(misfit[validation]) for name, misfit in misfits.items()}
-    good = [name for name in models if scores[name] < 1.1 * min(scores.values())]
+    good = [name for name in models if scores[name] <= 1.1 * min(scores.values())]
     name = min(good, key=lambda name: len(models[name]["powers"]))
     best, score = models[name], np.sqrt(np.mean(misfits[name][test] ** 2))
+    draws, folds = (models[f"pseudo-inverse, 100 {way}"]["inside"] for way in WAYS)
     finding = (
-        f"Of the models that validate within 10% of the best, the simplest is {name}: it keeps the "
-        f"powers {best['powers'].tolist()} with an RMS test error of {score:.2f}. Refitting "
-        f"takes its extrapolation error from {best['before']:.1g} to {best['after']:.1g}. The "
-        f"worst method is left at {max(model['after'] for model in models.values()):.0e}."
+        f"Averaging 100 pseudo-inverse fits leaves an RMS error of {draws:.3f} if each has fresh "
+        f"noise, and {folds:.3f} if they are folds of one measurement. The simplest model that "
+        f"validates within 10% of the best is from the {name.split(',')[0]}: it keeps the powers "
+        f"{best['powers'].tolist()}, with an RMS test error of {score:.2f}, and refitting takes "
+        f"its extrapolation error from {best['before']:.1g} to {best['after']:.1g}. The worst "
+        f"method is left at {max(model['after'] for model in models.values()):.0e}."
     )
     return finding, {"chosen": name, "test_error": score, "models": models}
 

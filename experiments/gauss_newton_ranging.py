@@ -1,7 +1,8 @@
 """A position from its ranges to ten beacons, by four solvers (Boyd, EE263 lecture 7).
 
-The errors of the ranges are uniform within ±0.5. A step of a least-squares solver is one trial,
-which it may reject; a step of steepest descent is a whole line search.
+The errors of the ranges are uniform within ±`noise`. The beacons stand to one side, as on a coast,
+so they fix the distance better than the bearing, and the minimum lies in a curved valley. A step of
+a least-squares solver is one evaluation; a step of steepest descent is a whole line search.
 """
 
 import jax.numpy as jnp
@@ -13,13 +14,13 @@ from jaxfit import solvers
 TRUTH, START = np.array([-3.6, 3.2]), np.array([1.2, -1.2])
 BEACONS = np.array(
     [
-        [-4.5, -1.5, 0.5, 2.5, 4.5, 4, 4.5, 2.5, -1, -3.5],
-        [-2, -4.5, -3, -4.5, -3, 0.5, 3.5, 2, 4.5, -4],
+        [1.5, 3, 4.5, 5, 3, 4.2, 5, 3.5, 4.5, 5],
+        [5, 4.6, 5, 3.8, 3.2, 2.6, 1.5, 0.8, -0.3, -1.5],
     ]
 ).T
 SOLVERS = {
     "Gauss–Newton": solvers.GaussNewton(),
-    "Levenberg–Marquardt": solvers.LevenbergMarquardt(),
+    "Levenberg–Marquardt": solvers.LevenbergMarquardt(careful=False),  # with no acceleration
     "trust region": solvers.TrustRegion(),
 }
 
@@ -32,8 +33,8 @@ def cost(position, ranges):
     return jnp.sum(residual(position, ranges) ** 2) / 2
 
 
-def run(figure, rng):
-    args = (np.linalg.norm(TRUTH - BEACONS, axis=1) + rng.uniform(-0.5, 0.5, 10),)
+def run(figure, rng, *, noise=0.5):
+    args = (np.linalg.norm(TRUTH - BEACONS, axis=1) + rng.uniform(-noise, noise, 10),)
     found = {
         name: jf.least_squares(residual, START, args, solver=solver, history=True)
         for name, solver in SOLVERS.items()
@@ -47,7 +48,9 @@ def run(figure, rng):
     (beacons,) = plane.plot(*BEACONS.T, "k^", label="beacons")
     (truth,) = plane.plot(*TRUTH, "k+", markersize=12, label="truth")
     plane.legend(handles=[beacons, truth], loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
-    jf.plots.convergence(found, decay)
+    jf.plots.convergence(found, decay).set(xlim=(-0.5, 20.5), ylim=(1e-13, 1e3))
+    for ax in plane, decay:  # Levenberg–Marquardt needs so little damping that it would hide this
+        ax.lines[0].set(linewidth=4, markersize=7)
 
     ends = {name: np.asarray(solution.x) for name, solution in found.items()}
     steps = {  # until the position is within 0.001 of where it ends

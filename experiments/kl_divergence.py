@@ -1,6 +1,6 @@
 """The Kullback–Leibler divergence of three models from N(0, 1) (Brunton and Kutz 4.7).
 
-Each is found from the densities, and from 10,000 samples in 60 bins on [−6, 6].
+Each is found from the densities, and from `points` samples in `bins` bins on [−6, 6].
 """
 
 import numpy as np
@@ -8,7 +8,7 @@ from scipy.stats import norm, uniform
 
 import jaxfit as jf
 
-GRID, EDGES, FLOORS = np.linspace(-6, 6, 2401), np.linspace(-6, 6, 61), (0.0, 1.0, 0.01)
+GRID, FLOORS = np.linspace(-6, 6, 2401), (0.0, 1.0, 0.01)
 MODELS = {  # mixtures, as shares and parts
     "shifted": ([1.0], [norm(1, 0.8)]),
     "two humps": ([1 / 1.3, 0.3 / 1.3], [norm(-1, 0.5), norm(-3, 0.7)]),
@@ -16,22 +16,23 @@ MODELS = {  # mixtures, as shares and parts
 }
 
 
-def run(figure, rng):
-    truth, observed = norm.pdf(GRID), rng.normal(size=10_000)
+def run(figure, rng, *, points=10_000, bins=60):
+    edges = np.linspace(-6, 6, bins + 1)
+    truth, observed = norm.pdf(GRID), rng.normal(size=points)
     figure.set_size_inches(9, 3)
     exact, binned = {}, {}
     for ax, (name, (shares, parts)) in zip(figure.subplots(1, 3), MODELS.items(), strict=True):
         density = np.dot(shares, [part.pdf(GRID) for part in parts])
-        counts = rng.multinomial(10_000, shares)
+        counts = rng.multinomial(points, shares)
         drawn = np.concatenate([p.rvs(n, rng) for p, n in zip(parts, counts, strict=True)])
         exact[name] = float(jf.selection.kl_divergence(truth, density, GRID))
         binned[name] = {
-            floor: float(jf.selection.kl_from_samples(observed, drawn, EDGES, floor=floor))
+            floor: float(jf.selection.kl_from_samples(observed, drawn, edges, floor=floor))
             for floor in FLOORS
         }
         for label, curve, samples in ("truth", truth, observed), ("model", density, drawn):
             (line,) = ax.plot(GRID, curve, "-" if label == "truth" else "--", label=label)
-            histogram = np.histogram(samples, EDGES, density=True)
+            histogram = np.histogram(samples, edges, density=True)
             ax.stairs(*histogram, fill=True, alpha=0.25, color=line.get_color())
         ax.set(xlabel="x", ylabel="density", ylim=(0, 0.7), title=f"{name}: KL = {exact[name]:.3g}")
     ax.legend(loc="upper right")

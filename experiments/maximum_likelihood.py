@@ -1,6 +1,7 @@
 """Maximum likelihood for curves and for classes (Hastie et al. 2.6).
 
-The line 1 + 2x has noise of 0.2·exp(2x) at 300 points. The classes are unit Gaussian clouds.
+The line 1 + 2x is measured at `points` of [0, 1], with a standard deviation of
+`noise`·exp(`growth`·x). The classes are unit Gaussian clouds of as many points in all.
 """
 
 import jax.numpy as jnp
@@ -17,10 +18,10 @@ def nll(p, x, y, varying):
     return jf.losses.gaussian_nll(y, p[0] + p[1] * x, jnp.exp(p[2] + varying * p[3] * x))
 
 
-def run(figure, rng):
-    x = np.linspace(0, 1, 300)
-    y = 1 + 2 * x + rng.normal(0, 0.2 * np.exp(2 * x))
-    squares = np.asarray(jf.linear.lstsq(np.column_stack([np.ones(300), x]), y).coef)
+def run(figure, rng, *, points=300, noise=0.2, growth=2.0):
+    x = np.linspace(0, 1, points)
+    y = 1 + 2 * x + rng.normal(0, noise * np.exp(growth * x))
+    squares = np.asarray(jf.linear.lstsq(np.column_stack([np.ones(points), x]), y).coef)
     figure.set_size_inches(7.6, 6.4)
     top, bottom = figure.subplots(2, 2, height_ratios=(3, 4))
     numbers = {"least squares": squares}
@@ -37,17 +38,17 @@ def run(figure, rng):
 
     mesh = np.meshgrid(*[np.linspace(-5, 5, 150)] * 2)
     for classes, ax in enumerate(bottom, 2):
-        labels = np.arange(300) % classes
-        points = CENTRES[labels] + rng.normal(size=(300, 2))
-        fit = jf.linear.softmax(points, labels, intercept=True)
+        labels = np.arange(points) % classes
+        cloud = CENTRES[labels] + rng.normal(size=(points, 2))
+        fit = jf.linear.softmax(cloud, labels, intercept=True)
         chances = np.asarray(fit.probabilities(np.reshape(mesh, (2, -1)).T)).reshape(150, 150, -1)
-        right = np.asarray(fit.probabilities(points)).argmax(1) == labels
+        right = np.asarray(fit.probabilities(cloud)).argmax(1) == labels
         numbers[f"{classes} classes"] = {"accuracy": right.mean(), "coef": fit.coef}
         colours = ListedColormap([f"C{k}" for k in range(classes)])
         ax.pcolormesh(*mesh, chances.argmax(-1), cmap=colours, alpha=0.3)
         ax.clabel(ax.contour(*mesh, chances.max(-1), [0.9], colors="k", linewidths=0.6))
         for k in range(classes):
-            ax.plot(*points[labels == k].T, "os^"[k], markersize=2.5)
+            ax.plot(*cloud[labels == k].T, "os^"[k], markersize=2.5)
         ax.set(xlabel="x₁", ylabel="x₂", aspect="equal", title=f"{classes} classes: probability")
 
     gain = numbers["varying"]["log_likelihood"] - numbers["constant"]["log_likelihood"]

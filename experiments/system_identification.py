@@ -1,7 +1,8 @@
 """Choosing the order of a moving-average model on fresh data (Boyd, EE263 lecture 6).
 
 The system has ten delays and starts at rest. Its input is white with unit variance, and its
-output has noise of 0.3. The first 70 samples are fitted, and the next 70 validate.
+output has Gaussian `noise`. The first `points` samples are fitted, with up to `delays` delays, and
+as many again validate.
 """
 
 import numpy as np
@@ -11,10 +12,10 @@ import jaxfit as jf
 RESPONSE = np.array([0.3, 0.8, 1.0, 0.7, 0.2, -0.4, -0.7, -0.6, -0.1, 0.4, 0.5])
 
 
-def run(figure, rng):
-    u = rng.normal(size=140)
-    y = np.convolve(u, RESPONSE)[:140] + rng.normal(0, 0.3, 140)
-    found = jf.timeseries.identify(u, y, 50, train=70, at_rest=True)
+def run(figure, rng, *, points=70, noise=0.3, delays=50):
+    u = rng.normal(size=2 * points)
+    y = np.convolve(u, RESPONSE)[: len(u)] + rng.normal(0, noise, len(u))
+    found = jf.timeseries.identify(u, y, delays, train=points, at_rest=True)
     training, validation = np.asarray(found.training_error), np.asarray(found.validation_error)
     best = int(found.order)
 
@@ -31,9 +32,9 @@ def run(figure, rng):
     response.legend(loc="upper right")
 
     finding = (
-        f"Training error falls from {training[1]:.2f} with 1 delay to {training[50]:.2f} with 50. "
-        f"Validation error is least with {best}, at {validation[best]:.2f}, and ends at "
-        f"{validation[50]:.2f}."
+        f"Training error falls from {training[1]:.2f} with 1 delay to {training[-1]:.2f} with "
+        f"{delays}. Validation error is least with {best}, at {validation[best]:.2f}, and ends at "
+        f"{validation[-1]:.2f}."
     )
     return finding, {"best_order": best, "training": training, "validation": validation}
 

@@ -1,4 +1,7 @@
-"""Local and global solvers on a surface with two wells (Brunton and Kutz 4.2)."""
+"""Local and global solvers on a surface with two wells (Brunton and Kutz 4.2).
+
+The local solvers run on the formula, and on a spline through `points` samples along each axis.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -26,8 +29,8 @@ def wells(point):
     return 2 - deep - jnp.exp(-0.1 * (3 * (x - 3) ** 2 + (y - 3) ** 2))
 
 
-def run(figure, rng):
-    grid = np.linspace(*BOX, 121)
+def run(figure, rng, *, points=121):
+    grid = np.linspace(*BOX, points)
     samples = jax.jit(wells)(np.meshgrid(grid, grid, indexing="ij"))
     surfaces = {"formula": wells, "samples": jf.losses.interpolated([grid, grid], samples)}
     figure.set_size_inches(7, 7)

@@ -14,7 +14,8 @@ from experiments import runner
 def found(request, tmp_path):
     """The figures of merit of the experiment that the test is named after."""
     name = request.function.__name__.removeprefix("test_")
-    finding = runner.perform(name, tmp_path, request.param, 200 if name == "aic_and_bic" else None)
+    fewer = {"datasets": 200} if name == "aic_and_bic" else {}
+    finding = runner.perform(name, tmp_path, request.param, **fewer)
     with Image.open(tmp_path / f"{name}.png") as image:
         assert len(image.getcolors()) > 20
     numbers = json.loads((tmp_path / f"{name}.json").read_text(encoding="utf-8"))
@@ -41,6 +42,8 @@ def test_choice_of_norm(found):
     assert_allclose(found["outlier"]["ℓ1"]["norm"], least)
     for fit in *found["clean"].values(), *found["outlier"].values():
         assert_allclose(fit["search"], fit["norm"], 1e-6)
+    shifts = found["shifts"]
+    assert shifts["ℓ∞"] > 2 * shifts["ℓ2"] > 4 * shifts["ℓ1"]
 
 
 def test_steepest_descent(found):
@@ -68,6 +71,17 @@ def test_two_wells(found):
             assert_allclose(end["x"], place, atol=0.02, err_msg=name)
 
 
+def test_ring_of_minima(found):
+    free, held, starts = found["ring"], found["ring and penalty"], np.array(found["starts"])
+    assert all(free["success"] + held["success"])
+    assert_allclose(np.hypot(*np.transpose(free["ends"])), 1, 1e-6)
+    # By symmetry, nothing turns a path from the ray on which it starts.
+    assert_allclose(free["ends"], starts / np.hypot(*starts.T)[:, None], atol=1e-3)
+    # On the diagonal, the slope is 4r(r² − 1) + 0.2(r − 1.5√2).
+    radius = np.roots([4, 0, -3.8, -0.3 * np.sqrt(2)]).real.max()
+    assert_allclose(held["ends"], radius / np.sqrt(2), 1e-6)
+
+
 def test_sparse_systems(found):
     wide2, wide1, *rest = found["non_zeros"].values()
     assert wide2 == 100 and wide1 <= 20
@@ -78,6 +92,8 @@ def test_sparse_systems(found):
 def test_six_regressions(found):
     errors, sizes = found["median_error"].values(), found["largest_coefficient"]
     assert len(errors) == 6 and max(errors) < min(0.04, 4 * min(errors))
+    assert found["median_error"]["elastic net"] > 1.5 * sorted(errors)[-2]
+    assert "the worst, elastic net" in found["finding"]
     assert sizes["pivoted QR"] > 100 * sizes["pseudo-inverse"] > 300 * sizes["lasso"]
     assert np.argmin(found["median_error_by_terms"]) == 2 and not any(found["failed"].values())
 
@@ -101,6 +117,11 @@ def test_cross_validation(found):
         else:
             assert set(model["powers"]) - {2} and model["before"] > 1e6
     assert 0.1 < found["test_error"] < 0.3
+    draws, folds = (
+        [found["models"][f"pseudo-inverse, {k} {way}"]["inside"] for k in (2, 10, 100)]
+        for way in ("fresh draws", "folds of one draw")
+    )
+    assert draws[0] > draws[1] > draws[2] and min(folds) > 4 * draws[2]
 
 
 def test_kl_divergence(found):
@@ -168,7 +189,8 @@ def test_tradeoff_curve(found):
 def test_gauss_newton_ranging(found):
     positions = list(found["position"].values())
     assert_allclose(positions, [positions[0]] * 4, atol=1e-6)
-    assert found["error"] < 0.5 and 3 <= found["steps"]["Gauss–Newton"] <= 7
+    *squares, descent = found["steps"].values()
+    assert found["error"] < 1 and 3 <= min(squares) <= max(squares) <= 7 < descent / 2
 
 
 def test_function_approximation(found):

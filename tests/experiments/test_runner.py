@@ -31,9 +31,9 @@ def python(*arguments):
 
 def test_every_script_is_listed_and_in_the_gallery(main, capsys):
     main("--list")
-    listed = [line.split()[0] for line in capsys.readouterr().out.splitlines()]
+    listed = [line.split()[0] for line in capsys.readouterr().out.splitlines()[::2]]
     scripts = {path.stem for path in (ROOT / "experiments").glob("[a-z]*.py")} - {"runner"}
-    assert len(listed) == 19 and set(listed) == scripts
+    assert len(listed) == 20 and set(listed) == scripts
     gallery = (ROOT / "docs/gallery.md").read_text(encoding="utf-8")
     for name in listed:
         assert f"python -m experiments {name}`" in gallery and f"(images/{name}.png)" in gallery
@@ -53,6 +53,28 @@ def test_the_seed_alone_fixes_the_numbers_in_a_file_or_the_package(main, tmp_pat
     assert numbers(tmp_path)[key] != numbers(tmp_path / "file")[key]
 
 
+def test_a_setting_reaches_the_experiment_and_its_record(main, tmp_path):
+    main("tradeoff_curve", "--seconds", "2")
+    record = json.loads((tmp_path / "tradeoff_curve.json").read_bytes())
+    assert record["seconds"] == 2 and record["penalty"] == 100
+    assert record["effort_at_zero_error"] == pytest.approx(1 / (1.5**2 + 0.5**2))
+    with pytest.raises(SystemExit, match="system_identification cannot run with these settings"):
+        main("system_identification", "--points", "5")
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", runner.NAMES)
+def test_every_setting_changes_the_figure(name, tmp_path):
+    def picture(**given):
+        runner.perform(name, tmp_path, **{"datasets": 10, **given})
+        return (tmp_path / f"{name}.png").read_bytes()
+
+    usual = picture()
+    for key, value in runner.settings(name).items():
+        other = 9 if key == "datasets" else type(value)(0.8 * value)
+        assert picture(**{key: other}) != usual, key
+
+
 @pytest.mark.thorough
 def test_several_run_in_parallel_with_a_progress_bar(tmp_path):
     names = "growing_regressors", "pareto_front"
@@ -68,6 +90,8 @@ def test_several_run_in_parallel_with_a_progress_bar(tmp_path):
     [
         (["nothing"], "no experiment is called 'nothing'"),
         (["--datasets", "1"], "at least 2"),
+        (["--noise", "nan"], "finite and not negative"),
+        (["two_wells", "--noise", "1"], "--noise is no setting of two_wells: there is --points"),
         (["--seed", "-1"], "must not be negative"),
         (["--out", __file__], "cannot be a folder"),
         (["--device", "gpu"], "finds no GPU"),
