@@ -20,7 +20,7 @@ from jaxfit.fitting.noise.base import Draw, Forbid, LocalSolver, Misfit, ModelAt
 from jaxfit.fitting.noise.gaussian import LEAST_SQUARES, Gaussian
 from jaxfit.solvers.residuals import Reweighted
 
-_TOLERANCE, _MOST_ROUNDS = 1e-3, 60  # in a logarithm of a level, or its like
+_TOLERANCE, _MOST_ROUNDS = 1e-4, 60  # in a logarithm of a level, or its like
 _FAINTEST = 1e-10  # noise, as a part of the data: an exact fit must not weigh infinitely
 
 
@@ -280,7 +280,7 @@ class Stacked(Noise):
         for _ in range(_MOST_ROUNDS):
             before = tuning[rows]
             tuning[rows] = self._retuned(before, self._sums(local, rows, values, tuning), rank)
-            if not (abs(tuning[rows] - before) > _TOLERANCE / 100).any():
+            if not (abs(tuning[rows] - before) > _TOLERANCE / 10).any():
                 break
         return tuning[rows]
 

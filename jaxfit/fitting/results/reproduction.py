@@ -31,6 +31,6 @@ def leaves_misfit(problem: Problem, found: Estimates, values: np.ndarray) -> boo
             options = options._replace(tuning=tuning)
         norm = executor.run(options, row, values).norm[0]
     # A deviance loses half of its digits where it is near zero, and a tuning is only so exact.
-    part = 5e-3 if noise.is_tuned else 1e-4
+    part = 1e-3 if noise.is_tuned else 1e-4
     slack = part * found.norm[0] + 100 * found.rounding[0] + 1e-3 * noise.known_scale
     return bool(abs(norm - found.norm[0]) <= slack)
