@@ -7,6 +7,7 @@ import numpy as np
 from jaxfit.fitting.estimates import Estimates
 from jaxfit.fitting.noise import Noise
 from jaxfit.fitting.options import Executor, SolveOptions
+from jaxfit.fitting.strategy.switches import breaks_of
 
 # Noise alone seldom lets χ² fall by this much, even at the best of thousands of places.
 FAR_LOWER = 25
@@ -34,6 +35,13 @@ class Comparison(NamedTuple):
         if not (self.noise.takes_weights or self.noise.is_tuned):  # counts state their own
             return higher**2 - lower**2
         return np.maximum(self.spare, 1) * ((higher / lower) ** 2 - 1)
+
+
+def searches_alike(executor: Executor, options: SolveOptions) -> bool:
+    """Whether this is a batch whose search minimises the same loss, and so foretells its fits."""
+    noise, problem = options.noise, executor.problem
+    plain = noise.smooth and noise.independent and not noise.reweights
+    return plain and problem.fit_count > 1 and not breaks_of(problem)
 
 
 def misfit(noise: Noise, found: Estimates) -> np.ndarray:

@@ -19,7 +19,7 @@ from jaxfit.fitting.search.anatomy import Anatomy
 from jaxfit.fitting.search.search import FEW_ROWS
 from jaxfit.fitting.search.starts import find_starts
 from jaxfit.fitting.search.table import SearchTable
-from jaxfit.fitting.strategy.compare import FAR_LOWER, Comparison
+from jaxfit.fitting.strategy.compare import FAR_LOWER, Comparison, searches_alike
 from jaxfit.fitting.strategy.findings import Findings
 from jaxfit.fitting.strategy.sampling import fit_from
 
@@ -130,14 +130,21 @@ def _search(
     if not rows.size:
         return np.zeros(0, bool)
     parameters, own = executor.problem.parameters, found[rows]
-    (starts, *others), _ = find_starts(executor, rows, parameters.free, findings.exchangeable)
-    new = fit_from(executor, options, rows, starts)
+    (starts, *others), reached = find_starts(executor, rows, parameters.free, findings.exchangeable)
+    chosen = (own.origin != Origin.RESCUE) & (parameters.missing != parameters.free)
+    new, hopeful = found[rows], np.ones(len(rows), bool)
+    if searches_alike(executor, options) and not always:
+        # A row of pure noise has many minima, each slow to reach and none far lower than another.
+        promise = Comparison.of(executor, options, rows).between(own.norm, reached.norm)
+        hopeful = ~(chosen & (promise < FAR_LOWER / 2))
+    new.steps = 0
+    if hopeful.any():
+        new[hopeful] = fit_from(executor, options, rows[hopeful], starts[hopeful])
     for starts in others:
         if (again := np.flatnonzero(new.unfinished)).size:
             new.keep_better(again, fit_from(executor, options, rows[again], starts[again]), None)
     gain = np.where(new.converged, Comparison.of(executor, options, rows).rise(own, new), 0)
     far_lower = gain > FAR_LOWER
-    chosen = (own.origin != Origin.RESCUE) & (parameters.missing != parameters.free)
     taken = np.where(chosen & (not always), far_lower, gain > 1e-3)
     contested = taken & chosen & (new.structure > LIMITS["structure"]) & (not always)
     if contested.any():

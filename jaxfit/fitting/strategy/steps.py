@@ -11,11 +11,11 @@ from jaxfit.fitting.problem import Problem
 from jaxfit.fitting.search.anatomy import Anatomy
 from jaxfit.fitting.search.starts import find_starts
 from jaxfit.fitting.strategy.absence import leave_out_absent_parts
+from jaxfit.fitting.strategy.compare import searches_alike
 from jaxfit.fitting.strategy.doubt import needs_search, reconsider
 from jaxfit.fitting.strategy.findings import Findings
 from jaxfit.fitting.strategy.labels import follow_the_start, make_rows_agree
 from jaxfit.fitting.strategy.sampling import fit_from
-from jaxfit.fitting.strategy.switches import breaks_of
 from jaxfit.solvers import LevenbergMarquardt
 from jaxfit.status import Status
 
@@ -113,9 +113,7 @@ def _rescue(
         executor, rows, executor.problem.parameters.free, findings.exchangeable
     )
     promising = np.isfinite(reached.norm)
-    alike = not (options.noise.reweights or breaks_of(executor.problem)) and len(found) > 1
-    if alike and options.noise.smooth:
-        # The search minimised the same loss. Where it did no better, a fit would only fail slowly.
+    if searches_alike(executor, options):  # where it did no better, a fit would only fail slowly
         promising &= reached.converged & ~(reached.norm > found.norm[rows] * (1 + 1e-3))
     for starts in guesses:
         wanted = promising & _is_doubtful(found[rows])
