@@ -14,7 +14,8 @@ from jaxfit.fitting.noise.stacked import Stacked
 from jaxfit.fitting.options import SolveOptions
 from jaxfit.fitting.parameters import ParameterMap
 from jaxfit.fitting.problem import Posed, trace_model
-from jaxfit.fitting.results.fitted import Fitted, Whole
+from jaxfit.fitting.results.estimated import Whole
+from jaxfit.fitting.results.fitted import Fitted
 from jaxfit.fitting.results.sample import Sample, limits
 from jaxfit.fitting.strategy.findings import Findings
 
