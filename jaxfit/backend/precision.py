@@ -18,6 +18,7 @@ from jax._src import api, dtypes
 
 from jaxfit.arrays import is_float64_on
 from jaxfit.backend.compile import is_eager
+from jaxfit.backend.unpickling import opens_whole
 
 Rule = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -69,6 +70,8 @@ def scope(namespace: dict[str, Any], rule: Rule, names: Iterable[str] | None = N
         value = namespace[name]
         if isinstance(value, type):
             _scope_class(value, rule)
+            if rule is like_inputs and (is_dataclass(value) or issubclass(value, tuple)):
+                opens_whole(value)
         elif inspect.isfunction(value) and value not in _scoped:
             namespace[name] = rule(value)
             # Pickle looks for a function in the module that defined it.

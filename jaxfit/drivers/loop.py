@@ -5,10 +5,12 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxfit.backend.unpickling import opens_whole
 from jaxfit.solvers.protocol import Solver, State
 from jaxfit.status import Status
 
 
+@opens_whole
 class History(NamedTuple):
     """The start, then one row per step. Rows after the end repeat the last."""
 

@@ -9,9 +9,11 @@ from jax.scipy.special import rel_entr
 
 from jaxfit.arrays import Values, as_array, floating, is_traced
 from jaxfit.backend.compile import blocking_jit
+from jaxfit.backend.unpickling import opens_whole
 from jaxfit.losses import lp_norm
 
 
+@opens_whole
 class RegionErrors(NamedTuple):
     interpolation: Array
     extrapolation: Array

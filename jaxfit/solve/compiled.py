@@ -15,6 +15,7 @@ from jaxfit.backend.compile import blocking_jit, cached, subroutine
 from jaxfit.backend.tracing.l1 import l1_weights
 from jaxfit.backend.tracing.poles import poles
 from jaxfit.backend.tracing.program import Program
+from jaxfit.backend.unpickling import opens_whole
 from jaxfit.drivers.control import Memory, Watched, as_words, owner_of, resumed
 from jaxfit.drivers.implicit import Posed, differentiable
 from jaxfit.drivers.loop import History, record, resume
@@ -29,6 +30,7 @@ from jaxfit.solvers.residuals import Residuals
 from jaxfit.status import Status
 
 
+@opens_whole
 @as_pytree
 @dataclass(frozen=True)
 class Solution:

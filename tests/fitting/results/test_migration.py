@@ -42,7 +42,6 @@ def test_a_lambda_can_be_given_again():
     np.testing.assert_allclose(result.predict(X), THEN["searched"]["predict"])
 
 
-@pytest.mark.x64
 def test_other_results_open():
     failure, solution, line, parabola, arima = (
         pickle.loads(STORED[name])
