@@ -5,6 +5,7 @@ import re
 import sys
 import warnings
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -55,9 +56,9 @@ def fit(
     file: Annotated[Path, Argument(help="CSV, TSV, spaced columns, .xlsx, or - for stdin.")],
     model: Annotated[list[str], _option("TEXT", "An expression or a name. Repeat to compare.")],
     y: Annotated[Texts, _option("COLUMN", "What is fitted. Repeat it, or use * and ?.")] = None,
-    x: Annotated[Text, _option("COLUMN", "The column that the model calls x.")] = None,
-    sigma: Annotated[Text, _option("COLUMN|NUMBER", "True standard deviations of y.")] = None,
-    sigma_x: Annotated[Text, _option("COLUMN|NUMBER", "Standard deviations of x.")] = None,
+    xs: Annotated[Texts, Option("--x", metavar="COLUMN", help="What the model calls x.")] = None,
+    sigma: Annotated[Texts, _option("COLUMN|NUMBER", "True standard deviations of y.")] = None,
+    sigma_x: Annotated[Texts, _option("COLUMN|NUMBER", "Standard deviations of x.")] = None,
     start: Annotated[Texts, _option("a=1,k=2", "Starts. The others are searched for.")] = None,
     bounds: Annotated[Texts, _option("a=0:5,k=0:", "Lower and upper bounds.")] = None,
     fixed: Annotated[Texts, _option("c=0", "Parameters that are not fitted.")] = None,
@@ -73,7 +74,7 @@ def fit(
         Literal["wald", "profile", "bootstrap"] | None, Option(help="Add confidence intervals.")
     ] = None,
     level: Annotated[float, Option(help="The confidence of the intervals.")] = 0.95,
-    by: Annotated[Text, _option("COLUMN", "Fit each group of rows on its own.")] = None,
+    by: Annotated[Texts, _option("COLUMN", "Fit each group of rows on its own.")] = None,
     plot: Annotated[Path | None, _option("FILE", "Save a .png, .pdf or .svg.")] = None,
     out: Annotated[Path | None, _option("FILE", "Save a .csv, .tsv, .xlsx or .json.")] = None,
     save: Annotated[Path | None, _option("FILE", "Save the result, for jaxfit.load.")] = None,
@@ -134,21 +135,25 @@ def fit(
         time_unit=time_unit,
         time_origin=time_origin,
     )
-    y = y or ["y"]
-    wanted = [*y, x, sigma, by, *(name for c in choices for name in c.open_names)]
+    x, *others = xs or [""]
+    if others:
+        raise ValueError("--x names one column: write the names of any others in the model")
+    y, sigma, by = y or ["y"], sigma or [], by or []
+    wanted = [*y, x, *sigma, *by, *(name for c in choices for name in c.open_names)]
     table = Table(file, form, list(filter(None, wanted)))
 
     data: dict[str, Any] = {}
-    errors: dict[str, list[int]] = {}
-    for key, text in {"sigma": sigma, "sigma_x": sigma_x, "trials": trials}.items():
+    errors: dict[str, list[list[int]]] = {}
+    for key, texts in {"sigma": sigma, "sigma_x": sigma_x, "trials": trials and [trials]}.items():
         option = "--noise" if key == "trials" else f"--{key.replace('_', '-')}"
-        if text and not table.matches(text) and arguments.is_number(text):
-            data[key] = float(text)
-        elif text:
-            errors[key] = [i for c in table.headings(text, option, ()).values() for i in c]
-    grouping = table.find(by, "--by") if by else None
+        match texts:
+            case [text] if not table.matches(text) and arguments.is_number(text):
+                data[key] = float(text)
+            case [_, *_]:
+                errors[key] = [[*chain(*table.headings(t, option, ()).values())] for t in texts]
+    grouping = [table.find(name, "--by") for name in by]
     # A Gaussian's sigma is not the column of errors.
-    parameters = {sigma or "", *(name for each in given.values() for name in each)}
+    parameters = {*sigma, *(name for each in given.values() for name in each)}
     bound = [fits.bind(choice, table, x, y, parameters) for choice in choices]
     if x and not any("x" in variables for variables in bound):
         raise ValueError(f"--x binds {x!r} to x, but no model reads x")
@@ -157,8 +162,8 @@ def fit(
         raise ValueError(
             f"--sigma-x needs one variable, but the model reads {table.listed(inputs)}"
         )
-    taken = {grouping, *inputs, *(i for columns in errors.values() for i in columns)}
-    roles = Roles(fitted_columns(table, y, taken), inputs, errors, grouping)
+    taken = {*grouping, *inputs, *chain(*chain(*errors.values()))}
+    roles = Roles.of(table, fitted_columns(table, y, taken), inputs, errors, grouping)
     points = gather(table, roles, nan_policy == "omit", loss == "poisson")
     data |= {"y": points.y, **points.errors}
     if (groups := points.groups) is None and shared:

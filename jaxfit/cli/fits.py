@@ -62,7 +62,7 @@ def choose(text: str) -> Choice:
 
 
 def bind(
-    choice: Choice, table: Table, x: str | None, fitted: list[str], parameters: Collection[str]
+    choice: Choice, table: Table, x: str, fitted: list[str], parameters: Collection[str]
 ) -> dict[str, int]:
     """The column of each variable. `fitted` is `--y`, and `parameters` are no columns."""
     y = [i for name in fitted for i in table.matches(name)]
@@ -74,8 +74,12 @@ def bind(
     # Of the columns that a pattern offers for fitting, A and C are not the parameters a and c.
     y += [i for name in fitted for i in table.matches_pattern(name) if i or bound]
     # In another case, but T is a parameter if t has taken the column.
-    for name in names:
-        if name not in bound and set(table.matches(name)) - {*y, *bound.values()}:
+    loose = [n for n in names if n not in bound and set(table.matches(n)) - {*y, *bound.values()}]
+    # Beside a column of times, the species or the wells A and C are not the parameters a and c.
+    if bound or any(name[1:] for name in loose):
+        loose = [name for name in loose if name[1:] or name == "x"]
+    for name in loose:
+        if set(table.matches(name)) - {*bound.values()}:
             bound[name] = table.find(name, "--model")
             label = table.names[bound[name]]
             table.notes.append(f"{name} is the column {label!r}. To fit it, give it a --start.")
@@ -89,7 +93,8 @@ def bind(
         )
     spare = [name for i, name in enumerate(table.names) if i not in (*y, *bound.values())]
     for name in names:
-        if name not in bound and (close := difflib.get_close_matches(name, spare, 1, 0.7)):
+        close = difflib.get_close_matches(name, spare, 1, 0.7) or [*{name.swapcase()} & {*spare}]
+        if name not in bound and close:
             table.notes.append(f"{name} is a parameter. Did you mean the column {close[0]!r}?")
     return bound
 

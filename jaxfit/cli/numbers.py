@@ -140,17 +140,12 @@ def _decimal_mark(
     )
 
 
-def could_be_dates(values: np.ndarray) -> bool:
-    """Whether these could be a spreadsheet's serial numbers for days from 2000 to 2050."""
-    return bool(36526 <= np.fmin.reduce(values) <= np.fmax.reduce(values) <= 54789)
-
-
 def sentinel(values: np.ndarray) -> np.ndarray:
     """Which values are a code such as −999, far from all the others."""
     known = values[np.isfinite(values)]
     for code in (known.min(), known.max()) if known.size else ():
-        if re.search(_SENTINEL, str(code)) and (rest := known[known != code]).size > 2:
+        if re.search(_SENTINEL, str(code)) and (rest := known[known != code]).size > 1:
             far = abs(rest - code).min() > 3 * np.ptp(rest)
-            if far or rest.min() > code / 10 < 0:
+            if far or rest.min() > code / (2 if code < -100 else 10) < 0:
                 return values == code
     return np.zeros(len(values), bool)

@@ -1,7 +1,8 @@
 """From the columns of a table to one list of points, however wide the table is."""
 
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -14,8 +15,32 @@ class Roles(NamedTuple):
 
     y: dict[str, list[int]]  # the replicates under each heading
     variables: list[int]
-    errors: dict[str, list[int]]  # by argument: one column for all of y, or one for each
-    by: int | None
+    errors: dict[str, list[int]]  # by argument: the column for each of `fitted`
+    by: list[int]
+
+    @classmethod
+    def of(
+        cls,
+        table: Table,
+        y: dict[str, list[int]],
+        variables: list[int],
+        errors: dict[str, list[list[int]]],
+        by: list[int],
+    ) -> Self:
+        """`errors` has the columns that each repeat of an option matched."""
+        fitted, paired = [*chain(*y.values())], {}
+        for name, repeats in errors.items():
+            if len(columns := [*chain(*repeats)]) not in (1, len(fitted)):
+                raise ValueError(
+                    f"{table.listed(columns)} give the {name} of {table.listed(fitted)}: name one "
+                    "column, or one for each"
+                )
+            # Repeats pair with those of --y. One pattern pairs from left to right in the table.
+            if not repeats[1:]:
+                ranks = np.argsort(np.argsort(fitted))
+                columns = np.take(sorted(columns), ranks, mode="clip").tolist()
+            paired[name] = columns
+        return cls(y, variables, paired, by)
 
     @property
     def fitted(self) -> list[int]:
@@ -43,30 +68,25 @@ def gather(table: Table, roles: Roles, omit: bool, counts: bool) -> Points:
     fitted, wide = roles.fitted, len(roles.fitted) > 1
     values = table.values(roles.measured, roles.variables)
     for name, columns in roles.errors.items():
-        if len(columns) not in (1, len(fitted)):
-            raise ValueError(
-                f"{table.listed(columns)} give the {name} of {table.listed(fitted)}: name one "
-                "column, or one for each"
-            )
-        for i in columns if name == "sigma" else ():
+        for i in set(columns) if name == "sigma" else ():
             table.require(i, ~(values[i] <= 0), "must be positive")
     for i in fitted if counts else ():
         table.require(i, ~(values[i] < 0), "is a negative count")
     codes, groups, grouping = np.zeros(len(table.lines), int), None, []
     checked = dict(values)
-    if roles.by is not None:
-        codes, groups = table.groups(roles.by)
-        checked[roles.by], grouping = np.where(codes < 0, np.nan, 0), [table.names[roles.by]]
-
-    def own(columns: list[int], place: int) -> int:
-        return columns[place if len(columns) > 1 else 0]
+    for replicates in roles.y.values():
+        _require_alike(table, {i: values[i] for i in replicates})
+    for i in roles.by:
+        own, names = table.groups(i)
+        checked[i], grouping = np.where(own < 0, np.nan, 0), [*grouping, table.names[i]]
+        codes, groups = (own, names) if groups is None else _crossed(codes, groups, own, names)
 
     rows, dropped = [], set()
     for place, y in enumerate(fitted):
         # The columns of a wide table often differ in length, so an empty cell there is no fault.
         present = (table.columns[y] != "").to_numpy() | (not wide)
-        needed = [roles.by, *roles.variables, y, *(own(c, place) for c in roles.errors.values())]
-        kept = _complete(table, {i: checked[i] for i in needed if i is not None}, present, omit)
+        needed = [*roles.by, *roles.variables, y, *(c[place] for c in roles.errors.values())]
+        kept = _complete(table, {i: checked[i] for i in needed}, present, omit)
         rows.append(np.flatnonzero(kept))
         dropped.update(table.lines[present & ~kept].tolist())
     if not (every := np.concatenate(rows)).size:
@@ -75,7 +95,7 @@ def gather(table: Table, roles: Roles, omit: bool, counts: bool) -> Points:
         table.notes.append(f"Left out for a missing value: line {abridged(sorted(dropped))}.")
 
     def stacked(columns: list[int]) -> np.ndarray:
-        return np.concatenate([values[own(columns, i)][part] for i, part in enumerate(rows)])
+        return np.concatenate([values[i][part] for i, part in zip(columns, rows, strict=True)])
 
     codes = codes[every]
     if len(roles.y) > 1:
@@ -104,6 +124,33 @@ def fitted_columns(table: Table, names: list[str], taken: Collection[Any]) -> di
     return headings
 
 
+def _crossed(
+    outer: np.ndarray, outer_names: np.ndarray, inner: np.ndarray, inner_names: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The groups of two columns together: each row's, and the names of the pairs that occur."""
+    known, codes = (outer >= 0) & (inner >= 0), np.full(len(outer), -1)
+    pairs, codes[known] = np.unique((outer * len(inner_names) + inner)[known], return_inverse=True)
+    first, second = np.divmod(pairs, len(inner_names))
+    return codes, outer_names[first] + " / " + inner_names[second]
+
+
+def _require_alike(table: Table, replicates: Mapping[int, np.ndarray]) -> None:
+    """A deviation, a count or a side calculation may stand where a replicate would."""
+    (first, a), *others = replicates.items()
+    if any(table.header in span for span in table.form.keep):
+        return
+    for column, b in others:
+        if (pair := np.array([a, b])[:, ~np.isnan(a + b)]).shape[1] < 4:
+            continue
+        gap, scatter = np.sqrt(np.mean(np.diff(pair, axis=0) ** 2)), np.sqrt(pair.std(1).prod())
+        if gap > 3 * scatter and gap > 0.6 * np.sqrt(np.mean(pair**2, 1)).max():
+            raise ValueError(
+                f"line {table.header} puts columns {first + 1} and {column + 1} under the heading "
+                f"{table.names[first]!r}, but their values are unlike. Give each its own heading, "
+                f"or if they are replicates, give --keep {table.header}"
+            )
+
+
 def _complete(
     table: Table, values: Mapping[int, np.ndarray], present: np.ndarray, omit: bool
 ) -> np.ndarray:
@@ -111,6 +158,6 @@ def _complete(
     for column, numbers in values.items():
         kept &= ~np.isnan(numbers)
         if not omit:
-            fault = "is a missing value. Leave out all such lines with --nan-policy omit"
+            fault = "is a missing value, like any others that --nan-policy omit would drop"
             table.require(column, kept | ~present, fault)
     return kept

@@ -92,7 +92,7 @@ def _read_text(path: Path, form: Format, wanted: list[str]) -> Grid:
     # A sample may be called #1, and a formula's error is #N/A, but then the row is whole.
     marked = lines.gather(rows := lines.str.starts_with("#").arg_true().to_numpy())
     short = marked.str.count_matches(sep, literal=True) < _width(names) - 1
-    rows = rows[(marked.str.contains(r"^#[ #]") | short).to_numpy()]
+    rows = rows[(marked.str.contains(r"^#[ #]") | short | _disabled(marked, lines, sep)).to_numpy()]
     if (rows := rows[~among(numbers[rows], [*form.keep, range(header + 1)])]).size:
         notes.append(f"Left out as a comment: line {abridged(numbers[rows])}.")
         lines = lines.scatter(rows, "")
@@ -107,6 +107,16 @@ def _read_text(path: Path, form: Format, wanted: list[str]) -> Grid:
         pl.exclude("line").fill_null("").str.strip_chars(), "line"
     ).collect(engine="streaming")
     return Grid(names, header, columns, numbers[1:], widths.to_numpy(), sep, notes)
+
+
+def _disabled(marked: pl.Series, lines: pl.Series, sep: str) -> pl.Series:
+    """Which `marked` lines start as other rows do but for the #, and so were commented out."""
+
+    def stems(rows: pl.Series) -> pl.Series:
+        return rows.str.split_exact(sep, 0).struct[0].str.replace_all(r"[\d.,+-]+", "0")
+
+    others = lines[1:] if len(marked) else lines.clear()
+    return stems(marked.str.slice(1)).is_in(stems(others).unique().to_list())
 
 
 def _decoded(path: Path, encoding: str | None) -> tuple[str, list[str]]:

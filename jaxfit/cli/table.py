@@ -1,6 +1,7 @@
 """A table whose cells stay text until they are needed, and whose rows know their lines."""
 
 import functools
+import re
 import unicodedata
 from collections.abc import Collection, Iterable
 from pathlib import Path
@@ -33,6 +34,7 @@ class Table:
         self.names = [name.strip() for name in grid.names]
         self.columns, self.lines, self.widths = grid.columns, grid.lines, grid.widths
         self.units: dict[int, str] = {}
+        self._timed: set[int] = set()  # the columns that were read as dates and times
         if numbers.is_number(pl.Series([name for name in self.names if name] or [""])).all():
             first = [pl.Series([name]) for name in self.names]
             self.columns = [pl.concat(pair) for pair in zip(first, self.columns, strict=True)]
@@ -55,6 +57,8 @@ class Table:
         ]
 
     def find(self, name: str, option: str) -> int:
+        # A column with no heading, such as the index that pandas writes, goes by its place.
+        self.names = [n or name * (name == f"column{i}") for i, n in enumerate(self.names, 1)]
         found = self.matches(name) or self._absent(name, option)
         if len(found) > 1:
             raise ValueError(f"line {self.header} names {len(found)} columns {name!r}: rename one")
@@ -98,6 +102,11 @@ class Table:
         self._leave_out_prose(used)
         self._check_widths(used)
         readings = {i: self._read(i, i in variables) for i in used}
+        if (self.form.time_unit or self.form.time_origin) and not self._timed:
+            raise ValueError(
+                f"--time-unit and --time-origin are for dates and times, but line {self.lines[0]} "
+                f"has none in {self.listed(variables)}. If it has, give their --date-format"
+            )
         kept = ~self._summaries(readings, measured)
         self._leave_out(~kept)
         for i, (values, is_text, unit, note) in readings.items():
@@ -113,10 +122,8 @@ class Table:
                     f"is far from the rest. If it stands for no value, give --missing {code:.12g} "
                     f"--nan-policy omit. If it was measured, give --keep {self._spelt(coded)}",
                 )
-            if i in variables and not note and numbers.could_be_dates(values[kept]):
-                note = (
-                    "the numbers are taken as they are. As dates, they count days from 1899-12-30"
-                )
+            if i in variables and i not in self._timed and times.are_serial(values[kept]):
+                note = "the numbers stay as they are. If they are dates, give --time-unit d"
             self.units[i] = unit or self.units.get(i, "")
             self.notes += [f"In column {self.names[i]!r}, {note}."] * bool(note)
         return {i: reading.values[kept] for i, reading in readings.items()}
@@ -209,13 +216,17 @@ class Table:
             )
 
     def _read(self, column: int, may_be_times: bool) -> Reading:
-        cells, head = self.columns[column], self.columns[column][:20]
+        cells, form = self.columns[column], self.form
         try:
-            if may_be_times:
-                timed = times.is_time(head).sum() > numbers.is_number(head).sum()
-                if timed or times.fits_format(head, self.form):
-                    return times.read_times(cells, self.form)
-            return numbers.read_numbers(cells, self.form, self.sep, lambda: self._marks_shown)
+            if may_be_times and (own := times.format_of(cells, form)):
+                self._timed.add(column)
+                return times.read_times(cells, own)
+            reading = numbers.read_numbers(cells, form, self.sep, lambda: self._marks_shown)
+            asked = may_be_times and (form.time_unit or form.time_origin)
+            if asked and times.are_serial(reading.values):
+                self._timed.add(column)
+                return times.read_serial(reading, form)
+            return reading
         except Fault as fault:
             self.refuse(fault.row, column, fault.text)
 
@@ -230,7 +241,7 @@ class Table:
         columns = [
             Numbers(self.columns[i], reading.values)
             for i, reading in readings.items()
-            if not times.is_time(self.columns[i][:20]).any()
+            if i not in self._timed
         ]
         labels = [cells for i, cells in enumerate(self.columns) if i not in measured]
         for rows, statistic, certain in summaries(labels, columns):
@@ -251,6 +262,8 @@ class Table:
         if times.is_time(pl.Series([cell]))[0]:
             return "Only a variable can be a date or a time, and then all its cells in one form"
         correct = "If it is negative, give it a minus sign" if cell[0] == "(" else "Correct it"
+        if re.match(r"\d+[-/:]\d", cell):
+            correct = "If it is a variable's date or time, give its --date-format"
         return (
             f"{correct}, or leave the line out with --skip {self.lines[row]}. If it stands for no "
             f"value, give --missing {cell[:60]!r} --nan-policy omit"

@@ -1,16 +1,19 @@
 """Dates and times as numbers: so many units after an origin."""
 
 import contextlib
+import dataclasses
 from datetime import UTC, datetime, timedelta
 
 import numpy as np
 import polars as pl
 
-from jaxfit.cli.numbers import Fault, Reading, gaps
+from jaxfit.cli.numbers import Fault, Reading, gaps, is_number
 from jaxfit.cli.sources import Format
 
 UNITS = {"ms": 1e-3, "s": 1, "min": 60, "h": 3600, "d": 86400}
 _DAY = 86400 * 10**6  # in microseconds, as all times are here
+_SERIAL_EPOCH = 25569  # the number that spreadsheets give to 1970-01-01
+_COMPACT = r"^(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])$"
 _TIME = (
     r"^(?i)(?<date>(?:\d{1,4}[-/.]\d\d?[-/.]|\d\d?\.?[- ][a-z]{3,9}\.?[- ]|[a-z]{3,9}\.? \d\d?,? )"
     r"\d{1,4})?[T ,]*(?:(?<h>\d+):(?<min>[0-5]\d)(?::(?<s>[0-5]\d(?:[.,]\d+)?))? ?(?<half>[AP]M)?"
@@ -23,9 +26,32 @@ def is_time(cells: pl.Series) -> np.ndarray:
     return (cells.str.contains(_TIME) & cells.str.contains(r"\d")).to_numpy()
 
 
-def fits_format(cells: pl.Series, form: Format) -> bool:
-    """Whether some cell is written as `--date-format` says."""
-    return bool(form.date_format and _by_format(cells, form.date_format).is_not_null().any())
+def format_of(cells: pl.Series, form: Format) -> Format | None:
+    """The options with which to read a column, if it is of dates and times."""
+    head = cells[:20]
+    if is_time(head).sum() > is_number(head).sum():
+        return form
+    if form.date_format and _by_format(head, form.date_format).is_not_null().any():
+        return form
+    if (
+        head.str.contains(_COMPACT).any()
+        and cells.filter(is_number(cells)).str.contains(_COMPACT).all()
+    ):
+        return dataclasses.replace(form, date_format="%Y%m%d")
+    return None
+
+
+def are_serial(values: np.ndarray) -> bool:
+    """Whether these could be a spreadsheet's serial numbers for days from 1980 to 2049."""
+    return bool(29221 <= np.fmin.reduce(values) <= np.fmax.reduce(values) < 54789)
+
+
+def read_serial(serial: Reading, form: Format) -> Reading:
+    """Numbers of days, read as the dates that a spreadsheet shows for them."""
+    stamps = pl.Series((serial.values - _SERIAL_EPOCH) * _DAY / 1000, nan_to_null=True).round()
+    cells = stamps.cast(pl.Int64).cast(pl.Datetime("ms")).dt.to_string("%F %T%.f").fill_null("")
+    reading = read_times(cells, dataclasses.replace(form, date_format=None))
+    return reading._replace(is_text=serial.is_text)
 
 
 def read_times(cells: pl.Series, form: Format) -> Reading:
@@ -35,6 +61,12 @@ def read_times(cells: pl.Series, form: Format) -> Reading:
     known = times.is_not_null().to_numpy() & ~empty
     if not known.any():
         return Reading(np.full(len(cells), np.nan), ~empty)
+    if times.filter(known).is_between(0, _DAY, "left").all():  # on a clock, with no date
+        # Another group or replicate may start again from a time that was seen before.
+        back = (times.drop_nulls().diff() < -_DAY // 2) & times.drop_nulls().is_first_distinct()
+        if back.any():
+            row = times.is_not_null().arg_true()[back.arg_max() or 0]
+            raise Fault(row, "may be on the next day: add the dates, or sort the rows")
     first = int(np.flatnonzero(known)[times.filter(known).arg_min() or 0])
     origin, label = times[first], cells[first]
     if form.time_origin:
@@ -89,8 +121,6 @@ def _by_form(cells: pl.Series) -> pl.Series:
     elif (short := good & hour.is_not_null() & parts["s"].is_null() & half.is_null()).any():
         remedy = 'give --date-format "%H:%M" or --date-format "%M:%S"'
         raise Fault(short.arg_max() or 0, f"could be in hours or in minutes: {remedy}")
-    elif (back := good & (times.diff() < -_DAY // 2) & (times < times[first])).any():
-        raise Fault(back.arg_max() or 0, "may be on the next day: add the dates, or sort the rows")
     return times.set(~good, None)
 
 

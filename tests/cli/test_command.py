@@ -122,6 +122,33 @@ def test_each_heading_of_a_wide_table_is_a_fit_of_its_replicates(command):
         np.testing.assert_allclose(estimates(document), np.stack(each[:count], -1), rtol=1e-4)
 
 
+@pytest.mark.parametrize("sigma", ["--sigma eC --sigma eA", '--sigma "e?"'])
+def test_each_column_keeps_its_own_errors_and_no_letter_is_taken_for_a_well(command, sigma):
+    y, error = DATA["signal"], DATA["error"]
+    wide = DATA[["t"]].assign(A=y, eA=error, C=y, eC=9 * error, K=y)
+    options = f'--model "a*exp(-k*t) + c" --y C --y A {sigma} --start a=2,c=1 --json'
+    out, err = command(options, wide)
+    each = [expected(sigma=factor * error, absolute_sigma=True) for factor in (9, 1)]
+    np.testing.assert_allclose(estimates(strict(out)), np.stack(each, -1), rtol=1e-4)
+    assert "k is a parameter. Did you mean the column 'K'?" in err
+
+
+def test_a_deviation_beside_its_mean_is_no_replicate(command):
+    wide = DATA[["t", "signal", "error"]].set_axis(["", "signal", ""], axis=1)
+    options = '--model "a*x + b" --x column1 --y signal --json'
+    assert "columns 2 and 3 under the heading 'signal'" in command(options, wide, code=2).err
+    assert strict(command(f"{options} --keep 1", wide).out)["points"] == 2 * len(DATA)
+
+
+def test_groups_by_two_columns(command):
+    data = DATA.assign(plate=np.where((GROUP == 3) & (DATA.index % 2 == 0), "P", "Q"))
+    document = strict(command(f"{MODEL} --by plate --by well --start a=2,k=1,c=1 --json", data).out)
+    each = {f"{p} / {w}": expected(rows) for (p, w), rows in data.groupby(["plate", "well"])}
+    assert sorted(document["groups"]) == sorted(each) and document["by"] == "plate / well"
+    wanted = np.stack([each[name] for name in document["groups"]], -1)
+    np.testing.assert_allclose(estimates(document), wanted, rtol=1e-4)
+
+
 def test_ties_and_derived_quantities(command):
     options = f"{MODEL} --tied c=a/5 --derived half=log(2)/k --derived a*k"
     document = strict(command(f"{options} --json --out fit.csv").out)
@@ -272,6 +299,8 @@ def test_a_failed_fit_gives_no_numbers_and_no_file(command, monkeypatch):
         ('--model "a*t + signal" --y signal', "is the fitted column"),
         ("--model a*t", "no column 'y' for --y"),
         (f"{MODEL} --x error", "no model reads x"),
+        (f"{MODEL} --x t --x error", "--x names one column"),
+        (f"{MODEL} --sigma error --sigma error", "name one column, or one for each"),
         (f"{MODEL} --start kk=1", "--start names 'kk'"),
         (f"{MODEL} --start k", "write a=1.5"),
         (f"{MODEL} --bounds k=1", "write a=0:5"),

@@ -70,6 +70,7 @@ ALIKE = [
     (CLEAN + "\nTemperature,25,C\nOperator,Kim\n", {}),
     (CLEAN + "2 samples were lost, sadly, on the way, by post\n", {}),
     (CLEAN.replace("-2.5\n", "-2.5\n# lamp changed\n"), {}),
+    (CLEAN.replace("-2.5\n", "-2.5\n#A,0.7,99\n"), {}),
     (CLEAN + "\nTotal,3.5,1504.85", {}),
     (CLEAN + "Mittelwert,0.88,376.2\nMax,2,1500.25\nσ,0.85,749\nn,4,4", {}),
     (CLEAN + ",Mittelwert,376.2", {}),
@@ -97,6 +98,7 @@ def test_these_all_read_alike(load, content, options):
         (CLEAN.replace("0.1", "inf"), "line 4: 'inf'.*not finite"),
         (CLEAN.replace("0.1", "2024-01-02"), "line 4.*Only a variable can be a date"),
         (CLEAN.replace("0.1", "-999"), "line 4: '-999'.*--missing -999.*--keep 4"),
+        (column([-220, -999, -150, 250, -20]), "line 3: '-999'"),
         (column([1.5, 2.5, 9999, 3.5, 4]), "line 4: '9999'.*--missing 9999"),
         (column([1, 2, 3, 5, 8, 13, 32], t=[0, 1, 2, 3, 4, 5, 15]), "line 8 holds the total"),
         ("a,t,signal\nBo,1,5\nEva,2,9.5\nKim,3,4\nMax,3,9.5", "--skip 5.*--keep 5"),
@@ -109,6 +111,8 @@ def test_these_all_read_alike(load, content, options):
         (column([1, 2], t=["01/02/2026", "02/02/2026"]), 'line 2.*--date-format "%d/%m/%Y" or'),
         (column([1, 2], t=["12:30", "12:45"]), "line 2.*hours or in minutes"),
         (column([1, 2], t=["23:30:00", "00:15:00"]), "line 3.*next day"),
+        (column([1, 2, 4], t=["08:00:00", "23:00:00", "09:00:00"]), "line 4.*next day"),
+        (column([1, 2], t=["00:10.5", "00:20.5"]), "line 2.*--date-format"),
         (column([1, 2, 3], t=["2026-01-30", "2026-02-30", "2026-03-30"]), "line 3: '2026-02-30'"),
         (CLEAN.replace("0.1", "0,1"), "line 4 has more cells"),
         ("title\n" + CLEAN.replace("0.1", "0" + ",1" * 30), "line 5 has more cells"),
@@ -163,11 +167,28 @@ def test_the_table_or_an_option_settles_a_doubt(load, content, options, expected
         (["0:05:00", "36:00:00"], {"time_unit": "min", "time_origin": "0:00:00"}, [5, 2160]),
         (["01/02/2026", "02/02/2026"], {"date_format": "%m/%d/%Y"}, [0, 31]),
         (["12:30", "12:45"], {"date_format": "%M:%S"}, [0, 15]),
+        (["20260131", "20260201"], {}, [0, 1]),
+        ([46053, "46053,75"], {"time_unit": "h"}, [0, 18]),
+        ([46053, 46055], {"time_origin": "2026-01-01"}, [30, 32]),
     ],
 )
 def test_dates_and_times(load, cells, options, expected):
     table, (t, _) = load(column([1, 2], t=cells), **options)
     assert t == expected and " after " in table.label(0) and " after " in table.notes[0]
+
+
+def test_a_time_option_is_never_ignored_and_no_clock_runs_past_midnight(load):
+    with pytest.raises(ValueError, match="line 2 has none in 't'"):
+        load(CLEAN, time_unit="h")
+    with pytest.raises(ValueError, match=r"line 3.*next day"):
+        load(column([1, 2], t=["23:30", "00:15"]), date_format="%H:%M")
+    assert load(column([1, 2, 4, 9], t=["1:00:00", "20:00:00"] * 2))[1][0] == [0, 68400] * 2
+    table, (t, _) = load(column([1, 2], t=[46053, 46054]))
+    assert t == [46053, 46054] and "--time-unit d" in table.notes[0]
+
+
+def test_a_sample_may_be_called_by_a_number_sign(load):
+    assert load(CLEAN.replace("A,", "#1,"))[1] == NUMBERS
 
 
 def test_measurements_are_never_taken_for_summaries(load):
