@@ -169,8 +169,9 @@ def test_counts_are_drawn_on_their_edges(ax):
 @pytest.mark.thorough
 @pytest.mark.parametrize(("model", "extended"), [("exp(-k*x)", False), (DECAY, True)])
 def test_a_density_is_scaled_to_the_histogram_of_its_events(ax, model, extended):
-    events = np.random.default_rng(0).exponential(1, 500) % 4
+    events = pd.Series(np.random.default_rng(0).exponential(1, 500) % 4, name="delay")
     jf.fit_density(model, events, range=(0, 4), extended=extended).plot(ax)
+    assert ax.get_xlabel() == "delay"
     counts = ax.lines[0].get_ydata()
     assert sum(counts) == 500 == pytest.approx(line(ax, "fit")[1].mean() * len(counts), rel=1e-3)
 
@@ -182,6 +183,8 @@ def test_a_joint_fit_has_a_colour_or_a_panel_for_each_data_set():
     assert legend(jf.fit_joint([first, alike], separate="a").plot()) == ["cold", "warm"]
     each = jf.fit_joint([first, unlike]).plot()
     assert [(ax.get_title(), ax.get_xlabel()) for ax in each] == [("cold", "time"), ("warm", "x")]
+    with pytest.raises(ValueError, match="plot the joint fit"):
+        plots.profile(jf.fit_joint([first, unlike])["warm"])
 
 
 def test_an_impedance_is_a_semicircle_above_the_axis_beside_its_bode_plot():

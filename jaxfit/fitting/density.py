@@ -11,6 +11,7 @@ from jaxfit.backend.tracing.reuse import padded_length
 from jaxfit.fitting.chunks import pieces
 from jaxfit.fitting.columns import Column
 from jaxfit.fitting.data.events import histogram, read_events
+from jaxfit.fitting.data.labels import Labels
 from jaxfit.fitting.estimates import Origin
 from jaxfit.fitting.model import Model, as_model, as_written
 from jaxfit.fitting.model.normalised import Grid, Normalised
@@ -60,7 +61,10 @@ def fit_density(
         (2.0, 1.0)
     """
     given = {"p0": p0, "bounds": bounds, "fixed": fixed, "tied": tied, "priors": priors}
-    return _fit(density, *read_events(events, range), extended, given)
+    result = _fit(density, *read_events(events, range), extended, given)
+    labels = Labels.of(events, events, None, None, result._batch)._replace(outputs=())
+    result._traced = result._traced._replace(labels=labels)
+    return result
 
 
 @as_written

@@ -176,6 +176,8 @@ def _map(ax: Axes, name: str, values: np.ndarray, errors: np.ndarray, along: lis
         bars = np.where(np.isfinite(errors), errors, np.nan) if values.size <= MANY else None
         ax.errorbar(along[0].places, values, bars, fmt=".", elinewidth=0.7)
         along[0].mark(ax.xaxis, rotation=90)
+        if along[0].ticks:
+            ax.set_xlim(along[0].ends)
         finish(ax, along[0].title + failed, name)
     elif values.ndim == 2:
         low, high = _colour_range(found, errors[np.isfinite(values)]) if found.size else (0, 1)

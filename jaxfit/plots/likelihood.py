@@ -47,6 +47,7 @@ def profile(
             *ends.clip(*values[[0, -1]]), alpha=0.15, lw=0, label=f"{100 * level:g}% interval"
         )
         ax.set_ylim(0, 2.5 * limit)
+        ax.locator_params("x", nbins=4)  # a narrow range has long numbers
         if (legend := finish(ax, name, "Δχ²").get_legend()) and ax is not each[0]:
             legend.remove()
     return each

@@ -35,20 +35,26 @@ def to_frame(result: Any) -> Any:
     """
     import pandas as pd
 
-    shape, labels = result._batch, result._traced.labels
-    if not shape:
-        return pd.DataFrame(columns(fields(result)), pd.Index(result.names, name="parameter"))
+    rows = index_of(result) if result._batch else pd.Index(result.names, name="parameter")
+    return pd.DataFrame(columns(fields(result)), rows)
+
+
+def index_of(batch: Any) -> Any:
+    """The pandas index that labels the fits of a batch."""
+    import pandas as pd
+
+    shape, labels = batch._batch, batch._traced.labels
     if labels.levels:
         levels = [_as_index(c.values, c.dtype) for c in labels.coords.values()]
         index = pd.MultiIndex.from_arrays(levels) if levels[1:] else levels[0]
-        return pd.DataFrame(columns(fields(result)), index.set_names(labels.levels))
+        return index.set_names(labels.levels)
     dims = labels.dimensions(shape)
     axes = [
         labels.coords[d].values if d in labels.coords else range(n)
         for d, n in zip(dims, shape, strict=True)
     ]
     index = pd.MultiIndex.from_product(axes) if shape[1:] else pd.Index(axes[0])
-    return pd.DataFrame(columns(fields(result)), index.set_names(dims) if labels.dims else index)
+    return index.set_names(dims) if labels.dims else index
 
 
 def to_xarray(result: Any) -> Any:
@@ -135,7 +141,8 @@ def _by_fit(found: Mapping[str, Any]) -> dict[str, np.ndarray]:
     for name, values in found["params"].items():
         table[name] = np.broadcast_to(values, shape).ravel()
         for label, each in others:
-            add(f"{name}_{label}", each.get(name, np.nan))
+            if name in each:  # a derived quantity has no interval
+                add(f"{name}_{label}", each[name])
     for label in _STATISTICS:
         add(label, found[label])
     return table

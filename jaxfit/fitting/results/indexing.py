@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxfit.fitting.columns import Column, as_rows
 from jaxfit.fitting.data.record import Record
+from jaxfit.fitting.results.export import index_of
 from jaxfit.fitting.results.fitted import Fitted
 from jaxfit.fitting.results.member import member_of
 
@@ -29,6 +30,7 @@ def select[R: Fitted](result: R, key: Any) -> R:
             raise TypeError(f"only a joint fit has parts by name: did you mean params[{key!r}]?")
         return member_of(result, key)
     length(result)
+    key = _aligned(result, key)
     if (positions := vars(result).get("_positions")) is None:  # or a loop would be quadratic
         positions = np.arange(len(result._estimates)).reshape(result._batch)
         vars(result)["_positions"] = positions
@@ -58,6 +60,19 @@ def length(result: Fitted) -> int:
     if not result._batch:
         raise TypeError("this result is one fit, not a batch")
     return result._batch[0]
+
+
+def _aligned(result: Fitted, key: Any) -> Any:
+    """A mask from pandas or xarray in the batch's order, even if it was sorted."""
+    if getattr(getattr(key, "dtype", None), "kind", "") != "b":
+        return key
+    labels = result._traced.labels
+    if labels.dims and set(getattr(key, "dims", ())) == set(labels.dims):
+        own = {d: c.values for d, c in labels.coords.items() if d in key.indexes}
+        return np.asarray(key.reindex(own, fill_value=False).transpose(*labels.dims))
+    if hasattr(key, "iloc") and key.ndim == 1 and (index := index_of(result)).isin(key.index).all():
+        return np.asarray(key.reindex(index)).reshape(result._batch)
+    return key
 
 
 def _traced(result: Fitted, key: Any, rows: np.ndarray) -> Any:

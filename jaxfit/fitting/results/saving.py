@@ -15,6 +15,7 @@ from jaxfit.fitting.noise import Noise
 from jaxfit.fitting.results import export, indexing, pickling
 from jaxfit.fitting.results.drafts import whole
 from jaxfit.fitting.results.encoding import decode, encode
+from jaxfit.fitting.results.estimated import Whole
 from jaxfit.fitting.results.fitted import Fitted
 from jaxfit.fitting.results.sample import Sample
 
@@ -26,6 +27,7 @@ _PROBED = 256  # points of the curve, against which a function is checked
 
 def save(result: Fitted, path: str | os.PathLike[str]) -> None:
     summary, member = {k: v for k, v in export.fields(result).items() if k in _SUMMARY}, None
+    part = result
     if result._whole:  # a data set's errors and intervals need the joint fit
         result, member = result._whole.joint, result._record.kept.name
     model = result._traced.model
@@ -39,6 +41,8 @@ def save(result: Fitted, path: str | os.PathLike[str]) -> None:
         "probe": _probe(result) if is_code else None,
         "fields": pickling.lasting_fields(result),
     }
+    if part._whole and is_code:  # without the functions, it could not be worked out again
+        content["alone"] = {"fields": pickling.lasting_fields(part), "names": part._whole.names}
     with whole(Path(path)) as draft, zipfile.ZipFile(draft, "w") as archive:
 
         def store(array: np.ndarray) -> str:
@@ -60,11 +64,15 @@ def loaded[R: Fitted](kind: type[R], path: Any, model: Any, noise: Noise | Seque
             raise ValueError(f"{path} has version {error} of the format: upgrade jaxfit") from None
         except Exception as error:  # whatever a damaged file leads to
             raise ValueError(f"{path} is damaged, or is no saved result: {error}") from error
-    if model is None and content["member"] and content["formula"] is None:
-        raise ValueError("this is a data set of a joint fit of functions: pass all its models")
+    if model is None and (alone := content.get("alone")):
+        lost = pickling.Parcel.of(pickling.LostModel(content["summary"]["model"]))
+        part = pickling.restored(kind, lost, alone["fields"])
+        part._whole = Whole(result, alone["names"])
+        return part
     if model is not None:
+        probe = content["probe"] if content["formula"] is None else _probe(result)
         result.model = model
-        _require_same_curve(result, content["probe"])
+        _require_same_curve(result, probe)
     if (model is not None or noises) and not result._is_reproduced_by(result.model):
         raise ValueError("this is not the model that was fitted: it leaves another misfit")
     return indexing.select(result, content["member"]) if content["member"] else result

@@ -16,9 +16,11 @@ _OPEN_REACH = 3  # times that of the other side, or of the Wald interval
 
 class Surface(Sample):
     def __init__(self, result: Fitted) -> None:
-        if result._batch or result.shared or result._record.kept.name:
+        if result._whole or result._record.kept.name:
+            raise ValueError("this is one data set, and the others count too: plot the joint fit")
+        if result._batch or result.shared:
             raise ValueError(
-                "this plot needs one whole fit: not a batch, nor a part of a larger fit"
+                "this plot needs one whole fit: not a batch, nor a row of a global fit"
             )
         super().__init__(result)
         self._second = np.zeros(result._values.shape, bool)

@@ -144,3 +144,15 @@ def test_failed_rows_lost_data_and_bad_keys(tmp_path):
     ]:
         with pytest.raises(error):
             call()
+
+
+def test_a_labelled_mask_is_matched_by_its_labels():
+    x, slopes = np.arange(4.0), np.array([[1, 2], [3, 4]])
+    y = slopes[..., None] * x + [0.1, -0.1, 0, 0]
+    batch = jf.fit_batch("a*x", x, pd.DataFrame(y.reshape(4, 4), [*"pqrs"]), [1])
+    ranked = batch.to_frame().sort_values("a", ascending=False)
+    assert list(batch[ranked["a"] > 3.5].to_frame().index) == ["s"]
+    stack = xr.DataArray(y, {"u": [1, 2], "v": [5, 6], "x": x}, ("u", "v", "x"))
+    batch = jf.fit_batch("a*x", x, stack, [1])
+    turned = batch.to_xarray()["a"].T[::-1]
+    assert batch[abs(turned - 2) < 0.5].params["a"] == pytest.approx([2], abs=0.05)

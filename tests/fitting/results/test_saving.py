@@ -155,6 +155,22 @@ def test_so_are_those_of_a_joint_fit_and_a_density(tmp_path):
     assert_whole(jf.load(path, decay), result, 1e-7)
 
 
+def test_one_data_set_of_a_joint_fit_opens_without_the_functions(tmp_path):
+    (result := joint(decay)["signal"]).save(path := tmp_path / "fit")
+    jf.load(path).save(path)
+    bare = jf.load(path)
+    assert repr(bare) == repr(result) and bare.to_dict() == result.to_dict()
+    assert bare.confidence_intervals() == result.confidence_intervals()
+    with pytest.raises(ValueError, match=r"jf\.load\(path, model\)"):
+        bare.predict(X)
+
+
+def test_a_model_that_is_passed_needlessly_is_checked_too(saved):
+    assert jf.load(saved, decay).params == jf.load(saved).params
+    with pytest.raises(ValueError, match="not the model that was fitted"):
+        jf.load(saved, f"{DECAY} + 1e-6")
+
+
 def test_so_is_a_noise_model_of_ones_own(tmp_path):
     (result := one(noise=Gamma())()).save(path := tmp_path / "fit")
     assert repr(jf.load(path)) == repr(result)
