@@ -1,6 +1,7 @@
 """Reports and files."""
 
 import csv
+import functools
 import json
 import math
 import re
@@ -152,6 +153,8 @@ def _never_a_formula(text: str) -> str:
 
 def _rows(columns: list[tuple[str, np.ndarray]], change: Callable[[str], str]) -> Iterator[Any]:
     """The header and the rows, with `change` for each text and None for NaN."""
+
+    change = functools.cache(change)  # most texts, such as a status, repeat
 
     def cells(values: np.ndarray) -> list[Any]:
         if values.dtype.kind in "OU":

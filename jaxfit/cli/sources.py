@@ -76,7 +76,7 @@ def among(lines: np.ndarray, spans: Collection[range]) -> np.ndarray:
 def _read_text(path: Path, form: Format, wanted: list[str]) -> Grid:
     text, notes = _decoded(path, form.encoding)
     _require_size(text.count("\n"), MOST_CELLS, "lines")
-    lines = pl.read_lines(f"{text}\n".encode()).to_series()
+    lines = pl.read_lines(text.encode() or b"\n").to_series()
     numbers = np.arange(len(lines)) + 1
     lines = lines.scatter(np.flatnonzero(among(numbers, form.skip)), "")
     head = {i: line for i, line in enumerate(lines[:_HEADER_WITHIN], 1) if line.strip()}
@@ -97,15 +97,15 @@ def _read_text(path: Path, form: Format, wanted: list[str]) -> Grid:
         notes.append(f"Left out as a comment: line {abridged(numbers[rows])}.")
         lines = lines.scatter(rows, "")
     _require_size(len(lines) * len(names), MOST_CELLS, "cells")
-    if lines.str.contains('"', literal=True).any():
+    if '"' in text and lines.str.contains('"', literal=True).any():
         return _grid(_quoted_rows(lines, header, sep, len(names)), sep, notes)
     line, filled = pl.col("line"), pl.col("line").str.strip_chars_end(f"{sep} \t\u00a0")
     cells = line.str.split_exact(sep, len(names) - 1).alias("cells")
     width = filled.str.count_matches(sep, literal=True) + (filled != "")
-    body = lines[1:].to_frame().lazy().select(cells, width).unnest("cells")
-    *columns, widths = body.select(
-        pl.exclude("line").fill_null("").str.strip_chars(), "line"
-    ).collect(engine="streaming")
+    body, each = lines[1:].to_frame().lazy().select(cells, width), pl.exclude("line").fill_null("")
+    if not text.isascii() or any(space in text for space in {*" \t\v\f"} - {sep}):
+        each = each.str.strip_chars()
+    *columns, widths = body.unnest("cells").select(each, "line").collect(engine="streaming")
     return Grid(names, header, columns, numbers[1:], widths.to_numpy(), sep, notes)
 
 
@@ -129,7 +129,9 @@ def _decoded(path: Path, encoding: str | None) -> tuple[str, list[str]]:
     remedy = "give its encoding, such as --encoding shift_jis"
     if raw.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
         raise ValueError(f"{path} is a workbook or an archive: save it as .xlsx or .csv")
-    options: Any = {"include_encodings": _ENCODINGS, "max_bytes": len(raw) or 1}
+    # One µ may come last in a file, but if there is none, the start shows all that the rest would.
+    reach = 4096 if raw.isascii() else len(raw)
+    options: Any = {"include_encodings": _ENCODINGS, "max_bytes": reach}
     name = encoding or chardet.detect(raw, **options)["encoding"] or "utf-8"
     try:
         text = raw.decode(name).removeprefix("\ufeff")
