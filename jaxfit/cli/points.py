@@ -72,13 +72,14 @@ def gather(table: Table, roles: Roles, omit: bool, counts: bool) -> Points:
             table.require(i, ~(values[i] <= 0), "must be positive")
     for i in fitted if counts else ():
         table.require(i, ~(values[i] < 0), "is a negative count")
-    codes, groups, grouping = np.zeros(len(table.lines), int), None, []
+    codes, groups = np.zeros(len(table.lines), int), None
+    grouping = [table.names[i] for i in roles.by]
     checked = dict(values)
     for replicates in roles.y.values():
         _require_alike(table, {i: values[i] for i in replicates})
     for i in roles.by:
         own, names = table.groups(i)
-        checked[i], grouping = np.where(own < 0, np.nan, 0), [*grouping, table.names[i]]
+        checked[i] = np.where(own < 0, np.nan, 0)
         codes, groups = (own, names) if groups is None else _crossed(codes, groups, own, names)
 
     rows, dropped = [], set()

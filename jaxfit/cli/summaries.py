@@ -1,5 +1,6 @@
 """Rows that hold a statistic of the other rows, such as their mean, in whatever language."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from jaxfit.cli.numbers import is_number
 
 _UNLIKELY, _NO_ACCIDENT = 0.02, 0.002  # chances
 _MOST_LABELS = 40  # that are tried at each end of a column
+_MOST_GROUPS = 400  # whose summaries are looked for at the foot of a table
 
 
 class Summary(NamedTuple):
@@ -23,6 +25,7 @@ class Numbers(NamedTuple):
 
     cells: pl.Series
     values: np.ndarray
+    measured: bool  # and not a variable
 
 
 class _Match(NamedTuple):
@@ -30,34 +33,60 @@ class _Match(NamedTuple):
     chance: float  # roughly, that a measurement would come as close
 
 
+class _Label(NamedTuple):
+    """A text that could mark summaries."""
+
+    cells: pl.Series  # its column
+    rows: np.ndarray
+    odd: bool  # the other labels repeat
+
+
 def summaries(columns: Sequence[pl.Series], numbers: Sequence[Numbers]) -> Iterator[Summary]:
     """The rows whose `numbers` are all one statistic of the rows above, to the digits shown.
 
     A label in any of `columns` marks summaries only if every row that has it is one. The rows
-    summed up are all those above, those since the label was last seen, or at the top all below.
+    summed up are all those above, those since the last summary, or at the top all below. Rows at
+    the foot of the table may also sum up a group each.
     """
     count = len(numbers[0].values)
     is_data, order = np.ones(count, bool), np.arange(count)
-    for rows, odd in sorted(_rare_labels(columns), key=lambda label: label[0][0]):
-        match, chance, previous = None, 1.0, -1
-        for row in rows.tolist() if is_data[rows].all() else ():
-            others = is_data & (order < row if is_data[:row].any() else order > row)
-            others[rows] = False
-            match = _match(numbers, row, others & (order > previous), labelled=True)
-            if not (match := match or _match(numbers, row, others, labelled=True)):
-                break
-            chance, previous = min(chance, match.chance), row
-        if match and (chance < _UNLIKELY or (odd and len(rows) == 1)):
-            is_data[rows] = False
-            yield Summary(rows, match.statistic, odd and chance < _NO_ACCIDENT)
+    for label in sorted(_rare_labels(columns), key=lambda label: label.rows[0]):
+        if is_data[label.rows].all() and (summary := _judged(numbers, label, is_data)):
+            is_data[label.rows] = False
+            yield summary
     for row in order[5:][-3:][is_data[5:][-3:]].tolist():  # those with no label
         match = _match(numbers, row, is_data & (order < row), labelled=False)
         if match and (match.statistic == "total" or match.chance < _NO_ACCIDENT / 20):
             yield Summary(np.array([row]), match.statistic, False)
 
 
-def _rare_labels(columns: Sequence[pl.Series]) -> Iterator[tuple[np.ndarray, bool]]:
-    """The rows of each label that never follows itself, and whether the others repeat.
+def _judged(numbers: Sequence[Numbers], label: _Label, is_data: np.ndarray) -> Summary | None:
+    """The rows of one label, if they all hold the same statistic."""
+    rows, order, matches = label.rows, np.arange(len(is_data)), list[_Match]()
+    lone = label.odd and len(rows) == 1
+    for previous, row in itertools.pairwise([-1, *rows.tolist()]):
+        others = is_data & (order < row if is_data[:row].any() else order > row)
+        others[rows] = False
+        starts = dict.fromkeys([previous, *np.flatnonzero(~is_data[:row])[-1:], -1])
+        each = (_match(numbers, row, others & (order > start), labelled=True) for start in starts)
+        match = next(filter(None, each), None) or _of_group(numbers, row, label)
+        if lone and not match:  # beside a mean of y, x may be a count or a mere zero
+            match = _match([n for n in numbers if n.measured], row, others, labelled=False)
+            return (
+                Summary(rows, match.statistic, False)
+                if match and match.chance < _UNLIKELY
+                else None
+            )
+        if not match or (matches and match.statistic != matches[0].statistic):
+            return None
+        matches.append(match)
+    chance = min(match.chance for match in matches)
+    certain = label.odd and chance < _NO_ACCIDENT
+    return Summary(rows, matches[0].statistic, certain) if lone or chance < _UNLIKELY else None
+
+
+def _rare_labels(columns: Sequence[pl.Series]) -> Iterator[_Label]:
+    """Each label that never follows itself, or that is found only at the foot of the table.
 
     Labels that differ only in their digits, as S1 and S2 do, count as one.
     """
@@ -69,11 +98,29 @@ def _rare_labels(columns: Sequence[pl.Series]) -> Iterator[tuple[np.ndarray, boo
         stems = texts.str.replace_all(r"\d", "").rank("dense")
         codes = cells.replace_strict(texts, stems, default=0).to_numpy()
         labels, firsts = np.unique(codes, return_index=True)
-        labels = labels[np.argsort(firsts)]
-        rare = labels[~np.isin(labels, [0, *np.unique(codes[1:][codes[1:] == codes[:-1]])])]
+        labels, firsts = labels[np.argsort(firsts)], np.sort(firsts)
+        runs = np.isin(labels, codes[1:][codes[1:] == codes[:-1]])
+        at_foot = firsts > max(len(codes) - _MOST_GROUPS, len(codes) * 2 / 3)
+        rare = labels[(labels != 0) & (~runs | at_foot)]
         repeats = np.trim_zeros(np.bincount(codes)[codes] > 1)
+        odd = bool(repeats.size and repeats.mean() > 0.5)
         for label in {*rare[:_MOST_LABELS], *rare[-_MOST_LABELS:]}:
-            yield np.flatnonzero(codes == label), bool(repeats.size and repeats.mean() > 0.5)
+            yield _Label(cells, np.flatnonzero(codes == label), odd)
+
+
+def _of_group(numbers: Sequence[Numbers], row: int, label: _Label) -> _Match | None:
+    """Whether a row at the foot sums up the rows above that have some one label."""
+    above = label.cells[: label.rows[0]]
+    if not label.odd or len(label.cells) - len(above) > _MOST_GROUPS:
+        return None
+    if len(names := above.unique()) > _MOST_GROUPS:
+        return None
+    groups = above.to_frame("label").with_row_index().group_by("label").agg("index")["index"]
+    each = filter(None, (_match(numbers, row, rows.to_numpy(), False) for rows in groups))
+    match = min(each, key=lambda match: match.chance, default=None)
+    if match and (chance := match.chance * len(names)) < _UNLIKELY:
+        return match._replace(chance=chance)
+    return None
 
 
 def _match(
@@ -81,9 +128,10 @@ def _match(
 ) -> _Match | None:
     """The first statistic of the `others` that `row` holds in each column where it has a value."""
     names, chance = None, 1.0
-    for cells, values in numbers:
+    for cells, values, measured in numbers:
         if np.isfinite(value := values[row]):
-            if (rest := values[others & np.isfinite(values)]).size < 2:
+            rest = values[others]
+            if (rest := rest[np.isfinite(rest)]).size < 2:
                 return None
             slack = _last_digit(cells[row], value) / 2 + 1e-9 * abs(value)
             each = _statistics(rest, labelled)
@@ -91,7 +139,8 @@ def _match(
             if not names:
                 return None
             ties = np.count_nonzero(rest == value) - 1
-            chance *= min(1, max(2 * slack / (np.ptp(rest) or slack), ties / rest.size))
+            if measured or ties < 0:  # an experiment often repeats a value of x
+                chance *= min(1, max(2 * slack / (np.ptp(rest) or slack), ties / rest.size))
     return _Match(names[0], chance) if names and chance < 1 else None
 
 

@@ -69,10 +69,11 @@ class Table:
 
         Replicates repeat their heading, or follow it in columns that have none.
         """
-        found = self.matches(name)
-        found = found or [
-            i for i in self.matches_pattern(name) if i not in taken and self._has_numbers(i)
-        ]
+        if not (found := self.matches(name)):
+            offered = [i for i in self.matches_pattern(name) if i not in taken]
+            found = [*filter(self._has_numbers, offered)]
+            if passed := self.listed(i for i in offered if i not in found):
+                self.notes.append(f"Too few numbers for {option} {name!r}: column {passed}.")
         headings: dict[str, list[int]] = {}
         for i in found or self._absent(name, option):
             replicates = headings.setdefault(self.names[i], [])
@@ -239,7 +240,7 @@ class Table:
         """Which rows are certainly summaries. One that may be a measurement stops the command."""
         found, kept = np.zeros(len(self.lines), bool), among(self.lines, self.form.keep)
         columns = [
-            Numbers(self.columns[i], reading.values)
+            Numbers(self.columns[i], reading.values, i in measured)
             for i, reading in readings.items()
             if i not in self._timed
         ]

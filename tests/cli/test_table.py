@@ -191,6 +191,29 @@ def test_a_sample_may_be_called_by_a_number_sign(load):
     assert load(CLEAN.replace("A,", "#1,"))[1] == NUMBERS
 
 
+@pytest.mark.parametrize(
+    ("between", "foot"),
+    [
+        ("A Total,15,10.52\n", "B Total,15,25.91\nGrand Total,30,36.43\n"),
+        ("", "Mean A,2.5,1.753\nMean B,2.5,4.318\n"),
+        ("", "Moyenne,2.5,1.753\nMoyenne,2.5,4.318\n"),
+    ],
+)
+def test_each_group_may_have_its_summary(load, between, foot):
+    y = [3.41, 2.37, 1.72, 1.29, 0.95, 0.78, 8.13, 5.96, 4.27, 3.14, 2.43, 1.98]
+    rows = [f"{'AB'[i // 6]},{i % 6},{value}\n" for i, value in enumerate(y)]
+    head = "".join([ROWS[0], "\n", *rows[:6]])
+    assert load("".join([head, between, *rows[6:], foot]))[1][1] == y
+    with pytest.raises(ValueError, match=r"line 8 holds the mean.*--keep 8"):
+        load(head + "Mittelwert,0,1.753")
+
+
+def test_a_blank_that_ties_with_the_least_reading_is_not_dropped(load):
+    rows = [f"{'AB'[i // 20]},{i % 20},{i * 7 % 41}\n" for i in range(40)]
+    with pytest.raises(ValueError, match="--keep 42"):
+        load("".join([ROWS[0], "\n", *rows, "blank,0,0"]))
+
+
 def test_measurements_are_never_taken_for_summaries(load):
     rng = np.random.default_rng(0)
     for _ in range(60):  # small whole numbers often equal a maximum, a median or a mean
