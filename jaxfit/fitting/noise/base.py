@@ -218,6 +218,10 @@ class Noise:
         """The nearest minimum, with whatever else has to be estimated on the way."""
         return self.solve_at(local, rows, starts)
 
+    def solve_globally(self, problem: Any, global_fit: Any) -> tuple[Estimates, int]:
+        """For a loss that is no likelihood. `global_fit(problem)` is one by least squares."""
+        raise NotImplementedError(f"shared cannot take loss={self.name!r}")
+
     def solve_at(self, local: LocalSolver, rows: Any, starts: Any, **changes: Any) -> Estimates:
         """The nearest minimum at one tuning, by way of its `guides` if need be."""
         found = local.solve(self, rows, starts, **changes)

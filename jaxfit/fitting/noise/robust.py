@@ -10,17 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxfit.backend.compile import jit
 from jaxfit.fitting.estimates import Estimates
 from jaxfit.fitting.noise.base import LocalSolver, Misfit, ModelAt, Noise, reweighted, weighted
-from jaxfit.fitting.noise.gaussian import Gaussian
+from jaxfit.fitting.noise.gaussian import LEAST_SQUARES, Gaussian
 from jaxfit.losses import NORMAL_MEDIAN, ROBUST
 from jaxfit.solvers.residuals import Reweighted
 from jaxfit.status import Status
 
-EFFICIENCY = 0.95
+_EFFICIENCY = 0.95
 # A change of the scale by this part moves the estimates by about 2e-5 standard errors.
 _SCALE_TOLERANCE = 1e-4
 _SECANT_ROUNDS, _MOST_ROUNDS = 8, 60
+_MOST_GLOBAL_ROUNDS, _GLOBAL_TOLERANCE = 40, 1e-3
 
 
 class Tuning(NamedTuple):
@@ -96,6 +98,9 @@ class Robust(Gaussian):
 
     def solve(self, local: LocalSolver, rows: np.ndarray, starts: np.ndarray) -> Estimates:
         return _ScaleIteration(self, local, rows, starts).solve()
+
+    def solve_globally(self, problem: Any, global_fit: Any) -> tuple[Estimates, int]:
+        return _solve_globally(self, problem, global_fit)
 
     def describe_errors(self, dof: int) -> str:
         return "Errors are Huber's robust estimates." if dof else super().describe_errors(dof)
@@ -232,7 +237,7 @@ class _ScaleIteration:
         spare = np.maximum(points - 2 * found.rank, 0)
         found.scatter = (excess - excess.clip(-0.3, 0.3)) * np.sqrt(0.74 * spare)
         if self.noise.known_scale:  # outliers can only add to the errors that sigma implies
-            found.noise = np.fmax(np.where(points > found.rank, found.noise, 0), EFFICIENCY**-0.5)
+            found.noise = np.fmax(np.where(points > found.rank, found.noise, 0), _EFFICIENCY**-0.5)
         # On an empty baseline the median says nothing of the noise under the signal.
         ignored = (
             (statistics.zeros > points / 3) & (lost > 1.3).any(1) & (not self.noise.known_scale)
@@ -241,3 +246,62 @@ class _ScaleIteration:
             ignored |= (lost > 100).any(1) | (statistics.median > loss.cutoff * self.scale[fits])
         found.status[ignored] = Status.SIGNAL_REJECTED
         return found
+
+
+_derivatives = jit(0)(Robust.derivatives)
+
+
+@np.errstate(all="ignore")
+def _solve_globally(noise: Robust, problem: Any, global_fit: Any) -> tuple[Estimates, int]:
+    """The same for a global fit, with one scale for the residuals of all its rows."""
+    curve, data, parameters = problem
+    fit = global_fit(problem)
+    _, y, sqrt_weights = data.points(lambda *fault: None)
+    weights = np.broadcast_to(1.0 if sqrt_weights is None else sqrt_weights, y.shape)
+    used = (weights > 0) & np.isin(np.arange(len(y)), fit.rows)[:, None]
+    y = np.where(used, y, np.nan)
+    values = parameters.starts(np.arange(len(y))).copy()
+    size = np.nanquantile(abs(weights * y), 0.9) + 1e-140
+
+    def scale_of(residuals: np.ndarray) -> float:
+        return np.fmax(np.nanmedian(abs(residuals)) / NORMAL_MEDIAN, 1e-10 * size)
+
+    # Huber's loss ignores no point, so it finds the way for those that do.
+    scale, loss = scale_of(np.diff(y) * weights[:, 1:]), replace(noise, name="huber")
+    for number in range(_MOST_GLOBAL_ROUNDS):
+        tuning = Tuning(ROBUST[loss.name].cutoff * scale, 1e6 * (size + scale), uniform=False)
+        options = fit.options._replace(noise=loss, tuning=np.array([tuning]))
+        found, _ = fit.restarted(values, options=options, search=not number).solve()
+        if not (kept := found.converged).any():
+            return found, 0
+        values[kept] = parameters.with_free(values[kept], found.x[kept])
+        mean = curve.evaluate(values, data.inputs())
+        r = np.where(kept[:, None], weights * (y - mean), np.nan)
+        measured = 1 if noise.known_scale and (loss == noise) else scale_of(r)
+        change, scale = abs(measured / scale - 1), measured
+        if loss == noise and change < _GLOBAL_TOLERANCE:
+            break
+        loss = noise if change < 0.1 else loss
+    else:
+        found.status[kept] = Status.MAX_STEPS
+        return found, 0
+
+    # Least squares on Huber's pseudo-observations has this same answer, and his robust errors.
+    used = np.isfinite(r)
+    _, slope, curvature = map(np.asarray, _derivatives(noise, np.nan_to_num(r), tuning.cutoff))
+    typical = curvature[used].mean()
+    pseudo = data.y._replace(values=np.where(used, mean + slope / typical / weights, 0), mask=~used)
+    problem = problem._replace(data=data._replace(y=pseudo, noise=LEAST_SQUARES))
+    final, rank = global_fit(problem).restarted(values).solve()
+    share = (np.nansum(final.rank) + rank) / used.sum()
+    final.noise *= 1 + share * curvature[used].var() / typical**2
+    if noise.known_scale:  # outliers can only add to the errors that sigma implies
+        final.noise = np.fmax(final.noise, _EFFICIENCY**-0.5)
+    # Where outliers are the very points that fix a parameter, its variance is many times larger.
+    lost = np.nan_to_num((found.unit_stderr / final.unit_stderr) ** 2, nan=1, posinf=1e30)
+    final.unit_stderr *= np.maximum(lost / 3, 1)
+    empty = np.mean(y[used] == 0) > 1 / 3 and not noise.known_scale
+    limit = 1.3 if empty else 100 if ROBUST[noise.name].fading else np.inf
+    final.status[(lost > limit).any(1) | (not typical > 0)] = Status.SIGNAL_REJECTED
+    final.status[~kept], final.norm = found.status[~kept], np.sqrt(np.nansum(r * r, 1))
+    return final, rank
