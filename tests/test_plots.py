@@ -316,3 +316,11 @@ def test_a_forecast_continues_the_dates_of_a_series(ax):
     series = pd.Series([1.0, 2, 3], pd.date_range("2024-01-01", periods=3, freq="MS"))
     plots.forecast(series, [4, 5], ax, interval=[[3, 4], [5, 6]])
     assert list(ax.lines[1].get_xdata()) == list(pd.to_datetime(["2024-04-01", "2024-05-01"]))
+
+
+def test_residuals_with_errors_in_x_are_the_distances_that_were_fitted():
+    x, y = [0, 1, 2, 3, 4], [0.5, 2, 7, 8, 13]
+    result = jf.fit("a + b*x", x, y, sigma=0.2, sigma_x=0.3)
+    curve, below = Figure().subplots(2)
+    result.plot(curve, below)
+    assert np.sum(below.lines[-1].get_ydata() ** 2) == pytest.approx(result.rss)

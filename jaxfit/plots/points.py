@@ -62,6 +62,8 @@ class Points:
         elif len(x) == 1 and _broadcasts(x[0].shape, self.y.shape):
             self.x_name, self.x = names[varying[0]], np.broadcast_to(x[0], self.y.shape)
             self.x_errors = None if self.data.sigma_x is None else x_errors[varying[0]]
+            if self.x_errors is not None:
+                self.residuals = self._distances()
 
     @property
     def has_abscissa(self) -> bool:
@@ -109,6 +111,16 @@ class Points:
             again = np.take_along_axis(curve, places, -1)[known]
             return np.allclose(again, self.fitted[known], 1e-4, 1e-4 * abs(self.fitted).max())
         return False
+
+    def _distances(self) -> np.ndarray:
+        """With errors in x, the residuals that the fit squares are distances from the curve."""
+        step = 1e-4 * self.x_errors
+        above, below = (
+            self.result.predict(_replaced(self.data.x, self.x + move)) for move in (step, -step)
+        )
+        with np.errstate(all="ignore"):
+            slope = (above - below) / 2e-4 / self.sample.as_given(self.sample.sd)[0]
+        return self.residuals / np.hypot(1, np.nan_to_num(slope))
 
     def new_noise(self) -> dict[str, np.ndarray]:
         """The arguments of a prediction band at the data, if their noise varies."""

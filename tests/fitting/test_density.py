@@ -71,6 +71,24 @@ def test_rounded_events_pass_the_checks():
     assert not any(jf.fit_density(PEAK, x, [0, 1], range=(-6, 6)).checks.values())
 
 
+@pytest.mark.thorough
+def test_a_profile_finds_no_false_minimum_between_the_nodes():
+    rng = np.random.default_rng(0)
+    x = np.r_[rng.normal(125, 1.8, 150), 100 + rng.exponential(30, 2500)]
+    x, shape = x[x < 160], jf.models.gaussian(by="area") + "level*exp(-(x - 100)/scale)"
+    result = jf.fit_density(shape, x, range=(100, 160), extended=True)
+
+    def cost(p):
+        density = p[0] * stats.norm.pdf(x, p[1], p[2]) + p[3] * np.exp(-(x - 100) / p[4])
+        return p[0] - p[3] * p[4] * np.expm1(-60 / p[4]) - np.log(density).sum()
+
+    minos = minuit(cost, list(result.params.values())).minos("x2", cl=0.95).merrors["x2"]
+    ends = result.confidence_intervals(method="profile")["sigma"]
+    np.testing.assert_allclose(
+        np.subtract(ends, result.params["sigma"]), (minos.lower, minos.upper), 0.01
+    )
+
+
 def test_a_kink():
     x = np.random.default_rng(0).laplace(1, 0.5, 401)
     result = jf.fit_density("exp(-abs(x - mu)/b)", x, [0.5, 1], range=(-9, 11))

@@ -78,7 +78,7 @@ def roles(
     results: dict[int, _Value] = {}
     shifting: set[int] = set()
     periodic: set[int] = set()
-    limits = []  # a number that only clips a value may be far from its usual size
+    limits = []  # a number that only clips a value or offsets a parameter may be far from its size
 
     def read(slot: Slot) -> _Value:
         if slot.kind == "result":
@@ -92,15 +92,18 @@ def roles(
     def varies(value: _Value) -> bool:
         return max(value.inputs, default=0) >= parameters
 
+    def rank(value: _Value) -> tuple[bool, bool]:
+        return varies(value), bool(value.inputs)
+
     for primitive, params, slots, names in program.instructions:
         name, values = primitive.name, [read(slot) for slot in slots]
         terms = _term(i for value in values for i in value.inputs)
         size, imaginary = values[0].size if values else one, False
         if name in SUMS or name in COMPARISONS:
-            parts = sorted(values[name == "select_n" :], key=varies, reverse=True)
+            parts = sorted(values[name == "select_n" :], key=rank, reverse=True)
             sizes = [part.size for part in parts if part.size is not None]
             for other in sizes[1:]:
-                if name in ("max", "min") and not other[:-1].any():
+                if (name in ("max", "min") or not varies(parts[0])) and not other[:-1].any():
                     limits.append((sizes[0], other))
                 else:
                     equations.add(sizes[0], other)

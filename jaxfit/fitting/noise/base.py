@@ -82,6 +82,7 @@ class Noise:
         pointwise: Whether the points may be sorted, or taken a block at a time.
         independent: Whether each point has just the noise that `variance` states, and no other's.
         iterates: Whether `effective_curve` has a loop, which all of its slopes should share.
+        approximate: Whether the loss holds a quadrature, which was checked only near the estimates.
         is_tuned: Whether it has numbers to find from the residuals, for which `Stacked` runs it.
         estimated_count: How many of those the criteria count, beside the level s.
         unmeasured: How many of the last points are priors or constraints.
@@ -106,7 +107,7 @@ class Noise:
     outside = "outside its range"
     is_likelihood = True
     smooth = reweights = True
-    resists_outliers = is_tuned = iterates = False
+    resists_outliers = is_tuned = iterates = approximate = False
     pointwise = independent = True
     estimated_count = unmeasured = 0
     effort = 1

@@ -40,6 +40,7 @@ class Events(Histogram):
     """
 
     pointwise = independent = False
+    approximate = True
     misfit_name = ""  # since the constant is arbitrary
 
     @property

@@ -155,7 +155,9 @@ class _Walks:
                 owners[again], index[again], start[again], scale[again], _TOLERANCE, quick=False
             )
             heights = self._heights(walk, found).reshape(trials.shape)
-        lower = np.flatnonzero(heights < -0.01)
+        # Beyond the interval, a peak may be narrow enough to hide between a quadrature's nodes.
+        unchecked = np.logical_or.accumulate(heights >= 1, 1) & self.sample.noise.approximate
+        lower = np.flatnonzero((heights < -0.01) & ~unchecked)
         lower = lower[np.argsort(-heights.flat[lower])]
         self.better[self.fit[walk[lower]]] = reached[lower]
         return heights, reached.reshape(*trials.shape, -1)

@@ -32,6 +32,12 @@ def test_locations_and_sizes_that_are_left_open():
     assert [n for n, role in found.items() if role.powers is None] == ["a", "b"]
 
 
+@pytest.mark.parametrize("second", ["m + 1.18", "1.18 + m", "m - 1"])
+def test_an_offset_does_not_set_the_size_of_a_location(second):
+    found, _ = analyse(f"a*exp(-(x - ({second}))^2/s^2) + b*exp(-(x - m)^2/s^2)")
+    assert found["m"].is_location and found["m"].factor == 1
+
+
 def test_the_power_of_a_complex_number_gives_real_dimensions():
     model = jf.Model(lambda x, a, tau: np.abs(a / (1 + (1j * x * tau) ** 0.8)))
     curve = model.curve(model.parameters, None, ((5,),), np.dtype(float))
