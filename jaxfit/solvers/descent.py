@@ -343,6 +343,8 @@ class Descent(ABC):
             # The gradient is also small where parameters grow without limit and cancel each other.
             moderate = rounding(problem, state, ulps=1e-3) <= eps * (size + problem.magnitude)
             converged |= stalled & flat & moderate
+            # XLA takes a subnormal r for zero. NumPy would go on with next to no digits.
+            converged |= size < jnp.finfo(x.dtype).tiny
             doubt = jnp.all(model.norms[:-1] == 0) & (size > 0), Status.PLATEAU
         elif state.is_large:
             converged = self._ends_large(problem, state, converged)
