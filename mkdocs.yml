@@ -1,10 +1,19 @@
 site_name: jaxfit
 use_directory_urls: false
 theme:
-  name: readthedocs
-  highlightjs: false  # it would be fetched from another host
+  name: material
+  font: false  # it would be fetched from another host
+  features: [content.code.copy, navigation.footer, navigation.sections]
+validation:
+  nav:
+    omitted_files: warn
+  links:
+    anchors: warn
 plugins:
   - search
+  # It runs the tutorials. They save their pictures beside themselves, so serve with --no-livereload.
+  - markdown-exec:
+      languages: [python, pycon]
   - mkdocstrings:
       handlers:
         python:
@@ -23,33 +32,46 @@ plugins:
             show_root_heading: true
             show_source: false
 markdown_extensions:
+  - pymdownx.highlight
   - pymdownx.superfences
+  - toc:
+      permalink: true
 nav:
-  - index.md
-  - Fitting curves:
+  - Home: index.md
+  - Tutorials:
+      - tutorials/first-fit.md
+      - tutorials/spectrum.md
+      - tutorials/plate.md
+      - tutorials/kinetics.md
+      - tutorials/impedance.md
+      - tutorials/calibration.md
+      - tutorials/lifetime.md
+      - tutorials/events.md
+      - tutorials/training.md
+  - How to:
       - fitting.md
-      - starts.md
       - models.md
+      - laboratory.md
       - intervals.md
       - results.md
       - migrating.md
       - command-line.md
       - scale.md
-  - Building blocks:
       - solvers.md
-      - losses.md
       - jax.md
       - linear.md
       - selection.md
       - timeseries.md
-      - gallery.md
-  - About:
-      - accuracy.md
-      - performance.md
-      - architecture.md
   - Reference:
       - reference/fitting.md
       - reference/solving.md
+      - losses.md
       - reference/linear.md
       - reference/statistics.md
       - reference/plots.md
+  - Explanation:
+      - starts.md
+      - accuracy.md
+      - performance.md
+      - architecture.md
+      - gallery.md

@@ -1,14 +1,32 @@
+import contextlib
 import inspect
+import io
 import re
+import shutil
 from pathlib import Path
 
 import pytest
+from matplotlib import pyplot
 
 import jaxfit as jf
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+# `make docs` runs the blocks that have options, and puts what they print on the site.
+LIVE = re.compile(r"^```(python|pycon) exec.*?\n(.*?)^```", re.MULTILINE | re.DOTALL)
+STATEMENT = re.compile(r"^(>>> .*\n(?:\.\.\. .*\n)*)", re.MULTILINE)
+NUMBER = re.compile(r"-?\d+\.?\d*(?:e[-+]\d+)?")
+
+
+def assert_prints(code, namespace, shown):
+    """Rounding may change the last digits and the count of steps, but nothing else."""
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        exec(code, namespace)
+    new, old = (re.sub(r"\d+ steps", "steps", text) for text in (printed.getvalue(), shown))
+    assert NUMBER.sub("", new).split() == NUMBER.sub("", old).split()
+    numbers = [[*map(float, NUMBER.findall(text))] for text in (new, old)]
+    assert numbers[0] == pytest.approx(numbers[1], rel=1e-3)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
@@ -19,6 +37,22 @@ def test_examples_run_and_links_resolve(page):
         exec(compile(block, page.name, "exec"), namespace)
     for target in re.findall(r"\]\(([\w/.-]+\.md)", text):
         assert (page.parent / target).exists(), target
+
+
+@pytest.mark.thorough
+@pytest.mark.filterwarnings("ignore:1 of 8 fits failed")  # as the plate's page says
+@pytest.mark.parametrize("page", sorted(ROOT.glob("docs/tutorials/*.md")), ids=lambda p: p.stem)
+def test_a_tutorial_holds_what_it_prints(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(page.parent, tmp_path / "pages"))
+    namespace = {"__name__": "__main__"}
+    for language, block in LIVE.findall(page.read_text(encoding="utf-8")):
+        if language == "python":
+            assert_prints(block, namespace, "")
+            continue
+        parts = STATEMENT.split(block)[1:]
+        for statement, shown in zip(parts[::2], parts[1::2], strict=True):
+            assert_prints(re.sub(r"(?m)^.{4}", "", statement), namespace, shown)
+    pyplot.close("all")
 
 
 @pytest.mark.parametrize("module", [jf.basis, jf.ensemble, jf.losses, jf.models])
