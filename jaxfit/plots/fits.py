@@ -55,7 +55,8 @@ def fit(
         ax: By default in a new figure, which has a `residual_ax` too.
         level: Of the band. None draws none.
         kind: Of the band, as in `FitResult.band`.
-        xlabel, ylabel: By default the names that pandas or xarray gave the data.
+        xlabel: By default the name that pandas or xarray gave the data.
+        ylabel: The same for y.
         xscale: By default `"log"` where x spans decades. A zero, such as a control, stays in view.
     """
     if np.ndim(result.success):

@@ -38,7 +38,8 @@ def invert(
 
     Args:
         y: A number or an array. For a batch, its last axis is of readings, as that of x is.
-        sigma, weights: Those of the readings, as for `band`. Three replicates' mean has weight 3.
+        sigma: The standard deviations of the readings, as for `band`.
+        weights: Their weights instead. The mean of three replicates has weight 3.
 
     Raises:
         ValueError: If the curve gives a reading twice within the range of the standards.
