@@ -39,6 +39,11 @@ def test_examples_run_and_links_resolve(page):
         assert (page.parent / target).exists(), target
 
 
+def test_the_readme_shows_its_report():
+    text = PAGES[0].read_text(encoding="utf-8")
+    assert_prints(BLOCK.search(text)[1], {}, re.search(r"```text\n(.*?)```", text, re.S)[1])
+
+
 @pytest.mark.thorough
 @pytest.mark.filterwarnings("ignore:1 of 8 fits failed")  # as the plate's page says
 @pytest.mark.parametrize("page", sorted(ROOT.glob("docs/tutorials/*.md")), ids=lambda p: p.stem)

@@ -44,7 +44,7 @@ def import_diffrax() -> Any:
         import diffrax
     except ModuleNotFoundError as error:
         raise ImportError(
-            'differential equations need diffrax: pip install "jaxfit[ode]"'
+            "differential equations need diffrax: pip install diffrax optimistix"
         ) from error
     return diffrax
 

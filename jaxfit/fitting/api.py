@@ -123,7 +123,7 @@ def fit_batch(
     fails alone: `success` is false, its estimates are NaN, and one `FitWarning` gives the count.
 
     The parameters named in `shared` take one value for all rows. This global fit minimises the
-    sum of the rows' losses, `"l2"` or `"poisson"`. `FitResult` says what its statistics mean.
+    sum of the rows' losses. `FitResult` says what its statistics mean.
 
     A memory map or an HDF5 data set is read a slice at a time, and data on a GPU stay there.
     With `dtype=float32`, a row that it cannot solve to 0.02 standard errors is redone in float64.
