@@ -1,5 +1,6 @@
 """Standard errors from residuals or from a likelihood, which allow for rank and bounds."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -69,7 +70,8 @@ def covariance(
 
     Args:
         residual: The function given to `least_squares` or `minimize`, like `args` and `bounds`.
-        x: Its `Solution`, or a point. A failed solution gives NaN.
+        x: Its `Solution`, or a point. A failed solution gives NaN, and one with an `aux` has
+            that output of the function left out.
         absolute: The residuals are divided by their true standard deviations, so s² = 1.
         of: A function of x, such as `lambda x: x["poses"][-1]`, whose values take the place of
             the parameters. A large problem then needs no dense matrix.
@@ -120,6 +122,8 @@ def _call(
 ) -> Any:
     status, squares = np.int32(Status.CONVERGED), None
     if isinstance(x, Solution):
+        if x.parts:
+            residual = functools.partial(_without_aux, residual, x.parts)
         x, status, squares = x.x, x.status, x.squares
     x, bounds = start_and_bounds(x, bounds)
     program, inputs = split(residual, x, args)
@@ -137,11 +141,17 @@ def _call(
         found = _propagated(slopes, _compiled(program, True, squares, claims_sigma)(*values))
     else:
         found = _without_matrix(program, choice.form)(slopes, choice.layout, *values)
-        if (
-            choice.found and is_eager() and np.isnan(np.asarray(found)).all()
-        ):  # the pattern was a wrong guess
+        # A pattern that was a wrong guess leaves nothing known.
+        if choice.found and is_eager() and np.isnan(np.asarray(found)).all():
             found = _without_matrix(program, "matrix-free")(slopes, None, *values)
     return found if matrix else unravel(jnp.sqrt(diagonal(found)))
+
+
+def _without_aux(function: Callable[..., Any], parts: int, *args: Any) -> Any:
+    """The output that was minimised, whether or not `function` still returns an aux beside it."""
+    outputs = function(*args)
+    is_pair = isinstance(outputs, tuple | list) and len(outputs) == 2
+    return outputs[0] if is_pair and len(jax.tree.leaves(outputs[0])) == parts else outputs
 
 
 def _slopes(of: Callable[[Any], Any], x: Any) -> tuple[Array, Callable[[Array], Any]]:

@@ -4,6 +4,7 @@ import functools
 import inspect
 import math
 import pickle
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -125,3 +126,13 @@ def test_everything_public_has_a_scope_and_pickles(module):
     for name, member in inspect.getmembers_static(jf.FitResult):
         if name[0] != "_" and isinstance(member, functools.cached_property):
             assert member.func in precision._scoped
+
+
+def test_a_float32_call_warns_of_the_data_that_it_would_blur():
+    with pytest.warns(RuntimeWarning, match="float32") as caught:
+        jf.least_squares(line, jnp.ones(2), (SECONDS,))
+    assert caught[0].filename == __file__
+    with pytest.warns(RuntimeWarning, match="float32"):
+        jax.eval_shape(lambda w: jf.losses.gaussian_nll(Y * 1e-40, w), 1.0)
+    with warnings.catch_warnings(action="error"):
+        jax.eval_shape(lambda w: jf.losses.gaussian_nll(Y, w, sigma=np.ones(30)), 1.0)

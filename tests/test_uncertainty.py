@@ -110,3 +110,13 @@ def test_a_scalar_residual_stays_a_residual():
 
     error = standard_errors(residual, jf.least_squares(residual, 1.0), absolute=True)
     assert np.isclose(error, 1 / 4)
+
+
+def test_an_aux_is_not_taken_for_residuals():
+    def residual(mean):
+        return (mean - np.array([1.0, 2.0]), mean - 6), 100 * mean
+
+    solution = jf.least_squares(residual, 0.0, has_aux=True)
+    for function in residual, lambda mean: residual(mean)[0]:
+        error = jf.uncertainty.standard_errors(function, solution)
+        assert error == pytest.approx(np.std([1, 2, 6], ddof=1) / 3**0.5)

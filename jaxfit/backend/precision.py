@@ -7,8 +7,9 @@ function among them, and for every public method and property of each class.
 import functools
 import inspect
 import sys
+import warnings
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import is_dataclass
 from typing import Any
 
@@ -24,6 +25,11 @@ Rule = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 _SPECIAL = frozenset(["_repr_html_", "__call__", "__getitem__", "__repr__", "__str__"])
 _WIDE = np.dtype(np.float64), np.dtype(np.complex128)
+_BLURRED = (
+    "this call works in float32, because it is traced or was given a JAX array, and that blurs "
+    "the values of a float64 argument: pass only NumPy's arrays, shift or scale that one, "
+    "or turn on jax_enable_x64"
+)
 _scoped: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -51,9 +57,12 @@ def like_inputs[F: Callable[..., Any]](function: F) -> F:
 
     @functools.wraps(function)
     def call(*args: Any, **named: Any) -> Any:
-        if is_float64_on() or not is_eager() or _has_jax_floats([args, named]):
-            return function(*args, **named)
-        return _on_host(widened(*args, **named))
+        if not is_float64_on():
+            if is_eager() and not any(map(_is_narrow, _arrays_in([args, named]))):
+                return _on_host(widened(*args, **named))
+            if any(map(_would_blur, _arrays_in([args, named]))):
+                warnings.warn(_BLURRED, RuntimeWarning, stacklevel=2)
+        return function(*args, **named)
 
     _scoped.add(call)
     return call  # type: ignore[return-value]
@@ -96,18 +105,35 @@ def _scope_class(cls: type[Any], rule: Rule) -> None:
         _scope_class(subclass, rule)
 
 
-def _has_jax_floats(value: Any) -> bool:
-    """Whether any array is JAX's and narrower than float64. Keys and counts have no say."""
-    if isinstance(value, jax.Array):
-        return value.dtype not in _WIDE and dtypes.issubdtype(value.dtype, np.inexact)
-    if isinstance(value, dict):  # JAX would sort its keys, which may not be possible
-        return any(map(_has_jax_floats, value.values()))
-    if type(value) in (list, tuple):
-        return any(map(_has_jax_floats, value))
-    leaves = jax.tree.leaves(value)
-    if leaves and leaves[0] is value:  # no pytree, though it may hold arrays, as an ensemble does
-        leaves = [*getattr(value, "__dict__", {}).values()] if is_dataclass(value) else []
-    return any(_has_jax_floats(leaf) for leaf in leaves if isinstance(leaf, jax.Array))
+def _arrays_in(value: Any) -> Iterator[Any]:
+    if isinstance(value, np.ndarray | jax.Array):
+        yield value
+    elif isinstance(value, dict) or type(value) in (list, tuple):
+        # JAX would sort a dict's keys, which may not be possible.
+        for part in value.values() if isinstance(value, dict) else value:
+            if type(part) not in (int, float):
+                yield from _arrays_in(part)
+    else:
+        leaves = jax.tree.leaves(value)
+        if leaves and leaves[0] is value:  # no pytree, but it may hold arrays, as an ensemble does
+            leaves = [*getattr(value, "__dict__", {}).values()] if is_dataclass(value) else []
+        yield from (leaf for leaf in leaves if isinstance(leaf, np.ndarray | jax.Array))
+
+
+def _is_narrow(array: Any) -> bool:
+    """Whether it is JAX's and narrower than float64. Keys and counts have no say."""
+    if isinstance(array, np.ndarray):
+        return False
+    return array.dtype not in _WIDE and dtypes.issubdtype(array.dtype, np.inexact)
+
+
+def _would_blur(array: Any) -> bool:
+    """Whether float32 would leave fewer than a thousand levels across it, or cannot hold it."""
+    if type(array) is not np.ndarray or array.dtype != np.float64 or not array.size:
+        return False
+    low, high = float(np.fmin.reduce(array, None)), float(np.fmax.reduce(array, None))
+    size = max(abs(low), abs(high))
+    return 1e-14 * size < high - low < 1e-4 * size or 0 < size < 1e-37 or 1e38 < size < np.inf
 
 
 def _on_host(result: Any) -> Any:

@@ -78,9 +78,11 @@ def tikhonov(w: ArrayLike, F: ArrayLike | None = None, g: ArrayLike = 0.0) -> Ar
 
 
 def penalised(
-    loss: Callable[..., Array], *penalties: tuple[ArrayLike, Callable[[Any], Array]]
-) -> Callable[..., Array]:
+    loss: Callable[..., Any], *penalties: tuple[ArrayLike, Callable[[Any], Array]]
+) -> Callable[..., Any]:
     """The objective (w, *args) ↦ loss(w, *args) + Σλ·penalty(w), from pairs (λ, penalty).
+
+    A loss may return a pair (value, aux), for `has_aux=True`, and the objective then does too.
 
     Examples:
         >>> objective = jf.losses.penalised(lambda w, y: (w - y) ** 2, (0.5, jf.losses.penalty))
@@ -90,7 +92,8 @@ def penalised(
     if not all(isinstance(p, tuple) and len(p) == 2 and callable(p[1]) for p in penalties):
         raise TypeError("each penalty must be a pair (weight, function)")
 
-    def objective(w: Any, *args: Any) -> Array:
-        return loss(w, *args) + sum(term(w) * weight for weight, term in penalties)
+    def objective(w: Any, *args: Any) -> Any:
+        value, added = loss(w, *args), sum(term(w) * weight for weight, term in penalties)
+        return (value[0] + added, *value[1:]) if isinstance(value, tuple) else value + added
 
     return objective

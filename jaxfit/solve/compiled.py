@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -19,7 +19,7 @@ from jaxfit.backend.unpickling import opens_whole
 from jaxfit.drivers.control import Memory, Watched, as_words, owner_of, resumed
 from jaxfit.drivers.implicit import Posed, differentiable
 from jaxfit.drivers.loop import History, record, resume
-from jaxfit.drivers.polish import End, polished
+from jaxfit.drivers.polish import End, polished, run_again_nearby
 from jaxfit.drivers.tiles import tiled_under_vmap
 from jaxfit.solve.arguments import traced_with
 from jaxfit.solve.jacobians import operator_at
@@ -45,6 +45,7 @@ class Solution:
         squares: True from `least_squares`, and false from `minimize`.
         aux: With `has_aux`, the function's second output at `x`.
         memory: The solver's state, from which this solution can be resumed.
+        parts: With `has_aux`, how many arrays the function's first output holds.
     """
 
     x: Any
@@ -54,7 +55,8 @@ class Solution:
     history: History | None = None
     squares: bool | None = static(None)
     aux: Any = None
-    memory: Memory | None = None
+    memory: Memory | None = field(default=None, repr=False)
+    parts: int = field(default=0, repr=False, metadata={"static": True})
 
     @property
     def success(self) -> Array:
@@ -147,7 +149,8 @@ def _scalar(outputs: list[Array]) -> Array:
     if len(outputs) != 1 or outputs[0].size != 1 or jnp.iscomplexobj(outputs[0]):
         found = ", ".join(f"{output.dtype}{list(output.shape)}" for output in outputs) or "nothing"
         raise ValueError(
-            f"objective must return one real scalar, not {found}: sum it, or use least_squares"
+            f"objective must return one real scalar, not {found}: sum it, or use least_squares, "
+            "or pass has_aux=True"
         )
     return outputs[0].reshape(())
 
@@ -243,7 +246,8 @@ def _search(
         state, path = record(stepper, problem, state, rows)
     else:
         state, path = resume(stepper, problem, state), None
-    x, value, status = (_polished_in_halves if plan.l1 else polished)(solver, problem, state)
+    finish = _polished_in_halves if plan.l1 else run_again_nearby if plan.projection else polished
+    x, value, status = finish(solver, problem, state)
     # The polish is part of the last step, or is the only one if it moved the start.
     steps = jnp.maximum(state.steps, jnp.any(x != state.x) & (solver.max_steps > 0))
     if path is not None:

@@ -64,9 +64,10 @@ def solve(
             solution = _least_squares(plan, x0, given, settings, jacobian)
         else:
             solution = compiled_solve(plan)(x0, given, settings)
-    return (
-        dataclasses.replace(solution, aux=function(solution.x, *args)[1]) if has_aux else solution
-    )
+    if not has_aux:
+        return solution
+    aux = function(solution.x, *args)[1]
+    return dataclasses.replace(solution, aux=aux, parts=len(program.outputs))
 
 
 def _for_minimiser(

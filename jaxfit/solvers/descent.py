@@ -382,14 +382,13 @@ class Descent(ABC):
 
     def _ends_large(self, problem: Any, state: DescentState, settled: Array) -> Array:
         """Whether a large problem has converged, given whether a small one would have."""
-        size, noise, eps = (
-            state.model.norms[-1],
-            _noise(problem, state),
-            jnp.finfo(state.x.dtype).eps,
-        )
-        offset, terms = state.newton.offset * size, jnp.abs(state.x) * state.model.norms[:-1]
+        model, eps = state.model, jnp.finfo(state.x.dtype).eps
+        size, terms = model.norms[-1], state.x * model.norms[:-1]
+        offset, noise = state.newton.offset * size, size / problem.count**0.5
+        # ‖Jx‖ is the scale of r. The terms are far larger where they cancel, as in a difference.
+        scale = norm(model.times(terms))
+        exact = size <= eps * jnp.maximum(500 * scale, 2 * norm(terms))
         # Heavy rows make the rounding look large, and it must excuse no error that matters.
-        exact = size <= 500 * eps * norm(terms)
         settled &= exact | (offset <= jnp.maximum(self.tolerance, eps**0.125) * noise)
         # Each step is dear, so stop once no other could lower the objective measurably.
         settled |= (state.newton.offset**2 <= _slack(problem, state)) & (offset <= 1e-5 * noise)
@@ -398,7 +397,8 @@ class Descent(ABC):
         # With no residual to spare there is no noise, and r may fall slowly for ever. It is enough
         # that it is as small as the effect of a tiny relative change of x.
         slow = (state.steps >= _STALLED) & (state.predicted < 0.5)
-        return settled | slow & (size <= 10 * self.tolerance * total(terms))
+        enough = 10 * self.tolerance * jnp.minimum(total(jnp.abs(terms)), 100 * scale)
+        return settled | slow & (size <= enough)
 
 
 def _free(problem: LeastSquaresProblem, state: DescentState, planes: Planes | None) -> Array:
@@ -492,7 +492,9 @@ def damping_weights(state: DescentState) -> Array:
 
 def rounding(problem: LeastSquaresProblem, state: DescentState, ulps: float = 2) -> Array:
     """The change in r when the data and each parameter move by a few units in the last place."""
-    terms = total(jnp.abs(state.x) * state.model.norms[:-1]) + problem.magnitude
+    terms = jnp.abs(state.x) * state.model.norms[:-1]
+    # Among many parameters the errors add as at random, and their plain sum would hide progress.
+    terms = (4 * norm(terms) if state.is_large else total(terms)) + problem.magnitude
     # Parameters that run off to huge, cancelling values must not excuse a bad fit.
     most = jnp.where(problem.magnitude > 0, 1e-4 * problem.magnitude, jnp.inf)
     error = jnp.minimum(ulps * jnp.finfo(terms.dtype).eps * terms, most)

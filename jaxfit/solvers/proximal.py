@@ -14,7 +14,8 @@ from jaxfit.solvers.lbfgs import LBFGS
 from jaxfit.solvers.objective import Minimiser, Objective, epsilon, integer, slack, unit
 from jaxfit.status import Status
 
-_SETTLED = 8  # negligible steps in a row
+# Negligible steps in a row, once the momentum has stopped growing, and in any case.
+_SETTLED, _SURELY_SETTLED = 8, 200
 _HANDOVER = 500  # steps, after which a polish is quicker
 
 
@@ -43,7 +44,8 @@ class Proximal(Minimiser):
             `optax.projections` do. The solution has derivatives by whatever it closes over.
         tolerance: Stop when every |δᵢ| ≤ tolerance·|xᵢ|, or is lost in rounding, for eight steps.
         max_steps: The most trials.
-        polish: Finishes and judges the solve, unless there is a projection.
+        polish: Finishes and judges the solve. With a projection, a second run from a nearby point
+            takes its place, and leads off a saddle or a maximum.
 
     Examples:
         >>> from optax.projections import projection_simplex
@@ -113,7 +115,9 @@ class Proximal(Minimiser):
         stalled = state.length <= eps**0.6 * state.longest
         if self.polish is not None:
             stalled |= state.steps >= _HANDOVER
-        ends = (stalled, Status.STALLED), (state.quiet >= _SETTLED, Status.CONVERGED)
+        # In a narrow valley the steps are short too, but there the momentum keeps growing.
+        settled = state.quiet >= jnp.where(jnp.sum(move * change) > 0, _SURELY_SETTLED, _SETTLED)
+        ends = (stalled, Status.STALLED), (settled, Status.CONVERGED)
         return state._replace(status=self.status(state.steps, state.x, state.value, *ends))
 
 

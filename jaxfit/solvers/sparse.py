@@ -117,7 +117,7 @@ class Sparse(Operator):
         allowed = eps**0.4 * sizes + eps**0.8 * sizes.max()
         agrees = ~jnp.any(jnp.abs(terms.sum(1) - slopes[-1]) > allowed)
 
-        norms = jnp.append(jnp.sqrt(_add_up(values**2, columns, x.size)), norm(residual))
+        norms = jnp.append(_column_norms(values, columns, x.size), norm(residual))
         units = reciprocal(norms)
         values *= _read(units[:-1], columns)
         fields = {"values": values, "columns": columns, "ranks": ranks, "agrees": agrees}
@@ -149,6 +149,13 @@ def _read(vector: Array, columns: Array) -> Array:
 
 def _add_up(values: Array, columns: Array, size: int) -> Array:
     return jnp.zeros(size + 1, values.dtype).at[columns].add(values, mode="promise_in_bounds")[:-1]
+
+
+def _column_norms(values: Array, columns: Array, size: int) -> Array:
+    """Scaled first, since a column whose squares underflowed would pass for having no effect."""
+    largest = jnp.zeros(size + 1, values.dtype).at[columns].max(jnp.abs(values))[:-1]
+    scaled = values * _read(reciprocal(largest), columns)
+    return largest * jnp.sqrt(_add_up(scaled**2, columns, size))
 
 
 def _solve(values: Any, columns: Any, ranks: Any, free: Any, ridge: Any, b: Any) -> np.ndarray:

@@ -212,3 +212,34 @@ def test_what_no_residual_fixes_has_an_infinite_error():
         of=lambda x: (x[0], x[1] - x[0]),
     )
     assert errors[0] == np.inf and 0.5 < errors[1] < 1
+
+
+@thorough
+@pytest.mark.parametrize(
+    ("size", "order", "dtype", "share", "solvable"),
+    [
+        (3000, 1, np.float64, 0, True),
+        (20_000, 1, np.float64, 0, False),
+        (2000, 2, np.float64, 0.9, False),
+        (400, 1, np.float32, 0.9, True),
+        (2000, 1, np.float32, 0, False),
+    ],
+)
+def test_a_fine_grid_succeeds_only_at_its_answer(size, order, dtype, share, solvable):
+    answer = np.sin(np.pi * np.arange(1, size + 1) / (size + 1)).astype(dtype)
+
+    def residual(u):
+        for _ in range(order):
+            u = -jnp.diff(jnp.pad(u, 1), 2) * ((size + 1) / np.pi) ** 2
+        return u - answer
+
+    solver = jf.solvers.LevenbergMarquardt(max_steps=80)
+    end = jf.least_squares(residual, share * answer, solver=solver)
+    assert end.success or not solvable
+    assert not end.success or np.abs(end.x - answer).max() < 1e-3
+
+
+def test_a_sparse_column_whose_squares_underflow_still_counts():
+    units = np.array([1e-170, 1, 1e120])
+    end = jf.least_squares(lambda x: x * units - 2, 1 / units, jacobian="sparse")
+    assert end.success and end.x * units == pytest.approx(2)

@@ -128,3 +128,28 @@ def test_a_kink_in_the_loss_is_no_success():
     solver = jf.solvers.Proximal(projections.projection_non_negative, max_steps=3000)
     found = jf.minimize(lambda w: jnp.abs(A @ w - Y).sum(), np.ones(20), solver=solver)
     assert not found.success
+
+
+def test_a_maximum_or_a_saddle_on_a_set_is_left():
+    solver = jf.solvers.Proximal(lambda w: w / jnp.maximum(1, jnp.linalg.norm(w)))
+    for curvatures in np.array([[-1.0, -2, -3], [4, 1, -3]]):
+        end = jf.minimize(lambda w, c: c @ w**2, np.zeros(3), (curvatures,), solver=solver)
+        assert end.success and end.value == pytest.approx(-3)
+        np.testing.assert_allclose(abs(end.x), [0, 0, 1], atol=1e-9)
+
+
+def test_a_penalised_loss_keeps_its_aux():
+    target = np.array([0.3, 2.0])
+    objective = jf.losses.penalised(
+        lambda w: (jnp.sum((w - target) ** 2), 2 * w), (1.0, jf.losses.l1)
+    )
+    end = jf.minimize(objective, np.ones(2), has_aux=True)
+    assert end.success and end.aux[0] == 0 and end.aux[1] == pytest.approx(3)
+
+
+@pytest.mark.parametrize(("dtype", "stiffness"), [(np.float32, 1e8), (np.float64, 1e12)])
+def test_a_narrow_valley_on_a_set_is_no_false_success(dtype, stiffness):
+    weights, answer = np.array([[stiffness, 1, 1, 1], [0.25, 0.1, 0.6, 0.9]], dtype)
+    solver = jf.solvers.Proximal(lambda w: jnp.maximum(w, 0), max_steps=300)
+    end = jf.minimize(lambda w: weights @ (w - answer) ** 2, np.full(4, 0.4, dtype), solver=solver)
+    assert not end.success or np.abs(end.x - answer).max() < 1e-3
