@@ -47,6 +47,18 @@ class Draw(NamedTuple):
     tuning: Any
 
 
+class Dependence(NamedTuple):
+    """How a Jacobian, of shape (fits, parameters, points), depends on a tuning θ of one number.
+
+    G is the derivative by θ of the noise's covariance, once that has been whitened.
+    """
+
+    whitened: np.ndarray
+    slope: np.ndarray | None = None  # of `whitened`, by θ
+    trace: Any = None  # of G
+    square: Any = None  # the trace of G²
+
+
 class LocalSolver(Protocol):
     """Fits of the problem's `rows` from `starts`. `changes` are fields of `SolveOptions`."""
 
@@ -273,6 +285,10 @@ class Noise:
     def contributions(self, y: np.ndarray, mean: np.ndarray, sqrt_weights: Any) -> np.ndarray:
         """Each point's part of a fit's `norm`, which is their root sum of squares."""
         return sqrt_weights * np.sqrt(np.abs(self.deviance(y, mean)))
+
+    def dependence(self, jacobian: np.ndarray, mean: Any, used: Any, tuning: Any) -> Dependence:
+        """Of a weighted `jacobian`. The other arrays have a row for each fit."""
+        return Dependence(jacobian / np.sqrt(self.variance(mean) + 0 * mean)[:, None])
 
     def draw(self, rng: np.random.Generator, mean: Any, sd: Any, shape: Any) -> np.ndarray:
         """New responses about `mean`, where `sd` is s/√w."""

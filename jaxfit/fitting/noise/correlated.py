@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxfit.fitting.noise.base import Draw, ModelAt, Noise, weighted
+from jaxfit.fitting.noise.base import Dependence, Draw, ModelAt, Noise, weighted
 from jaxfit.fitting.noise.gaussian import InOrder
 from jaxfit.linalg import matmul
 
@@ -89,6 +89,9 @@ class Covariance(_Correlated):
     def constant(self, y: Any, sqrt_weights: Any) -> Any:
         return super().constant(y, sqrt_weights) - np.log(self._factor.diagonal()).sum()
 
+    def dependence(self, jacobian: np.ndarray, mean: Any, used: Any, tuning: Any) -> Dependence:
+        return Dependence(jacobian @ np.linalg.inv(self._factor).T)
+
     def simulate(self, rng: np.random.Generator, draw: Draw) -> Draw:
         return draw._replace(y=draw.mean + draw.sd * (rng.normal(size=draw.shape) @ self._factor.T))
 
@@ -166,6 +169,18 @@ class AR1(_Correlated):
 
     def estimates(self, tuning: np.ndarray) -> dict[str, np.ndarray]:
         return {"rho": np.tanh(tuning[:, 0])}
+
+    def dependence(self, jacobian: np.ndarray, mean: Any, used: Any, tuning: Any) -> Dependence:
+        linked = np.pad(used[:, 1:] & used[:, :-1], [(0, 0), (1, 0)])[:, None]
+        before, links = np.roll(jacobian, 1, 2), linked.sum((1, 2))
+        cosh, sinh, rho = (
+            np.cosh(tuning[..., None]),
+            np.sinh(tuning[..., None]),
+            np.tanh(tuning.T[0]),
+        )
+        whitened = np.where(linked, jacobian * cosh - before * sinh, jacobian)
+        slope = linked * (jacobian * sinh - before * cosh)
+        return Dependence(whitened, slope, -2 * rho * links, 2 * (1 + rho**2) * links)
 
     def simulate(self, rng: np.random.Generator, draw: Draw) -> Draw:
         rho, series = np.tanh(draw.tuning[:, 0]), rng.normal(size=draw.shape[::-1])

@@ -10,7 +10,15 @@ import numpy as np
 from jax import Array
 
 from jaxfit.arrays import namespace
-from jaxfit.fitting.noise.base import Forbid, Misfit, ModelAt, Noise, raised_amplitudes, weighted
+from jaxfit.fitting.noise.base import (
+    Dependence,
+    Forbid,
+    Misfit,
+    ModelAt,
+    Noise,
+    raised_amplitudes,
+    weighted,
+)
 from jaxfit.fitting.noise.gaussian import LEAST_SQUARES
 
 _HIGHEST_POWER = 3
@@ -104,6 +112,16 @@ class Proportional(Noise):
         fixed = replace(self, power=1.0)
         vars(fixed).update(power=1 + (tuning[:, :1] if tuning.ndim == 2 else tuning[0]))
         return fixed
+
+    def dependence(self, jacobian: np.ndarray, mean: Any, used: Any, tuning: Any) -> Dependence:
+        plain = Noise.dependence(self.at(tuning), jacobian, np.where(used, mean, 1), used, tuning)
+        if self.power is not None:
+            return plain
+        logs = np.log(np.where(used, mean, 1))
+        if not self.known_scale:  # whose level is then that in the middle of the curve's range
+            logs -= used * logs.sum(1, keepdims=True) / used.sum(1, keepdims=True)
+        slope = -plain.whitened * logs[:, None]
+        return Dependence(plain.whitened, slope, 2 * logs.sum(1), 4 * np.sum(logs**2, 1))
 
     @property
     def guides(self) -> tuple[Noise, ...]:

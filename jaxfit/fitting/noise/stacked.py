@@ -45,6 +45,10 @@ class Part:
     name: str = field(default="", compare=False)
     unit: float = field(default=1, compare=False)
 
+    def spare(self, points: Any, rank: Any) -> Any:
+        """The degrees of freedom of its level, in fits of `rank` parameters."""
+        return np.maximum(points - self.share * rank, 0.5)
+
 
 class Totals(NamedTuple):
     """Sums over one part's points, before its level weighs them."""
@@ -381,7 +385,7 @@ def _rows(misfit: Misfit, values: Array) -> Reweighted:
 
 
 def _level(part: Part, totals: Totals, rank: Any) -> np.ndarray:
-    spare = np.maximum(totals.points - part.share * rank, 0.5)
+    spare = part.spare(totals.points, rank)
     return np.sqrt(np.maximum(totals.pearson, _FAINTEST**2 * totals.magnitude + 1e-300) / spare)
 
 

@@ -43,8 +43,8 @@ def global_profile(
         alone = dataclasses.replace(result, _parameters=parameters, _estimates=own, shared=())
         ends, lost, better = profile(Sample(alone), critical, level)
         reach, owed = abs(ends - estimates[:, None]), np.fmax(owed - alone._stderr**2, 0)
-    reach = np.hypot(reach, (critical[:, None] * np.sqrt(owed))[:, None])
-    unit, ranges = (critical * result._noise_level)[rows[0]], limits(result)
+    reach = np.hypot(reach, (critical * np.sqrt(owed))[:, None])
+    unit, ranges = (critical[:, 0] * result._noise_level)[rows[0]], limits(result)
     breaks = np.isin(np.arange(values.shape[1]), sample.breaks)
     least = np.hypot.reduce(found.norm[rows])
 

@@ -7,6 +7,8 @@ import numpy as np
 from jaxfit.fitting.chunks import at_rows, pieces, take
 from jaxfit.fitting.estimates import Estimates
 from jaxfit.fitting.noise.base import Draw
+from jaxfit.fitting.results import freedom
+from jaxfit.fitting.results.fitted import Fitted
 from jaxfit.fitting.results.propagation import whiten
 from jaxfit.fitting.results.sample import Sample, limits
 
@@ -25,8 +27,10 @@ def bootstrap(
     known = scheme in ("parametric", "events") and sample.noise.known_scale
     rows = np.flatnonzero(result._estimates.converged & (known | (np.ravel(result.dof) > 0)))
     tail = int((count + 1) * (1 - level) / 2 + 1e-9) - 1
+    widening = _widening(result, level)
     for group in pieces(rows, max(count * size * (size + 4), sample.y.shape[1] * size**2)):
-        residuals, stretch = (sample.y[group] - sample.fitted[group]) / sample.sd[group], np.ones(1)
+        residuals = (sample.y[group] - sample.fitted[group]) / sample.sd[group]
+        stretch = widening[group]
         if scheme == "wild":
             residuals, stretch = _leveraged(sample, group, residuals, slopes[group], level)
         members, found = (
@@ -68,6 +72,18 @@ def bootstrap(
     return np.where(stuck[:, None], limits(result), ends), failures
 
 
+def _widening(result: Fitted, level: float) -> np.ndarray:
+    """New data take several estimated numbers of the noise for true, so the intervals are short.
+
+    The refits do scatter for having estimated them, which is half of the `inflation`.
+    """
+    if not freedom.varies(result):
+        return np.ones((len(result._estimates), 1))
+    own = freedom.of_parameters(result)
+    drawn = freedom.Freedom(np.full(own.dof.shape, np.inf), np.sqrt(own.inflation))
+    return own.critical(level) / drawn.critical(level)
+
+
 @np.errstate(all="ignore")
 def _leveraged(
     sample: Sample, rows: np.ndarray, residuals: np.ndarray, slopes: np.ndarray, level: float
@@ -90,16 +106,17 @@ def _leveraged(
     weights = np.where(alone[:, None], 0, shares / (1 - leverage[:, None]))
     overlaps = np.einsum("fin,fpn,fjn->fpij", basis, weights, basis, optimize=True)
     variance = np.sum(weights**2 * (1 - 2 * leverage[:, None]), 2) + np.sum(overlaps**2, (2, 3))
-    freedom = np.fmin(shares.sum(2) ** 2 / variance, dof).clip(1)
-    return residuals, stdtrit(freedom, (1 + level) / 2) / ndtri((1 + level) / 2)
+    effective = np.fmin(shares.sum(2) ** 2 / variance, dof).clip(1)
+    return residuals, stdtrit(effective, (1 + level) / 2) / ndtri((1 + level) / 2)
 
 
 def _source(sample: Sample, owners: np.ndarray, x: list[Any], rng: Any) -> Draw:
-    """The fitted distribution. Its level varies by √(dof/χ²), so estimates follow Student's t."""
+    """The fitted distribution. A lone level varies by √(dof/χ²), which gives Student's t."""
     result, level = sample.result, np.ones((1, 1))
     if not sample.noise.known_scale:
         dof = np.ravel(result.dof)[owners, None]
-        level = result._noise_level[owners, None] * np.sqrt(dof / rng.chisquare(dof))
+        doubt = 1 if freedom.varies(result) else np.sqrt(dof / rng.chisquare(dof))
+        level = result._noise_level[owners, None] * doubt
     y, fitted, sd = (take(a, owners) for a in (sample.y, sample.fitted, sample.sd))
     tuning = np.zeros((1, 0)) if sample.tuning is None else sample.tuning[owners]
     return Draw((len(owners), y.shape[1]), y, fitted, sd, level, x, tuning)

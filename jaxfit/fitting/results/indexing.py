@@ -48,6 +48,7 @@ def select[R: Fitted](result: R, key: Any) -> R:
             findings,
             lower=findings.lower if beaten.size and beaten[0] == first_beaten() else None,
             tuning=None if findings.tuning is None else findings.tuning[flat],
+            freedom=None if findings.freedom is None else findings.freedom[flat],
         ),
         _witness=None,
         _whole=result._whole and result._whole._replace(joint=select(result._whole.joint, key)),

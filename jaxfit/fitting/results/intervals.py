@@ -8,6 +8,7 @@ import numpy as np
 from jaxfit.fitting.columns import column
 from jaxfit.fitting.model import Shape, broadcasts
 from jaxfit.fitting.noise.stacked import Stacked
+from jaxfit.fitting.results import freedom
 from jaxfit.fitting.results.across import global_profile
 from jaxfit.fitting.results.bootstrap import bootstrap
 from jaxfit.fitting.results.fitted import Fitted, FitWarning
@@ -48,7 +49,8 @@ def confidence_intervals(
         return {name: every[other] for name, other in result._whole.names.items()}
     if result._record.kept.name and method != "wald":
         raise ValueError(f"{method} intervals need the whole of a joint fit, not one data set")
-    critical, estimates = _critical(result, level), result._all_values
+    _require_level(result, level)
+    critical, estimates = freedom.of_parameters(result).critical(level), result._all_values
     failed = ~result._estimates.converged
     if method not in ("wald", "profile", "bootstrap"):
         raise ValueError(f'method must be "wald", "profile" or "bootstrap", not {method!r}')
@@ -60,7 +62,7 @@ def confidence_intervals(
         raise ValueError('a fit with shared parameters has no bootstrap: use "wald" or "profile"')
     if method == "wald":
         require_errors(result, "Wald intervals")
-        widths = critical[:, None] * result._stderr
+        widths = critical * result._stderr
         ends = np.stack([estimates - widths, estimates + widths], 1)
     elif method == "profile":
         ends, beaten = _profile(result, critical, level)
@@ -97,7 +99,8 @@ def band(
         >>> np.round(result.band([1.5], kind="prediction"), 2).ravel()
         array([3.39, 4.61])
     """
-    critical, noise = _critical(result, level), result._noise
+    _require_level(result, level)
+    critical, noise = freedom.of_level(result).critical(level), result._noise
     require_errors(result, "bands")
     if kind not in ("confidence", "prediction"):
         raise ValueError(f'kind must be "confidence" or "prediction", not {kind!r}')
@@ -105,8 +108,12 @@ def band(
     if not weighable and (sigma is not None or weights is not None):
         raise ValueError("sigma and weights apply only to a prediction band, and not for counts")
     curve, inputs = result._curve_at(x)
-    values, errors = propagate(result, curve, inputs, critical)
-    shape, critical = result._batch + curve.shape, critical[:, None]
+    values, errors = propagate(result, curve, inputs, critical[:, 0])
+    shape = result._batch + curve.shape
+    if freedom.varies(result):
+        slopes = curve.linearise(result._values, inputs)[1]
+        of_curve, critical = (each.critical(level) for each in freedom.of_curve(result, slopes))
+        errors = errors * of_curve / critical
     if kind == "confidence":
         ends = np.array([values - critical * errors, values + critical * errors])
     else:
@@ -118,19 +125,10 @@ def band(
     return result._as_outputs(ends[0], curve), result._as_outputs(ends[1], curve)
 
 
-def _critical(result: Fitted, level: float) -> np.ndarray:
-    """The multiple of a standard error that covers `level`, for each fit."""
-    from scipy.special import stdtrit  # slow to import
-
+def _require_level(result: Fitted, level: float) -> None:
     if not isinstance(level, Real) or not 0 < level < 1:
         raise ValueError(f"level must lie between 0 and 1, such as 0.95, not {level!r}")
     require_success(result)
-    result = result._whole.joint if result._whole else result
-    known = result._noise.known_scale
-    dof, each = np.unique(
-        np.broadcast_to(result._whole_dof or result.dof, result._batch), return_inverse=True
-    )
-    return -stdtrit(np.where(known, np.inf, dof.clip(1)), (1 - level) / 2)[each.ravel()]
 
 
 def require_success(result: Fitted) -> None:

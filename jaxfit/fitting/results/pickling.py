@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 from jaxfit.fitting.estimates import Estimates
 from jaxfit.fitting.parameters import ParameterMap
 from jaxfit.fitting.problem import TracedModel
+from jaxfit.fitting.results import freedom
 from jaxfit.fitting.results.fitted import Fitted
 from jaxfit.fitting.results.sample import Sample
 from jaxfit.fitting.search.anatomy import Exchange
@@ -33,7 +34,7 @@ def lasting_fields(result: Fitted) -> dict[str, Any]:
         "findings": {
             "exchangeable": sorted(map(tuple, result._findings.exchangeable)),
             "lower": result._findings.lower,
-            "tuning": _tuning(result),
+            **_of_noise(result),
         },
         "shared": result.shared,
         "shared_rank": result._shared_rank,
@@ -42,12 +43,15 @@ def lasting_fields(result: Fitted) -> dict[str, Any]:
     }
 
 
-def _tuning(result: Fitted) -> Any:
+def _of_noise(result: Fitted) -> dict[str, Any]:
     """Worked out now, since the model or the data may be gone when the result is opened."""
+    findings = result._findings
     with contextlib.suppress(ValueError):
-        if result._findings.tuning is None and result._noise.is_tuned:
-            return Sample(result).tuning
-    return result._findings.tuning
+        if findings.tuning is None and result._noise.is_tuned:
+            findings.tuning = Sample(result).tuning
+        if freedom.varies(result):
+            freedom.of_parameters(result)
+    return {"tuning": findings.tuning, "freedom": findings.freedom}
 
 
 def restored(kind: type, parcel: Parcel, fields: dict[str, Any]) -> Any:

@@ -22,13 +22,16 @@ _ROUNDS, _TOLERANCE = 60, 1e-5
 def profile(
     sample: Sample, critical: np.ndarray, level: float
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The ends and which were not found, both (fits, 2, parameters), and any better estimates."""
+    """The ends and which were not found, both (fits, 2, parameters), and any better estimates.
+
+    `critical` broadcasts to (fits, parameters).
+    """
     result = sample.result
     ranges, estimates, stderr = limits(result), result._all_values, result._stderr
     found, noise = result._estimates, result._noise_level
     with np.errstate(all="ignore"):  # on a bound, start from the error with all others held
         alone = np.hypot.reduce(np.nan_to_num(result._slopes / found.column_norms[..., None]), 1)
-        widths = critical[:, None] * np.where(np.isnan(stderr), noise[:, None] * alone, stderr)
+        widths = critical * np.where(np.isnan(stderr), noise[:, None] * alone, stderr)
     # Without noise there is only rounding to profile, and Wald's interval is exact.
     exact = noise * np.sqrt(found.points) <= 100 * found.rounding
     ends = np.stack([estimates - widths, estimates + widths], 1)
@@ -39,7 +42,7 @@ def profile(
         where = tuple(group.T)
         ends[where], lost[where] = _Walks(sample, group, widths, critical, better).run()
     if sample.breaks:  # the walks held them
-        owed = critical[:, None] * np.hypot.reduce(sample.break_errors(), 1)
+        owed = critical * np.hypot.reduce(sample.break_errors(), 1)
         reach = np.hypot(ends - estimates[:, None], owed[:, None])
         for rows in pieces(np.flatnonzero(found.converged), sample.y.shape[1]):
             moves = sum(reach_of_break(scan, level) for scan in sample.scans(rows))
@@ -72,7 +75,7 @@ class _Walks:
         self.sign, self.width, critical = (
             2 * side - 1,
             widths[self.fit, self.index],
-            critical[self.fit],
+            np.broadcast_to(critical, widths.shape)[self.fit, self.index],
         )
         self.better = better
         self.sample, result, each = sample, sample.result, np.arange(len(self.fit))

@@ -16,9 +16,11 @@ class Findings:
         typical: The independent parameters of a fit with whose labels the other rows agree.
         lower: Those at a far lower minimum that was not taken, for the first fit that has one.
         tuning: What the noise model found, with a row for each fit, once a result has asked for it.
+        freedom: Likewise, the fields of the parameters' `Freedom`: shape (fits, 2, parameters).
     """
 
     exchangeable: set[Exchange] = field(default_factory=set)
     typical: np.ndarray | None = None
     lower: np.ndarray | None = None
     tuning: np.ndarray | None = None
+    freedom: np.ndarray | None = None
