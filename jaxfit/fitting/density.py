@@ -76,7 +76,11 @@ def _fit(
     job = _Job(as_model(density), values, extended, given)
     # The search and the checks need a curve to look at, so a histogram is fitted first.
     edges, counts = histogram(values, low, high)
-    binned = solved(job.binned(edges, counts), "auto")
+    posed = job.binned(edges, counts)
+    if not extended and (factor := _overall_factor(job.model, posed)):
+        job.given["fixed"] = {**(given["fixed"] or {}), **factor}
+        posed = job.binned(edges, counts)
+    binned = solved(posed, "auto")
     grid = Grid.around(values, low, high, _FEWEST_NODES)
     while grid.size < _MOST_NODES and job.misses_a_peak(binned, edges, grid):
         grid = grid._replace(size=4 * grid.size)
@@ -103,6 +107,25 @@ def _fit(
     found.constant += job.constant() - change
     found.points = job.counts + result._noise.unmeasured
     return vouched(_afresh(result), posed)
+
+
+def _overall_factor(model: Model, posed: Posed) -> dict[str, float]:
+    """Any parameter that multiplies the whole density, and so cancels, with its start."""
+    (traced, parameters, data), free = posed, [*posed.parameters.free]
+    if traced.untraced or len(free) < 2:
+        return {}
+    # At a placeholder for a start, a peak may be zero everywhere but near one.
+    x = np.r_[data.x[0].values[::8], np.linspace(0.1, 2, 7)]
+    curve = model.curve(traced.names, None, (x.shape,))
+    curve = parameters.substituted(curve, len(traced.names), [x.shape])
+    start, size = parameters.start[0], len(parameters.names)
+    trials = (1.07 * start + 1e-3) * np.r_[np.ones((1, size)), 1 + np.eye(size)[free]]
+    plain, *doubled = np.nan_to_num(curve.evaluate(trials, [x]), posinf=0, neginf=0)
+    for i, each in zip(free, doubled, strict=True):
+        scales = np.count_nonzero(plain) > 2 and np.allclose(each, 2 * plain, 1e-12, 1e-300)
+        if scales and start[i] and parameters.names[i] not in (parameters.priors or ()):
+            return {parameters.names[i]: start[i]}
+    return {}
 
 
 @dataclass

@@ -218,9 +218,12 @@ def _shares(members: Sequence[Member], parameters: ParameterMap) -> list[tuple[i
     """For each set: the free parameters that it reads, and its share of all of them."""
     free = {parameters.names[i] for i in parameters.free}
     sources = {name: {name} & free for name in parameters.names}
+    own_names = {name for member in members for name in member.joint_names}
     if ties := parameters.ties:
         for name, _ in ties.formulas:
-            sources[name] = set().union(*(sources[n] for n in ties.expressions[name].names))
+            every = set().union(*(sources[n] for n in ties.expressions[name].names))
+            # In b = ratio*a, the new name takes the place of b, and a is read no more than before.
+            sources[name] = every - own_names or every
     read = [set[str]().union(*(sources[n] for n in member.joint_names)) for member in members]
     readers = Counter(itertools.chain(*read))
     return [(len(own), sum(1 / readers[name] for name in own) / len(free)) for own in read]

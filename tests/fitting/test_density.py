@@ -147,3 +147,18 @@ def test_bad_input_names_its_cause(change, message):
     given = {"density": "exp(-x/tau)", "events": np.linspace(0.1, 3, 20), "range": (0, 9)}
     with pytest.raises(ValueError, match=message):
         jf.fit_density(**given | change)
+
+
+def test_a_factor_of_the_whole_density_is_held():
+    events = np.random.default_rng(0).normal(5280, 20, 500)
+    result = jf.fit_density(jf.models.gaussian(), events, range=(5100, 5500))
+    assert result.fixed == ("amplitude",)
+    assert result.params["sigma"] == pytest.approx(events.std())
+
+
+def test_a_heavy_tail_is_not_cut_off():
+    events = 1 + np.random.default_rng(0).pareto(0.3, 2000)
+    result = jf.fit_density("x**-g", events, {"g": 1.5}, range=(1, np.inf))
+    index = 1 / np.log(events).mean()
+    assert abs(result.params["g"] - 1 - index) < 0.02 * result.stderr["g"]
+    assert result.stderr["g"] == pytest.approx(index / 2000**0.5, rel=0.01)

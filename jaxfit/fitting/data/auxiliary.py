@@ -16,10 +16,7 @@ def with_auxiliary(data: Dataset, curve: Curve, sigma_x: Any) -> Dataset:
     first = len(data.x)
     if sigma_x is None:
         shape = curve.shape if data.outputs else data.y.values.shape[len(data.batch) :]
-        gaps = (
-            c.mask is not None or (data.omit_nan and np.isnan(c.values).any()) for c in data.columns
-        )
-        noise, arrays = data.noise.placed(shape, not any(gaps), first)
+        noise, arrays = data.noise.placed(shape, data.used() if _has_gaps(data) else None, first)
         return data._replace(noise=noise, auxiliary=[Column("noise", array) for array in arrays])
     if not curve.pointwise or len(curve.shape) != 1:
         raise ValueError(
@@ -34,9 +31,18 @@ def with_auxiliary(data: Dataset, curve: Curve, sigma_x: Any) -> Dataset:
     return data._replace(noise=noise, auxiliary=[*errors.values()])
 
 
+def _has_gaps(data: Dataset) -> bool:
+    weights = data.weighting
+    return bool(weights and weights.name == "weights" and not np.all(weights.values)) or any(
+        c.mask is not None or (data.omit_nan and np.isnan(c.values).any()) for c in data.columns
+    )
+
+
 def _by_variable(data: Dataset, sigma_x: Any) -> dict[int, Column]:
     """`sigma_x` is in the form of x. A variable that it leaves out, or gives as None, is exact."""
     layout, given = data.layout, {0: sigma_x}
+    if hasattr(sigma_x, "columns"):  # a data frame
+        sigma_x = {name: sigma_x[name] for name in sigma_x.columns}
     if isinstance(layout, tuple) and isinstance(sigma_x, Mapping):
         if unknown := sigma_x.keys() - layout:
             raise ValueError(f"sigma_x names {unknown.pop()!r}, but the variables are {layout}")

@@ -12,8 +12,6 @@ import numpy as np
 
 from jaxfit.fitting.model.forms import Combination, Form, Layout
 
-_REACH = 3.0  # of the transformed variable, which stops 2e-14 of a finite range short of each end
-
 
 class Grid(NamedTuple):
     """Double-exponential quadrature. It crowds its nodes at the ends, where a pole may be.
@@ -39,7 +37,10 @@ class Grid(NamedTuple):
     @functools.lru_cache(maxsize=16)  # noqa: B019
     def cells(self) -> tuple[np.ndarray, np.ndarray]:
         """The nodes and their weights."""
-        t, step = np.linspace(-_REACH, _REACH, self.size, retstep=True)
+        # 256 nodes stop 2e-14 of a finite range short of each end. More go further, so that a
+        # heavy tail which they cut off shows as a change in the integral.
+        reach = 2 + math.log2(self.size) / 8
+        t, step = np.linspace(-reach, reach, self.size, retstep=True)
         u, slope = math.pi / 2 * np.sinh(t), math.pi / 2 * np.cosh(t)
         if math.isfinite(span := self.high - self.low):
             gap = span / (1 + np.exp(2 * abs(u)))

@@ -155,10 +155,11 @@ class Noise:
         """The same model, with `change(name, values)` for that array."""
         return self
 
-    def placed(self, shape: tuple[int, ...], complete: bool, first: int) -> tuple[Noise, list[Any]]:
+    def placed(self, shape: tuple[int, ...], used: Any, first: int) -> tuple[Noise, list[Any]]:
         """The model for a y of this `shape`, and any arrays that its compiled code reads.
 
-        Those follow the variables, from place `first`. y is `complete` if no point can be left out.
+        Those follow the variables, from place `first`. `used` marks the points of all fits that
+        count, and is None if all do.
         """
         return self, []
 

@@ -1,13 +1,14 @@
 """Gaussian noise that is correlated between points. Its residuals are whitened."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
+from jaxfit.arrays import namespace
 from jaxfit.fitting.noise.base import Dependence, Draw, ModelAt, Noise, weighted
 from jaxfit.fitting.noise.gaussian import InOrder
 from jaxfit.linalg import matmul
@@ -74,14 +75,21 @@ class Covariance(_Correlated):
     def weighting(self) -> tuple[str, Any]:
         return "sigma", np.sqrt(self.matrix.diagonal())
 
-    def placed(self, shape: tuple[int, ...], complete: bool, first: int) -> tuple[Noise, list[Any]]:
+    def placed(self, shape: tuple[int, ...], used: Any, first: int) -> tuple[Noise, list[Any]]:
         if shape != (len(self.matrix),):
             raise ValueError(
                 f"the covariance matrix has shape {self.matrix.shape}, but one fit's y has {shape}"
             )
-        if not complete:
-            raise ValueError("with a covariance matrix no point can be left out: cut the matrix")
-        return type(self)(self.matrix, first), [np.linalg.inv(self._factor).ravel()]
+        matrix = self.matrix
+        if used is not None:
+            kept = (used := used.reshape(-1, len(matrix))).any(0)
+            if (used != kept)[used.any(1)].any():
+                raise ValueError(
+                    "the fits share one covariance matrix, so all must leave out the same points"
+                )
+            matrix = np.where(np.outer(kept, kept), matrix, np.diag(matrix.diagonal()))
+        new = type(self)(matrix, first)
+        return new, [np.linalg.inv(new._factor).ravel()]
 
     def moved(self, places: Sequence[int]) -> Noise:
         return type(self)(self.matrix, places[self.slot])
@@ -126,9 +134,9 @@ class Covariance(_Correlated):
 class AR1(_Correlated):
     """Noise that drifts: each point's is ρ times that of the point before it, plus a fresh part.
 
-    The points are taken in the order given, as equal steps in time. One that is left out starts the
-    series afresh. ρ is the lag-one correlation of the residuals, plus (p·(1 + ρ) + 2ρ)/n for its
-    bias with p parameters and n points. `result.noise_parameters` has it.
+    The points are taken in the order given, as equal steps in time. One that is left out still
+    takes its step. ρ is the lag-one correlation of the residuals, plus (p·(1 + ρ) + 2ρ)/n for
+    its bias with p parameters and n points. `result.noise_parameters` has it.
 
     Examples:
         >>> t = np.arange(2000.0)
@@ -138,49 +146,52 @@ class AR1(_Correlated):
         0.7
     """
 
+    _: KW_ONLY
+    known_scale: bool = False
+    _gaps: bool = field(default=False, repr=False)  # whether any point is left out
     name, is_tuned = "AR1", True
-    tuning_size, residual_sum_count, estimated_count = 1, 3, 1  # the tuning is artanh ρ
+    tuning_size, residual_sum_count, estimated_count = 1, 5, 1  # the tuning is artanh ρ
 
     def prepared(self, sigma_given: bool) -> Self:  # type: ignore[override]
         return replace(self, known_scale=sigma_given)
 
-    def placed(self, shape: tuple[int, ...], complete: bool, first: int) -> tuple[Noise, list[Any]]:
+    def placed(self, shape: tuple[int, ...], used: Any, first: int) -> tuple[Noise, list[Any]]:
         if len(shape) != 1:
             raise ValueError("AR1 noise needs one real series: fit several with fit_joint")
-        return self, []
+        return replace(self, _gaps=used is not None), []
 
     def residual_sums(self, model: ModelAt, points: Any, tuning: Array) -> list[Array]:
         inputs, y, weights = points
-        r, used = weighted(weights, y.shape, model(inputs) - y), weights > 0
-        linked = used[1:] & used[:-1]
-        squares = jnp.sum(linked * (r[1:] ** 2 + r[:-1] ** 2)) / 2
-        return [linked.sum(), jnp.sum(r[1:] * r[:-1]), squares]
+        r = weighted(weights, y.shape, model(inputs) - y)
+        before, steps, correlation = self._neighbours(r, weights > 0, tuning[0])
+        links = jnp.sum(linked := (steps > 0) & (weights > 0))
+        near = linked & (steps * links <= jnp.sum(linked * steps))  # pairs that show ρ best
+        seen = 2 * jnp.sum(near * r * before) / jnp.sum(near * (r**2 + before**2))
+        determinant = jnp.sum(linked * jnp.log1p(-(correlation**2)))
+        return [links, seen, jnp.sum(near * steps), near.sum(), determinant]
 
     def retuned(self, tuning: np.ndarray, sums: np.ndarray, rank: Any) -> np.ndarray:
-        links, products, squares = sums.T
-        seen = products / squares
+        links, seen, steps, pairs, _ = sums.T
         rho = seen + (rank * (1 + seen) + 2 * seen) / np.maximum(links, rank + 3)
         # Past this, a series of so few points cannot be told from a random walk.
         most = np.minimum(_STRONGEST, 1 - 0.5 / (links + 1))
-        return np.arctanh(rho.clip(-most, most))[:, None]
+        rho = np.where(steps > pairs, rho.clip(0, most) ** (pairs / steps), rho.clip(-most, most))
+        return np.arctanh(rho)[:, None]
 
     def tuned_constant(self, tuning: np.ndarray, sums: np.ndarray) -> Any:
-        return sums[:, 0] * np.log(np.cosh(tuning[:, 0]))
+        return -sums[:, -1] / 2
 
     def estimates(self, tuning: np.ndarray) -> dict[str, np.ndarray]:
         return {"rho": np.tanh(tuning[:, 0])}
 
     def dependence(self, jacobian: np.ndarray, mean: Any, used: Any, tuning: Any) -> Dependence:
-        linked = np.pad(used[:, 1:] & used[:, :-1], [(0, 0), (1, 0)])[:, None]
-        before, links = np.roll(jacobian, 1, 2), linked.sum((1, 2))
-        cosh, sinh, rho = (
-            np.cosh(tuning[..., None]),
-            np.sinh(tuning[..., None]),
-            np.tanh(tuning.T[0]),
-        )
-        whitened = np.where(linked, jacobian * cosh - before * sinh, jacobian)
-        slope = linked * (jacobian * sinh - before * cosh)
-        return Dependence(whitened, slope, -2 * rho * links, 2 * (1 + rho**2) * links)
+        rho, used = np.tanh(tuning[..., None]), used[:, None]
+        before, steps, link = self._neighbours(jacobian, used, tuning[..., None])
+        fresh = used / np.sqrt(1 - link**2)
+        rate = steps * rho ** (steps - 1).clip(0) * (1 - rho**2) * fresh**2  # of artanh(link)
+        traces = np.sum([-2 * link * rate, 2 * (1 + link**2) * rate**2], (2, 3))
+        slope = rate * fresh * (link * jacobian - before)
+        return Dependence(fresh * (jacobian - link * before), slope, *traces)
 
     def simulate(self, rng: np.random.Generator, draw: Draw) -> Draw:
         rho, series = np.tanh(draw.tuning[:, 0]), rng.normal(size=draw.shape[::-1])
@@ -189,8 +200,23 @@ class AR1(_Correlated):
         return draw._replace(y=draw.mean + draw.level * draw.sd * series.T)
 
     def for_kernel(self) -> Noise:
-        return AR1()
+        return replace(self, known_scale=False)
 
     def _whitened(self, r: Array, used: Array, inputs: Any, tuning: Array) -> Array:
-        fresh = r[1:] * jnp.cosh(tuning[0]) - r[:-1] * jnp.sinh(tuning[0])
-        return jnp.concatenate([r[:1], jnp.where(used[:-1], fresh, r[1:])])
+        before, _, correlation = self._neighbours(r, used, tuning[0])
+        return (r - correlation * before) / jnp.sqrt(1 - correlation**2)
+
+    def _neighbours(self, values: Any, used: Any, tuning: Any) -> tuple[Any, Any, Any]:
+        """The value at the point in use before each, the steps since, and their correlation.
+
+        The last two are zero where there is no such point.
+        """
+        xp = namespace(values, used, tuning)
+        places, rho = np.arange(values.shape[-1]), xp.tanh(tuning)
+        if not self._gaps:
+            return xp.roll(values, 1, -1), places.clip(max=1), xp.where(places > 0, rho, 0)
+        marks = xp.where(xp.roll(used, 1, -1), places - 1, -1)
+        last = np.maximum.accumulate(marks, -1) if xp is np else lax.cummax(marks)
+        steps = xp.where(last < 0, 0, places - last)
+        before = xp.take_along_axis(values, last.clip(0), -1)
+        return before, steps, xp.where(last < 0, 0, rho**steps)

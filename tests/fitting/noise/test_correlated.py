@@ -55,3 +55,35 @@ def test_drift_is_generalised_least_squares_at_its_correlation():
 def test_a_bad_matrix_is_named(matrix, options, message):
     with pytest.raises(ValueError, match=message):
         jf.fit("a*x", [1, 2, 3], [1, 2, 4], noise=Covariance(matrix), **options)
+
+
+@pytest.mark.parametrize("lost", [slice(1, None, 2), slice(0, None, 3), slice(50, 150)])
+def test_drift_carries_on_across_lost_points(lost):
+    x, y, _ = series(400, 0.8)
+    y[lost] = np.nan
+    result, kept = jf.fit("a + b*x", x, y, noise=AR1(), nan_policy="omit"), ~np.isnan(y)
+    assert (rho := result.noise_parameters["rho"]) == pytest.approx(0.8, abs=0.08)
+    matrix = rho ** abs(np.subtract.outer(*[np.flatnonzero(kept)] * 2))
+    peer = sm.GLS(y[kept], sm.add_constant(x[kept]), matrix).fit()
+    assert_agrees(result, peer.params, peer.bse)
+    assert result.log_likelihood == pytest.approx(peer.llf, abs=1e-3)
+
+
+def test_a_batch_drifts_across_its_own_gaps(each_mode):
+    x, y, _ = series(40)
+    weights = np.random.default_rng(0).random((3, 40)) > 0.3
+    batch = jf.fit_batch("a + b*x", x, [y] * 3, [1, 1], noise=AR1(), weights=weights)
+    alone = jf.fit("a + b*x", x, np.ma.array(y, mask=~weights[2]), [1, 1], noise=AR1())
+    assert batch[2].confidence_intervals()["a"] == pytest.approx(
+        alone.confidence_intervals()["a"], rel=1e-3
+    )
+
+
+def test_a_covariance_is_cut_to_the_points_in_use():
+    x, y, matrix = series(30)
+    y = np.ma.array(y, mask=np.arange(30) % 4 == 1)
+    result, kept = jf.fit("a + b*x", x, y, noise=Covariance(matrix)), ~y.mask
+    cut = jf.fit("a + b*x", x[kept], y.data[kept], noise=Covariance(matrix[kept][:, kept]))
+    assert result.stderr == pytest.approx(cut.stderr) and result.aic == pytest.approx(cut.aic)
+    with pytest.raises(ValueError, match="same points"):
+        jf.fit_batch("a + b*x", x, np.ma.stack([y, y[::-1]]), noise=Covariance(matrix))
