@@ -25,6 +25,8 @@ _TOLERANCE = 1e-9  # relative, for any state above `_FAINT` times the largest at
 _FAINT, _RUNAWAY = 1e-5, 1e30
 _SLOPE_SHARE = 1e-2  # slopes are solved for in these parts of a parameter, so to fewer digits
 _STIFF = 2000  # lifetimes of the fastest decay that are still to go
+_STALLED = 1e4  # tolerances: a stage that gets no closer than this has met rounding
+_FORCED_STEP = 2e-3  # of the span: a longer step could pass over a pulse
 _MOST_STEPS = 10_000
 
 
@@ -37,6 +39,7 @@ class System:
     rates: Callable[[Array, Array, Array], Array] = field(compare=False)
     initial: Callable[[Array], Array] = field(compare=False)
     jumps: tuple[float, ...] = ()  # the times at which the rates do
+    forced: bool = False  # whether they also change with time in between
 
 
 def import_diffrax() -> Any:
@@ -118,20 +121,19 @@ def _solved(system: System, order: int, rows: int, *flat: bytes) -> list[np.ndar
 
 
 def _in_lanes(program: Callable[..., Any], *arrays: np.ndarray) -> list[np.ndarray]:
-    count = len(arrays[0])
-    groups = np.arange(count + -count % _LANES).clip(max=count - 1).reshape(-1, _LANES)
+    """Each distinct row is solved once, since callers pad a batch with copies."""
+    keys = np.hstack(arrays)
+    keys = keys.view(f"V{keys[0].nbytes}").ravel()
+    _, distinct, places = np.unique(keys, return_index=True, return_inverse=True)
+    groups = np.pad(distinct, (0, -len(distinct) % _LANES), "edge").reshape(-1, _LANES)
     parts = [jax.device_get(program(*[array[rows] for array in arrays])) for rows in groups]
-    return [np.concatenate(part)[:count] for part in zip(*parts, strict=True)]
+    return [np.concatenate(part)[places] for part in zip(*parts, strict=True)]
 
 
 @cached
 def _program(system: System, order: int, implicit: bool) -> Callable[..., Any]:
     """For each lane, the derivatives up to `order`, and then whether it gave up as stiff."""
-    diffrax = import_diffrax()
-    import optimistix  # which comes with diffrax
-
-    # diffrax's own root finder gives up on half of the steps of Robertson's reactions.
-    stages: Any = optimistix.Chord(rtol=_TOLERANCE, atol=_TOLERANCE)
+    diffrax, controller = import_diffrax(), _controller(order, system.forced)
 
     def solve(times: Array, p: Array) -> tuple[Array, ...]:
         # Time, states and parameters are scaled to about one, so nothing depends on their units.
@@ -161,21 +163,14 @@ def _program(system: System, order: int, implicit: bool) -> Callable[..., Any]:
         stops = times if implicit else None
         solution = diffrax.diffeqsolve(
             diffrax.ODETerm(rates),
-            diffrax.Kvaerno5(root_finder=stages) if implicit else diffrax.Tsit5(),
+            diffrax.Kvaerno5(root_finder=_stage_solver()) if implicit else diffrax.Tsit5(),
             t0=0.0,
             t1=1.0,
             dt0=1e-4,
             y0=initial(p),
             args=p,
             saveat=diffrax.SaveAt(ts=times),
-            stepsize_controller=diffrax.PIDController(
-                _TOLERANCE,
-                _TOLERANCE * _FAINT,
-                dtmin=1e-20,
-                force_dtmin=False,
-                jump_ts=jumps,
-                step_ts=stops,
-            ),
+            stepsize_controller=diffrax.ClipStepSizeController(controller, stops, jumps),
             event=diffrax.Event([runs_away] if implicit else [runs_away, is_stiff]),
             adjoint=diffrax.ForwardMode(),
             max_steps=_MOST_STEPS,
@@ -191,6 +186,33 @@ def _program(system: System, order: int, implicit: bool) -> Callable[..., Any]:
         return *found, solution.event_mask[-1]
 
     return jax.jit(jax.vmap(solve))
+
+
+def _stage_solver() -> Any:
+    """diffrax's own root finder gives up on half of the steps of Robertson's reactions."""
+    import optimistix  # which comes with diffrax
+
+    class Chord(optimistix.Chord[Any, Any, Any]):
+        def terminate(self, fn: Any, y: Any, args: Any, options: Any, state: Any, tags: Any) -> Any:
+            """By the correction alone: a stiff rate magnifies the rounding in the residual."""
+            stalled = (state.diffsize > state.diffsize_prev / 2) & (state.diffsize < _STALLED)
+            return (state.diffsize < 1) | stalled, optimistix.RESULTS.successful
+
+    return Chord(rtol=_TOLERANCE, atol=_TOLERANCE)
+
+
+def _controller(order: int, forced: bool) -> Any:
+    """A slope that is next to zero is judged by its state, whose rounding it shares."""
+
+    class Controller(import_diffrax().PIDController):  # type: ignore[misc]
+        def adapt_step_size(self, t0: Any, t1: Any, y0: Array, *others: Any) -> Any:
+            least = _SLOPE_SHARE * abs(y0[:, *[slice(1)] * order])
+            return super().adapt_step_size(t0, t1, jnp.maximum(abs(y0), least), *others)
+
+    longest = _FORCED_STEP if forced else None
+    return Controller(
+        _TOLERANCE, _TOLERANCE * _FAINT, dtmin=1e-20, dtmax=longest, force_dtmin=False
+    )
 
 
 def _with_slopes(

@@ -23,7 +23,7 @@ from jaxfit.backend.unpickling import opens_whole
 
 Rule = Callable[[Callable[..., Any]], Callable[..., Any]]
 
-_SPECIAL = frozenset(["_repr_html_", "__call__", "__getitem__", "__repr__", "__str__"])
+_SPECIAL = {"_repr_html_", "__call__", "__getitem__", "__reduce__", "__repr__", "__str__"}
 _WIDE = np.dtype(np.float64), np.dtype(np.complex128)
 _BLURRED = (
     "this call works in float32, because it is traced or was given a JAX array, and that blurs "

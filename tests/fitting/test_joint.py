@@ -90,7 +90,7 @@ def test_one_set_has_the_errors_of_the_whole(tmp_path):
     ):
         assert part.stderr["a"] == pytest.approx(result.stderr["a_rise"])
         width = np.diff(part.band([1.0]), axis=0).item() / 2
-        assert width == pytest.approx(2.008 * result.derived("a_rise*(1 - exp(-k))").stderr, 1e-3)
+        assert 2.008 < width / result.derived("a_rise*(1 - exp(-k))").stderr < 2.101  # t for 50, 18
     profile = result.confidence_intervals(method="profile")["a_rise"]
     assert result["rise"].confidence_intervals(method="profile")["a"] == profile
 

@@ -40,8 +40,14 @@ NOISES = {
     "poisson": ({"loss": "poisson"}, lambda rng, m: rng.poisson(m)),
     "huber": ({"loss": "huber"}, plain),
 }
+DENSITIES, DENSITY_OPTIONS = (
+    ("density", "extended"),
+    "tied priors bounds batch untraced ode".split(),
+)
 OTHERS = "tied priors bounds sigma_x complex outputs joint batch shared untraced".split()
 PAIRS = [*itertools.combinations(OTHERS, 2), *itertools.product(NOISES, OTHERS)]
+PAIRS += [("ode", other) for other in (*NOISES, *OTHERS) if other != "untraced"]
+PAIRS += [(kind, other) for kind in DENSITIES for other in DENSITY_OPTIONS]
 REFUSED = {
     *((noise, "sigma_x") for noise in NOISES),
     *((noise, "complex") for noise in NOISES if noise != "huber"),
@@ -69,6 +75,10 @@ def fitted(features, rows=3, p0=None, seed=0):
     x, mean = X, model(X, 0.7, RATE, 0.1) + np.zeros((*batch, *[1] * (1 + ("outputs" in features))))
     y = draw(rng, abs(mean)) * (np.exp(1j * X) if "complex" in features else 1)
     shared = {}
+    if "ode" in features:
+        curve = f"{size}*(A + c)" + "*exp(1j*x)" * ("complex" in features)
+        observe = [curve, f"{curve}/2"][: 1 + ("outputs" in features)]
+        model, p0 = jf.models.ode({"A": "-k*A"}, {"A": "a"}, observe), {"a": 0.6, "k": 1, "c": 0.2}
     if "sigma_x" in features:
         x = rng.normal(X, 0.04, (*batch, 60))
         options = {"sigma_x": 0.04, **({} if options else {"sigma": 0.02}), **options}
@@ -78,6 +88,8 @@ def fitted(features, rows=3, p0=None, seed=0):
         shared["priors"] = {"k": (rng.normal(RATE, 0.03, batch), 0.03)}
     if "bounds" in features:
         shared["bounds"] = {"k": (0, 5), "a": (0, None)}
+    if features[0] in DENSITIES:
+        return density_fit(features, rng, batch, shared)
     if "joint" in features:
         other = rng.normal(50 * np.exp(-RATE * X[:20]), 1, (*batch, 20))
         sets = [jf.Dataset(model, x, y, **options), jf.Dataset("b*exp(-k*x)", X[:20], other)]
@@ -87,11 +99,31 @@ def fitted(features, rows=3, p0=None, seed=0):
     return (jf.fit_batch if batch else jf.fit)(model, x, y, p0, **options, **shared)
 
 
+def density_fit(features, rng, batch, options):
+    """A decay on a flat background, in the proportions of the curves."""
+
+    def shape(x, a, k, c):
+        return 2000 * (a * np.exp(-(float(k) if "untraced" in features else k) * x) + c)
+
+    if "ode" in features:
+        shape = jf.models.ode({"A": "-k*A"}, {"A": "a"}, "2000*(A + c)")
+    events = np.c_[
+        rng.exponential(1 / RATE, (*batch, 1750)).reshape(-1, 1750),
+        rng.uniform(0, 8, (*batch, 1600)).reshape(-1, 1600),
+    ].reshape(*batch, -1)
+    events, extended = np.ma.masked_greater(events, 8), "extended" in features
+    fixed = None if extended or "tied" in features else {"a": 0.7}
+    p0 = {"a": 0.7, "k": 1, "c": 0.2} if "ode" in features else None
+    return jf.fit_density(
+        shape, events, p0, range=(0, 8), extended=extended, fixed=fixed, **options
+    )
+
+
 def cases():
-    """Every tenth pair is a quick sample of the table."""
+    """Every tenth pair is a quick sample of the table, but for the last ones, which are slow."""
     pairs = [pair for pair in PAIRS if pair != ("joint", "shared")]  # which has no such argument
     for i, pair in enumerate(pairs):
-        quick = pair in REFUSED or i % 10 == 0
+        quick = pair in REFUSED or (i % 10 == 0 and pair[0] not in ("ode", *DENSITIES))
         yield pytest.param(pair, id="-".join(pair), marks=() if quick else pytest.mark.thorough)
 
 

@@ -102,3 +102,17 @@ def test_a_brief_infusion_and_its_slope_in_time():
 def test_refusals(arguments, message):
     with pytest.raises(ValueError, match=message):
         ode(*arguments)
+
+
+@pytest.mark.thorough
+def test_a_smooth_pulse_is_not_stepped_over():
+    model = jf.models.ode({"A": "R*exp(-((x - 55)/0.1)^2) - k*A"}, initial={"A": 0})
+    exact = 0.1 * np.sqrt(np.pi) * np.exp(-0.02 * 45 + (0.02 * 0.1 / 2) ** 2)
+    assert model(np.array([0, 100.0]), R=1.0, k=0.02)[1] == pytest.approx(exact, rel=1e-6)
+
+
+@pytest.mark.thorough
+def test_a_stiff_system_may_grow_far_beyond_its_start():
+    model = jf.models.ode({"A": "r*A", "B": "k*(A - B)"}, initial={"A": 1, "B": 0}, observe="B")
+    x = np.linspace(1, 20, 5)
+    np.testing.assert_allclose(model(x, r=1.0, k=1e4), np.exp(x) / (1 + 1e-4), 1e-6)

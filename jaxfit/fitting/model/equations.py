@@ -21,9 +21,11 @@ class Equations:
         initial: Mapping[str, Evaluate],
         parameters: Sequence[str],
         jumps: Sequence[float],
+        forced: bool,
     ) -> None:
         self.rates, self.initial, self.parameters = rates, initial, parameters
-        self.system = System(text, len(rates), self._rates, self._initial, (*sorted({*jumps}),))
+        times = (*sorted({*jumps}),)
+        self.system = System(text, len(rates), self._rates, self._initial, times, forced)
 
     def solved(self, x: Any, values: Mapping[str, Any]) -> dict[str, Any]:
         """`values`, and each state at the times `x`."""

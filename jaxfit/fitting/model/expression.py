@@ -171,7 +171,9 @@ class Expression:
             raise ValueError(f"an initial value reads {min(wrong)}: it may read only parameters")
         parameters, text = sorted(self._read - {*slopes, "x", "pi"}), self._spell(rates)
         jumps = [time for node in ast.walk(rates) if (time := self._jump(node)) is not None]
-        equations = Equations(text + self._spell(initial), slopes, starts, parameters, jumps)
+        reads = [self._spell(node) for node in ast.walk(rates) if isinstance(node, ast.Name)]
+        forced, text = reads.count("x") > len(jumps), text + self._spell(initial)
+        equations = Equations(text, slopes, starts, parameters, jumps, forced)
         observed = [self._build(node, depth) for node in seen]
         self._read = outside | self._read - {*slopes}
 

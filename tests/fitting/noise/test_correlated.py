@@ -62,7 +62,8 @@ def test_drift_carries_on_across_lost_points(lost):
     x, y, _ = series(400, 0.8)
     y[lost] = np.nan
     result, kept = jf.fit("a + b*x", x, y, noise=AR1(), nan_policy="omit"), ~np.isnan(y)
-    assert (rho := result.noise_parameters["rho"]) == pytest.approx(0.8, abs=0.08)
+    rho = result.noise_parameters["rho"]
+    assert rho == pytest.approx(0.8, abs=0.08)
     matrix = rho ** abs(np.subtract.outer(*[np.flatnonzero(kept)] * 2))
     peer = sm.GLS(y[kept], sm.add_constant(x[kept]), matrix).fit()
     assert_agrees(result, peer.params, peer.bse)
