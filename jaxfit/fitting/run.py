@@ -150,7 +150,22 @@ def _raise_failure(result: FitResult, problem: Problem) -> NoReturn:
     # The errors of a point that is not stationary mean nothing.
     errors = result._estimates.unit_stderr
     errors[np.isfinite(errors) | (result.status != Status.PLATEAU)] = np.nan
-    raise FitError(result)
+    error = FitError(result)
+    if result.status == Status.STALLED and (edge := _edge_reached(result, problem)) is not None:
+        error.add_note(
+            f"The curve has reached {edge:g}, which {result.loss} noise does not let it cross: "
+            "bound or fix the parameters that take it there."
+        )
+    raise error
+
+
+def _edge_reached(result: FitResult, problem: Problem) -> float | None:
+    """An end of the noise model's support at which the curve lies, at some point."""
+    curve = problem.curve.evaluate(result._values, problem.data.inputs())
+    near = 1e-6 * np.fmax.reduce(abs(curve), None)
+    return next(
+        (end for end in problem.data.noise.support if (abs(curve - end) < near).any()), None
+    )
 
 
 def _raise_for_bad_start(result: FitResult, problem: Problem, points: Points) -> None:

@@ -53,11 +53,14 @@ def varies(result: Fitted) -> bool:
 
 def of_parameters(result: Fitted) -> Freedom:
     """It is kept, since Wald intervals must outlast the model and the data."""
-    if not varies(result):
-        return of_level(result)
-    if result._findings.freedom is None:
-        result._findings.freedom = np.stack(_of_slopes(result, result._slopes)[0], 1)
-    return Freedom(*result._findings.freedom.swapaxes(0, 1))
+    findings = result._findings
+    if findings.freedom is None:
+        if not varies(result):
+            return of_level(result)
+        each = np.eye(len(result.names))[None]
+        found = of_curve(result, each) if result._whole else _of_slopes(result, result._slopes)
+        findings.freedom = np.stack(found[0], 1)
+    return Freedom(*findings.freedom.swapaxes(0, 1))
 
 
 def of_curve(result: Fitted, slopes: np.ndarray) -> tuple[Freedom, Freedom]:

@@ -72,3 +72,9 @@ def test_single_trials_and_a_floor_on_the_probability():
 def test_bad_counts_are_refused(y, options, message):
     with pytest.raises(ValueError, match=message):
         jf.fit(MODEL, X, y, [0, 1], noise=Binomial(TRIALS), **options)
+
+
+def test_a_probability_that_is_held_at_one_is_named():
+    dose, dead = [1, 2, 4, 8], [5, 12, 20, 20]
+    with pytest.raises(jf.FitError, match="has reached 1"):
+        jf.fit("a*x/(1 + b*x)", dose, dead, [0.1, 0.1], noise=jf.noise.Binomial(20), search=False)
