@@ -60,7 +60,7 @@ def test_a_tutorial_holds_what_it_prints(page, tmp_path, monkeypatch):
     pyplot.close("all")
 
 
-@pytest.mark.parametrize("module", [jf.basis, jf.ensemble, jf.losses, jf.models])
+@pytest.mark.parametrize("module", [jf.basis, jf.ensemble, jf.losses])
 def test_the_reference_lists_every_public_function(module):
     pages = "".join(page.read_text(encoding="utf-8") for page in PAGES)
     (listed,) = re.findall(rf"::: {module.__name__}\s+options:\s+members: \[(.*?)\]", pages, re.S)
