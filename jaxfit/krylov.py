@@ -12,7 +12,7 @@ from jaxfit.arrays import repeat
 Product = Callable[[Array], Array]
 
 MOST_DENSE = 1000  # parameters, beyond which a dense matrix costs more than iterations do
-_PROBES = 16
+_PROBES, _BALANCING_ROUNDS = 16, 8
 _MOST_ITERATIONS = 20_000
 
 
@@ -79,3 +79,15 @@ def column_norms(transposed: Product, rows: int, like: Array) -> Array:
     return jnp.where((norms > typical / 2) & (norms < 2 * typical), typical, norms).astype(
         like.dtype
     )
+
+
+def balancing_units(times: Product, like: Array) -> Array:
+    """Powers of two, s, for which the symmetric diag(s)·A·diag(s) has columns of like norms."""
+
+    def balance(_: Array, units: Array) -> Array:
+        norms = column_norms(lambda v: units * times(units * v), like.size, like)
+        return jnp.where((norms > 0) & jnp.isfinite(norms), units * lax.rsqrt(norms), units)
+
+    # Each of Ruiz's rounds halves the range of the logarithms.
+    units = repeat(_BALANCING_ROUNDS, balance, jnp.ones_like(like))
+    return jnp.ldexp(jnp.ones_like(like), jnp.frexp(units)[1])

@@ -9,8 +9,6 @@ from jax import Array
 
 from jaxfit.arrays import select
 from jaxfit.drivers.loop import resume
-from jaxfit.krylov import probe
-from jaxfit.solvers.objective import epsilon, slack, unit
 from jaxfit.solvers.protocol import Solver
 from jaxfit.status import Status
 
@@ -39,7 +37,7 @@ def polished(solver: Solver, problem: Any, state: Any, wanted: Array | bool = Tr
         # A finished state takes no step, which skips the work even under vmap.
         start = start._replace(status=jnp.where(needed, start.status, state.status))
         later = polished(successor, problem, resume(successor, problem, start), needed)
-        later = End(later.x, jnp.fmin(later.value, end.value), _as_successor(later.status))
+        later = End(later.x, jnp.fmin(later.value, end.value), as_successor(later.status))
         end = select(needed, later, end)
     # A solver that is used for its path may keep its own end, and take only the status.
     if (keeps_end := getattr(solver, "keeps_end", None)) is not None:
@@ -47,27 +45,6 @@ def polished(solver: Solver, problem: Any, state: Any, wanted: Array | bool = Tr
     return end
 
 
-def run_again_nearby(solver: Any, problem: Any, state: Any) -> End:
-    """The polish on a set: from near a minimum, a second run comes back or ends level with it."""
-    x, value, converged = state.x, state.value, state.status == Status.CONVERGED
-    share = epsilon(x) ** 0.4
-    nudge = share * jnp.where(x != 0, jnp.abs(x), unit(jnp.abs(x).max()))
-    start = solver.init(problem, x + nudge * probe(0, x.size, x.dtype))
-    start = start._replace(status=jnp.where(converged, start.status, state.status))
-    later = resume(solver, problem, start)
-    fall, distance = value - later.value, jnp.abs(later.x - x).max() / nudge.max()
-    rounding = 4 * slack(value) + jnp.abs(start.value - value) * (4 * epsilon(x) / share) ** 2
-    differs = converged & (jnp.abs(fall) > rounding)
-
-    # In a valley so narrow that its steps are lost in rounding, the slope goes on past both ends.
-    beyond = problem.function(problem.project(x + 16 * jnp.sign(fall) * (later.x - x)))
-    stuck = differs & (distance > 0.03) & (value - beyond > 8 * jnp.abs(fall))
-    first = End(x, value, jnp.where(stuck, np.int32(Status.STALLED), state.status))
-    # From near a saddle or a maximum, the second run ends far away and lower.
-    left = differs & (fall > 0) & (distance > 10)
-    return select(left, End(later.x, later.value, _as_successor(later.status)), first)
-
-
-def _as_successor(status: Array) -> Array:
+def as_successor(status: Array) -> Array:
     """The user's own step limit was not reached, so raising it would not help."""
     return jnp.where(status == Status.MAX_STEPS, np.int32(Status.STALLED), status)

@@ -19,13 +19,13 @@ from jaxfit.backend.unpickling import opens_whole
 from jaxfit.drivers.control import Memory, Watched, as_words, owner_of, resumed
 from jaxfit.drivers.implicit import Posed, differentiable
 from jaxfit.drivers.loop import History, record, resume
-from jaxfit.drivers.polish import End, polished, run_again_nearby
+from jaxfit.drivers.polish import polished
 from jaxfit.drivers.tiles import tiled_under_vmap
 from jaxfit.solve.arguments import traced_with
+from jaxfit.solve.finishing import polished_in_halves, run_again_nearby
 from jaxfit.solve.jacobians import operator_at
 from jaxfit.solvers.objective import Objective
 from jaxfit.solvers.operators import LargeProblem
-from jaxfit.solvers.protocol import Solver
 from jaxfit.solvers.residuals import Residuals
 from jaxfit.status import Status
 
@@ -246,7 +246,7 @@ def _search(
         state, path = record(stepper, problem, state, rows)
     else:
         state, path = resume(stepper, problem, state), None
-    finish = _polished_in_halves if plan.l1 else run_again_nearby if plan.projection else polished
+    finish = polished_in_halves if plan.l1 else run_again_nearby if plan.projection else polished
     x, value, status = finish(solver, problem, state)
     # The polish is part of the last step, or is the only one if it moved the start.
     steps = jnp.maximum(state.steps, jnp.any(x != state.x) & (solver.max_steps > 0))
@@ -264,10 +264,3 @@ def _value(problem: Any, x: Array) -> Array:
     if isinstance(problem, Objective):
         return problem.cost(x)
     return problem.linearise(x, careful=False).norms[-1] ** 2 / 2
-
-
-def _polished_in_halves(solver: Solver, problem: Objective, state: Any) -> End:
-    """`polished` for an objective with ℓ1 terms, which are smooth in the two halves of x."""
-    halves, z, join = problem.in_halves(state.x)
-    end = polished(solver, halves, state._replace(x=z, extent=jnp.tile(state.extent, 2)))
-    return end._replace(x=join(end.x))

@@ -343,8 +343,6 @@ class Descent(ABC):
             # The gradient is also small where parameters grow without limit and cancel each other.
             moderate = rounding(problem, state, ulps=1e-3) <= eps * (size + problem.magnitude)
             converged |= stalled & flat & moderate
-            # XLA takes a subnormal r for zero. NumPy would go on with next to no digits.
-            converged |= size < jnp.finfo(x.dtype).tiny
             doubt = jnp.all(model.norms[:-1] == 0) & (size > 0), Status.PLATEAU
         elif state.is_large:
             converged = self._ends_large(problem, state, converged)
@@ -360,6 +358,9 @@ class Descent(ABC):
             doubt = ~_normal_equations_suffice(problem, state, newton), Status.ILL_CONDITIONED
             converged |= doubt[0] & (state.steps >= self.patience)  # which ends it as a failure
 
+        if self.careful or state.is_large:
+            # XLA takes a subnormal r for zero. NumPy would go on with next to no digits.
+            converged |= size < jnp.finfo(x.dtype).tiny
         status = jnp.where(state.steps >= self.max_steps, Status.MAX_STEPS, Status.RUNNING)
         status = jnp.where(stalled, Status.STALLED, status)
         status = jnp.where(converged, jnp.where(*doubt, Status.CONVERGED), status)

@@ -55,7 +55,7 @@ class Newton(Minimiser):
     def step(self, problem: Objective, state: SearchState) -> SearchState:
         x, old = state.trial, state.model.curvature
         extent = jnp.maximum(state.extent, jnp.abs(x))
-        (value, free, gradient), product = _with_hessian(problem, x, unit(extent))
+        (value, free, gradient), product = with_hessian(problem, x, unit(extent))
         new = Curvature.at(product, x, gradient, free, unit(extent))
         floor = 64 * epsilon(x) * extent
         still = jnp.abs(new.step) <= jnp.where(jnp.abs(x) <= floor, floor, 4 * epsilon(x) * abs(x))
@@ -97,7 +97,7 @@ class Newton(Minimiser):
         return select(close & lower, escape, state)._replace(status=status)
 
 
-def _with_hessian(problem: Objective, x: Array, size: Array) -> tuple[Any, Callable[..., Array]]:
+def with_hessian(problem: Objective, x: Array, size: Array) -> tuple[Any, Callable[..., Array]]:
     """`problem.slope(x)`, and a function that multiplies by the Hessian there."""
 
     def differenced(v: Array) -> Array:

@@ -58,24 +58,27 @@ class Objective:
             free &= lower < upper
         return value, free, jnp.where(free, gradient, 0)
 
-    def in_halves(self, x: Array) -> tuple[Objective, Array, Callable[[Array], Array]]:
-        """The problem in z = (u, v), with x = u − v and u, v ≥ 0 wherever `l1` is positive.
+    def in_halves(
+        self, x: Array, units: Array
+    ) -> tuple[Objective, Array, Callable[[Array], Array]]:
+        """The problem in z = (u, v), with x/units = u − v and u, v ≥ 0 wherever `l1` is positive.
 
-        There |x| is u + v, which is smooth. Also returns the z of `x`, and the map back.
+        There |x|/units is u + v, which is smooth. Also returns the z of `x`, and the map back.
         """
         assert self.l1 is not None
         weights, split = self.l1, self.l1 > 0
 
         def halves(x: Array) -> Array:
+            x = x / units
             below = jnp.where(split, jnp.maximum(-x, 0), 0)
             return jnp.stack([jnp.where(split, jnp.maximum(x, 0), x), below])
 
         def join(z: Array) -> Array:
-            return z[: x.size] - z[x.size :]
+            return (z[: x.size] - z[x.size :]) * units
 
         def function(z: Array) -> Array:
-            x = join(z)
-            return self.function(x) + jnp.sum(weights * (z.reshape(2, -1).sum(0) - x * jnp.sign(x)))
+            x, sizes = join(z), z.reshape(2, -1).sum(0) * units
+            return self.function(x) + jnp.sum(weights * (sizes - x * jnp.sign(x)))
 
         sides = self.bounds or (jnp.full_like(x, -np.inf), jnp.full_like(x, np.inf))
         low, high = map(halves, sides)

@@ -243,3 +243,8 @@ def test_a_sparse_column_whose_squares_underflow_still_counts():
     units = np.array([1e-170, 1, 1e120])
     end = jf.least_squares(lambda x: x * units - 2, 1 / units, jacobian="sparse")
     assert end.success and end.x * units == pytest.approx(2)
+
+
+def test_an_answer_of_zero():
+    end = jf.least_squares(lambda x: (x, jnp.sin(x)), np.linspace(-1, 2, 9), jacobian="matrix-free")
+    assert end.success and np.abs(end.x).max() < 1e-100

@@ -153,3 +153,15 @@ def test_a_narrow_valley_on_a_set_is_no_false_success(dtype, stiffness):
     solver = jf.solvers.Proximal(lambda w: jnp.maximum(w, 0), max_steps=300)
     end = jf.minimize(lambda w: weights @ (w - answer) ** 2, np.full(4, 0.4, dtype), solver=solver)
     assert not end.success or np.abs(end.x - answer).max() < 1e-3
+
+
+@pytest.mark.thorough
+def test_many_features_in_unlike_units():
+    rng, units = np.random.default_rng(0), np.logspace(0, 5, 150)
+    A = rng.normal(size=(400, 150)) * units
+    y = A[:, ::30] @ (3 / units[::30]) + rng.normal(size=400)
+    objective = jf.losses.penalised(lambda w: jnp.sum((A @ w - y) ** 2) / 2, (40.0, jf.losses.l1))
+    end = jf.minimize(objective, np.zeros(150))
+    slope, used = A.T @ (y - A @ end.x) / 40, end.x != 0
+    assert end.success and not used.all() and np.all(abs(slope[~used]) <= 1)
+    np.testing.assert_allclose(slope[used], np.sign(end.x[used]), rtol=1e-6)
