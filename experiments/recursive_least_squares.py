@@ -10,6 +10,8 @@ import jaxfit as jf
 
 
 def run(figure, rng, *, points=400, noise=0.2, forgetting=0.9):
+    if not 0 < forgetting <= 1:
+        raise ValueError("forgetting must lie between 0 and 1")
     A, time = rng.normal(size=(points, 3)), np.arange(points)
     scatter = rng.normal(0, noise, points)
     steady = np.array([1.0, -2.0, 0.5])

@@ -48,7 +48,7 @@ def run(figure, rng, *, starts=8, radius=1.0, penalty=0.1):
     free, held = numbers.values()
     finding = (
         f"From {starts} starts, the answers lie up to {free['spread']:.2f} apart, yet none has a "
-        f"value above {max(free['values']):.0e}. With the penalty they agree to "
+        f"value above {max(free['values']):.0e}. With the penalty they lie within "
         f"{held['spread']:.0e}."
     )
     return finding, {"starts": points, **numbers}

@@ -11,6 +11,8 @@ import jaxfit as jf
 
 
 def run(figure, rng, *, equations=20, unknowns=100, penalty=0.5):
+    if equations > unknowns:
+        raise ValueError("the wide system needs no more equations than unknowns")
     wide, b = rng.random((equations, unknowns)), rng.random(equations)
     size, rows = f"{equations}×{unknowns}", 5 * unknowns
     found = {f"{size}, least ℓ{p}": jf.linear.min_norm(wide, b, p).coef for p in (2, 1)}

@@ -72,7 +72,8 @@ class Record:
         """All of the data, read into memory."""
         if not self.kept.y:
             raise ValueError(
-                "the data were in a file or on a device, and were not pickled or saved"
+                "the data were not kept: they were changed in place after the fit, or were in a "
+                "file or on a device, and were not pickled or saved"
             )
         if not self.is_unchanged:
             raise ValueError("the data have been changed in place since the fit: fit them again")
