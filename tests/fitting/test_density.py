@@ -149,9 +149,14 @@ def test_bad_input_names_its_cause(change, message):
         jf.fit_density(**given | change)
 
 
-def test_a_factor_of_the_whole_density_is_held():
+def in_numpy(x, amplitude, centre, sigma):
+    return amplitude * np.exp(-0.5 * ((x - centre) / sigma) ** 2)
+
+
+@pytest.mark.parametrize("density", [jf.models.gaussian(), in_numpy])
+def test_a_factor_of_the_whole_density_is_held(density):
     events = np.random.default_rng(0).normal(5280, 20, 500)
-    result = jf.fit_density(jf.models.gaussian(), events, range=(5100, 5500))
+    result = jf.fit_density(density, events, range=(5100, 5500))
     assert result.fixed == ("amplitude",)
     assert result.params["sigma"] == pytest.approx(events.std())
 
@@ -162,3 +167,12 @@ def test_a_heavy_tail_is_not_cut_off():
     index = 1 / np.log(events).mean()
     assert abs(result.params["g"] - 1 - index) < 0.02 * result.stderr["g"]
     assert result.stderr["g"] == pytest.approx(index / 2000**0.5, rel=0.01)
+
+
+def test_redundant_amplitudes_leave_the_other_errors_as_they_are():
+    rng, model = np.random.default_rng(0), jf.models.gaussian(by="area") + jf.models.constant()
+    events, p0 = np.r_[rng.normal(5, 0.3, 200), rng.uniform(0, 10, 800)], [2, 5, 0.3, 1]
+    loose = jf.fit_density(model, events, p0, range=(0, 10))
+    held = jf.fit_density(model, events, p0, range=(0, 10), fixed={"offset": 1})
+    assert loose.undetermined["area"]
+    assert loose.stderr["sigma"] == pytest.approx(held.stderr["sigma"], rel=1e-3)

@@ -119,3 +119,12 @@ def test_bad_input_names_its_cause(second, options, message):
     first, other = experiments()
     with pytest.raises(ValueError, match=message):
         jf.fit_joint([first, jf.Dataset(**vars(other) | second)], **options)
+
+
+def test_a_ratio_is_the_same_whether_it_is_tied_or_derived():
+    rng, x = np.random.default_rng(0), np.linspace(0, 4, 9)
+    sets = [jf.Dataset("a*exp(-k*x)", x, rng.normal(np.exp(-k * x), 0.02)) for k in (0.5, 1.5)]
+    derived = jf.fit_joint(sets, [1, 1, 1], separate="k").derived("k_1/k_0")
+    p0 = {"a": 1, "k_0": 1, "ratio": 1}
+    tied = jf.fit_joint(sets, p0, separate="k", tied={"k_1": "ratio*k_0"})
+    assert (tied.params["ratio"], tied.stderr["ratio"]) == pytest.approx(derived, rel=1e-4)

@@ -56,6 +56,7 @@ REFUSED = {
     *(("huber", other) for other in ("priors", "joint")),
     *(("sigma_x", other) for other in ("complex", "outputs", "shared", "untraced")),
     ("priors", "shared"),
+    ("ode", "sigma_x"),
 }
 
 

@@ -21,7 +21,7 @@ def with_auxiliary(data: Dataset, curve: Curve, sigma_x: Any) -> Dataset:
     if not curve.pointwise or len(curve.shape) != 1:
         raise ValueError(
             "sigma_x needs a model that JAX can trace, with one real output for each point of a "
-            "one-dimensional y, which depends only on that point's x"
+            "one-dimensional y, which depends only on that point's x, and is no ode"
         )
     errors = _by_variable(data, sigma_x)
     pairs = tuple((variable, first + k) for k, variable in enumerate(errors))

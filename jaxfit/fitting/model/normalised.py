@@ -82,8 +82,9 @@ class Normalised(Combination):
 
     def evaluate(self, x: Any, values: Mapping[str, Any]) -> Any:
         if self.grid is None:
-            density = jnp.asarray(self.parts[0].evaluate(x[0], values)) + 0 * x[0]
-            return density / jnp.sum(jnp.where(x[1] > 0, x[1] * density, 0))
+            widths = jnp.asarray(x[1])  # which is a proxy, if the density is written with NumPy
+            density = jnp.asarray(self.parts[0].evaluate(x[0], values)) + 0 * widths
+            return density / jnp.sum(jnp.where(widths > 0, widths * density, 0))
         nodes, weights = self.grid.cells()
         integral = jnp.sum(weights * jnp.asarray(self.parts[-1].evaluate(nodes.copy(), values)))
         return (jnp.asarray(self.parts[0].evaluate(x, values)) + 0 * jnp.asarray(x)) / integral

@@ -9,6 +9,7 @@ from jaxfit.fitting.problem import Problem
 
 # Of the error that a parameter would have if the others were known.
 _STEP, _OPAQUE_STEP = 1e-5, 2e-3
+_FLAT = 1e-4  # a curvature, where each parameter's own is about one
 
 
 @np.errstate(all="ignore")
@@ -17,16 +18,21 @@ def use_observed_information(problem: Problem, found: Estimates, values: np.ndar
 
     They are kept at a kink, where differences of the gradient miss the curvature.
     """
-    moving = np.isfinite(found.unit_stderr)
+    determined = np.isfinite(found.unit_stderr)
+    moving = ~np.isnan(found.unit_stderr) & (found.column_norms > 0)
     units = np.where(moving, 1 / found.column_norms, 0)
     hessian, pairs = _hessian(problem, values, units), moving[:, None] & moving[..., None]
     hessian = np.where(pairs, hessian + hessian.mT, 2 * np.eye(found.size)) / 2
     sizes, axes = np.linalg.eigh(np.nan_to_num(hessian, posinf=0, neginf=0))
+    # Redundant parameters, such as amplitudes of which only the ratio counts, leave flat axes.
+    flat = (abs(sizes) < _FLAT) & np.isinf(found.unit_stderr).any(1, keepdims=True)
+    sizes[flat] = np.inf
     covariance = axes / sizes[:, None] @ axes.mT
     errors = np.sqrt(np.einsum("fii->fi", covariance))
-    ratios = np.where(moving, errors * units / found.unit_stderr, 1)
+    ratios = np.where(determined, errors * units / found.unit_stderr, 1)
     sound = (sizes > 0).all(1) & (abs(np.log(ratios)) < 0.7).all(1)
-    sound &= ~np.isinf(found.unit_stderr).any(1)
+    sound &= moving.sum(1) - flat.sum(1) == found.rank
+    pairs = determined[:, None] & determined[..., None]
     correlation = np.where(
         pairs, covariance / errors[:, None] / errors[..., None], found.correlation
     )

@@ -74,3 +74,12 @@ def test_without_errors_in_x_it_is_least_squares():
 def test_bad_input_names_its_cause(change, message):
     with pytest.raises(ValueError, match=message):
         jf.fit(**{"model": "a*x", "x": X, "y": Y, "sigma": 1, "sigma_x": 1, **change})
+
+
+def test_a_frame_of_errors_goes_with_a_frame_of_variables():
+    pandas = pytest.importorskip("pandas")
+    x = pandas.DataFrame(np.random.default_rng(0).uniform(1, 2, (12, 2)), columns=["u", "v"])
+    options = {"y": x.u + np.sin(x.v), "p0": [1, 1], "sigma": 0.1}
+    framed = jf.fit("a*u + b*v", x, sigma_x=x / 10, **options)
+    named = jf.fit("a*u + b*v", x, sigma_x={"u": x.u / 10, "v": x.v / 10}, **options)
+    assert framed.stderr == named.stderr
