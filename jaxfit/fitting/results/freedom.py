@@ -140,6 +140,8 @@ def _numbers(sample: Sample, rows: np.ndarray) -> tuple[np.ndarray, list[_Number
         if own.slope is not None:
             moved = -2 * recipe @ own.slope
             change = (moved @ local.mT + local @ moved.mT) / 2
+            if not part.noise.pointwise:  # a drift's fitted weights cost smooth curves nothing
+                moved = change @ local
             numbers.append(_Number(at, None, moved, change, own.trace, own.square, 0 * count))
     return recipe, numbers
 
