@@ -63,7 +63,7 @@ class Points:
             self.x_name, self.x = names[varying[0]], np.broadcast_to(x[0], self.y.shape)
             self.x_errors = None if self.data.sigma_x is None else x_errors[varying[0]]
             if self.x_errors is not None:
-                self.residuals = self._distances()
+                self.residuals = self._distances(self.x_errors)
 
     @property
     def has_abscissa(self) -> bool:
@@ -112,9 +112,9 @@ class Points:
             return np.allclose(again, self.fitted[known], 1e-4, 1e-4 * abs(self.fitted).max())
         return False
 
-    def _distances(self) -> np.ndarray:
+    def _distances(self, x_errors: np.ndarray) -> np.ndarray:
         """With errors in x, the residuals that the fit squares are distances from the curve."""
-        step = 1e-4 * self.x_errors
+        step = 1e-4 * x_errors
         above, below = (
             self.result.predict(_replaced(self.data.x, self.x + move)) for move in (step, -step)
         )
