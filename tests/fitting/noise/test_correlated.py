@@ -70,6 +70,7 @@ def test_drift_carries_on_across_lost_points(lost):
     assert result.log_likelihood == pytest.approx(peer.llf, abs=1e-3)
 
 
+@pytest.mark.thorough
 def test_a_batch_drifts_across_its_own_gaps(each_mode):
     x, y, _ = series(40)
     weights = np.random.default_rng(0).random((3, 40)) > 0.3
