@@ -107,7 +107,7 @@ def _single_parts(result: Fitted) -> Iterator[str | _Grid]:
 def _statistics(result: Fitted) -> Iterator[str]:
     rss, dof, noise, detail = result.rss, result.dof, result._noise, ""
     if dof and noise.is_likelihood:
-        known = noise.known_scale
+        known = noise.known_scale or bool(result.datasets)
         detail = (
             f" (reduced {rss / dof:.4g})"
             if known

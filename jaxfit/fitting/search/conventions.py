@@ -97,7 +97,10 @@ class Conventions:
             self._offer(changed, faults(changed, amplitudes) < faults(self.values, amplitudes))
 
     def _put_top_above_bottom(self, part: Part) -> None:
-        """Levels with these names outrank the sign of a slope, unless that was given a start."""
+        """Levels with these names outrank the sign of a slope, unless that was given a start.
+
+        They outrank a lower misfit too, which the wrong names would get by evading a bound.
+        """
         names = self.table.problem.parameters.names
         for low, high in itertools.permutations(part, 2):
             if names[low].lower().replace("bottom", "top") != names[high].lower():
@@ -107,7 +110,9 @@ class Conventions:
                 if self.anatomy.signed[i] and not self.given[i]:
                     changed = self.values.copy()
                     changed[:, [low, high, i]] = self.values[:, [high, low, i]] * [1, 1, -1]
-                    self._offer(changed, (changed[:, high] > changed[:, low]) != inverted)
+                    wanted = (changed[:, high] > changed[:, low]) != inverted
+                    wanted &= (self.low[:, i] <= changed[:, i]) & (changed[:, i] <= self.high[:, i])
+                    self._offer(changed, wanted, clip=True)
 
     def _order(self, exchange: Exchange, everywhere: bool) -> None:
         """Put a pair in order. Unless that is `everywhere`, only see whether it can be done."""
@@ -146,11 +151,13 @@ class Conventions:
         match: Any = False,
         polish: Any = None,
         keep: bool = True,
+        clip: bool = False,
     ) -> np.ndarray:
         """Which of the `wanted` rows have the same curve when `changed`. Those are changed.
 
         To bring that about, `match` solves for the linear parameters. `polish` fits all of them,
-        and names two that must then stay in their new order.
+        and names two that must then stay in their new order. With `clip`, a change may cross a
+        bound, and ends on it.
         """
         same = np.zeros(len(wanted), bool)
         if not (chosen := np.flatnonzero(wanted)).size:
@@ -162,7 +169,7 @@ class Conventions:
         def is_same(values: np.ndarray, tolerance: float) -> np.ndarray:
             inside = ((self.low[chosen] <= values) & (values <= self.high[chosen])).all(1)
             gap = np.linalg.norm(table.residuals(rows, values) - old, axis=1)
-            return inside & (gap <= tolerance * size)
+            return (inside | clip) & (gap <= tolerance * size)
 
         if match and self.anatomy.linear:
             new = self._matched(rows, old, new)
@@ -173,7 +180,7 @@ class Conventions:
             stayed = (ends[:, i] - ends[:, j]) * (new[:, i] - new[:, j]) > 0
             new, same[chosen] = ends, is_same(ends, 1e-3) & stayed
         if keep:
-            self.values[same] = new[same[chosen]]
+            self.values[same] = new.clip(self.low[chosen], self.high[chosen])[same[chosen]]
         return same
 
     def _matched(self, rows: np.ndarray, residuals: np.ndarray, values: np.ndarray) -> np.ndarray:

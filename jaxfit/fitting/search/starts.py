@@ -14,17 +14,24 @@ from jaxfit.fitting.search.table import SearchTable
 
 @np.errstate(all="ignore")
 def find_starts(
-    executor: Executor, rows: np.ndarray, missing: tuple[int, ...], exchangeable: set[Exchange]
+    executor: Executor,
+    rows: np.ndarray,
+    missing: tuple[int, ...],
+    exchangeable: set[Exchange],
+    runs: bool = False,
 ) -> tuple[list[np.ndarray], Estimates]:
     """Starts to try in turn, and the least-squares solves that found them.
 
-    Any exchange that is seen to leave the curve as it is, is added to `exchangeable`.
+    Any exchange that is seen to leave the curve as it is, is added to `exchangeable`. With `runs`,
+    a loss that resists outliers disregards whole runs of them, and so any narrow peak too.
     """
     _, data, parameters = executor.problem
     values = np.empty((len(rows), len(parameters.names)))
     reached = Estimates.zeros(len(rows), len(parameters.free))
     for chunk, table, valid in SearchTable.over(executor, rows):
-        if data.noise.resists_outliers and not table.reduced:
+        if data.noise.resists_outliers and runs:
+            table.remove_spikes(max(9, table.length // 8) | 1)
+        elif data.noise.resists_outliers and not table.reduced:
             table.remove_spikes()
         search = (OpaqueSearch if table.problem.curve.opaque else Search)(table, missing)
         search.run(np.flatnonzero(valid))

@@ -150,14 +150,14 @@ class SearchTable(RowExecutor):
         """Values at each point, sorted by x, with those left out last."""
         return np.take_along_axis(values, take(self._order, rows), 1)
 
-    def remove_spikes(self) -> None:
-        """Replace the points that lie far from the median of their neighbours by that median."""
+    def remove_spikes(self, window: int = 7) -> None:
+        """Replace the points that lie far from the median of a `window` around them by that."""
         from scipy.ndimage import median_filter
 
         y = self.in_order(self.per_point(self.y), np.arange(len(self.y)))
         used = np.isfinite(y)
         y = np.take_along_axis(y, np.maximum.accumulate(used * np.arange(self.length), 1), 1)
-        smooth = median_filter(y, (1, 7), mode="mirror")
+        smooth = median_filter(y, (1, window), mode="mirror")
         jumps = np.sort(np.where(used, abs(np.diff(y, prepend=y[:, :1])), np.inf))
         typical = np.take_along_axis(jumps, used.sum(1, keepdims=True) // 3, 1)
         cleaned = np.empty_like(y)

@@ -25,6 +25,7 @@ from jaxfit.fitting.strategy.sampling import fit_from
 
 # With fewer points to spare than this, structure is hard to see, so a poor fit is itself a doubt.
 _FEW_POINTS, _LEAST_EXPLAINED = 30, 0.8
+_PLAIN = 5  # a score for structure
 _SLIGHT, _SAMPLE = 0.5, 4  # a severity; rows
 
 
@@ -61,6 +62,10 @@ def reconsider(
     anatomy, parameters = Anatomy.of(executor.problem), executor.problem.parameters
     # A row of a large batch got a lighter search than it would have had alone.
     searched = (found.origin == Origin.RESCUE) | (parameters.missing == parameters.free)
+    if options.noise.resists_outliers and anatomy.linear != parameters.free:
+        # The fit may be of a run of outliers, which only the robust loss can tell from a peak.
+        patterned = np.flatnonzero(searched & found.converged & (found.structure > _PLAIN))
+        _search(executor, options, found, patterned, findings, runs=True)
     rows = np.flatnonzero(
         (suspect | always) & found.converged & ~(searched & (len(found) <= FEW_ROWS))
     )
@@ -125,12 +130,15 @@ def _search(
     rows: np.ndarray,
     findings: Findings,
     always: bool = False,
+    runs: bool = False,
 ) -> np.ndarray:
     """Search `rows`, and say which have a far lower minimum. `always` takes any that is lower."""
     if not rows.size:
         return np.zeros(0, bool)
     parameters, own = executor.problem.parameters, found[rows]
-    (starts, *others), reached = find_starts(executor, rows, parameters.free, findings.exchangeable)
+    (starts, *others), reached = find_starts(
+        executor, rows, parameters.free, findings.exchangeable, runs
+    )
     chosen = (own.origin != Origin.RESCUE) & (parameters.missing != parameters.free)
     new, hopeful = found[rows], np.ones(len(rows), bool)
     if searches_alike(executor, options) and not always:

@@ -127,3 +127,12 @@ def test_a_global_fit_in_doubt():
     rows = np.outer([1, 1.5, 2], peak(1, 7.5)) + NOISE[:3]
     result = jf.fit_batch(PEAK, X, rows, [1, 3, 1, 0], shared=["m", "s"])
     assert result.params["m"] == pytest.approx([7.5] * 3, abs=0.05)
+
+
+@pytest.mark.parametrize("loss", ["bisquare", "cauchy"])
+def test_a_robust_search_is_not_caught_by_a_run_of_outliers(loss):
+    x = np.linspace(0, 10, 200)
+    y = np.random.default_rng(0).normal(2 * np.exp(-((x - 3) ** 2) / 0.5), 0.1)
+    y[150:155] += 8
+    result = jf.fit("a*exp(-(x - m)**2/(2*s**2)) + c", x, y, loss=loss)
+    assert result.params["m"] == pytest.approx(3, abs=0.05)

@@ -108,3 +108,10 @@ def test_an_absent_peak_does_not_take_over_its_neighbour():
     )
     assert np.ptp(drawn) == pytest.approx(np.ptp(wald), 0.3)
     assert np.isinf(one.derived("a2").stderr) and np.ptp(one.band(X), 0).max() < 0.3
+
+
+def test_top_and_bottom_do_not_swap_to_evade_a_bound():
+    dose = np.logspace(-2, 2, 10)
+    y = np.random.default_rng(0).normal(-6 + 106 / (1 + dose), 1, (3, 10))
+    found = jf.fit_batch(jf.models.dose_response(), dose, y, bounds={"bottom": (0, None)}).params
+    assert np.all((found["bottom"] == 0) & (found["top"] > 90) & (found["hill"] < 0))
