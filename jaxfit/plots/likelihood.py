@@ -30,7 +30,7 @@ def profile(
     names = surface.checked(
         [n for n in result.names if result.stderr[n]] if names is None else names
     )
-    intervals, limit = result.confidence_intervals(level, "profile"), surface.limit(level, 1)
+    intervals = result.confidence_intervals(level, "profile")
     each = panels(axes, len(names), "parameters")
     for ax, name in zip(each, names, strict=True):
         best, error, ends = result.params[name], result.stderr[name], np.array(intervals[name])
@@ -42,7 +42,7 @@ def profile(
         ax.plot(values, surface.rise({name: values}), label="profile")
         if 0 < error < np.inf:
             ax.plot(values, ((values - best) / error) ** 2, "--", linewidth=1, label="Wald")
-        ax.axhline(limit, color=ink(), linewidth=0.7)
+        ax.axhline(limit := surface.limit(level, name), color=ink(), linewidth=0.7)
         ax.axvspan(
             *ends.clip(*values[[0, -1]]), alpha=0.15, lw=0, label=f"{100 * level:g}% interval"
         )
@@ -69,7 +69,7 @@ def contour(
     surface, levels = result._surface, sorted(np.atleast_1d(levels))
     names = surface.checked([first, second])
     intervals = result.confidence_intervals(levels[-1], "profile")
-    limits = [surface.limit(level, 2) for level in levels]
+    limits = [surface.limit(level, *names) for level in levels]
     best = np.array([result.params[name] for name in names])
     reach = [max(surface.reach(name, np.array(intervals[name]))) for name in names]
     # The grid follows the ellipse, which for correlated parameters would slip through a square one.

@@ -59,10 +59,8 @@ def beside_the_largest(y, order):
     return jax.tree.map(lambda a: np.asarray(a)[0], fits)
 
 
-@pytest.mark.parametrize(
-    ("fitter", "seeds"),
-    [(beside_the_largest, 12), pytest.param(arima, 204, marks=pytest.mark.thorough)],
-)
+@pytest.mark.thorough
+@pytest.mark.parametrize(("fitter", "seeds"), [(beside_the_largest, 12), (arima, 204)])
 def test_random_models_reach_the_likelihood_of_statsmodels_at_any_scale(fitter, seeds):
     for seed, order in zip(range(seeds), itertools.cycle(ORDERS)):
         y, scale = random_series(seed, order)

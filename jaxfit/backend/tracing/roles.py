@@ -110,6 +110,9 @@ def roles(
             if varies(parts[0]):  # in x − c + i·g, c is a place and g is a width
                 along = [part for part in parts if part.imaginary == parts[0].imaginary]
                 shifting.update(*(part.inputs for part in along if not varies(part)))
+                ratio = parts[0].inputs if name == "sub" and not parts[1].inputs else ()
+                if len(ratio) == 2:  # as in x/c − 1
+                    shifting.add(min(ratio))
             size = sizes[0] if sizes else None
             if name in ("add", "sub"):
                 terms = values[0].terms | values[1].terms

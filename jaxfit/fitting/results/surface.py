@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxfit.fitting.chunks import pieces
 from jaxfit.fitting.results.fitted import Fitted
+from jaxfit.fitting.results import freedom
 from jaxfit.fitting.results.sample import Sample, limits
 from jaxfit.status import Status
 
@@ -46,15 +47,20 @@ class Surface(Sample):
         known = [size for size in (*reach, 2 * self.result.stderr[name]) if 0 < size < np.inf]
         return np.where(np.isfinite(reach), reach, _OPEN_REACH * max(known or [abs(best) or 1]))
 
-    def limit(self, level: float, count: int) -> float:
-        """The rise that bounds the region of this confidence for `count` parameters."""
+    def limit(self, level: float, *names: str) -> float:
+        """The rise that bounds the region of this confidence for these parameters."""
         from scipy.special import chdtri, fdtri  # slow to import
 
         if not 0 < level < 1:
             raise ValueError(f"a level must lie between 0 and 1, such as 0.95, not {level!r}")
-        if self.noise.known_scale:
+        places, count = [*map(self.result.names.index, names)], len(names)
+        dof, inflation = (
+            np.broadcast_to(a[0], len(self.result.names))[places]
+            for a in freedom.of_parameters(self.result)
+        )
+        if np.isinf(dof).all():
             return chdtri(count, 1 - level)
-        return count * fdtri(count, max(self.result.dof, 1), level)
+        return count * fdtri(count, max(dof.min(), 1), level) * inflation.max()
 
     def rise(self, held: Mapping[str, np.ndarray]) -> np.ndarray:
         """(rss − least rss)/s² at each of the `held` values. It is NaN where the fit fails."""

@@ -129,7 +129,7 @@ class Conventions:
         # Two widths of an ellipse trade places with a quarter turn.
         turns = [0, self.anatomy.turns / 4] if len(first) == 1 and self.anatomy.turns.any() else [0]
         for turn in turns:
-            options = {"match": True, "polish": exchange.key} if len(first) == 1 else {}
+            options: Any = {"match": True, "polish": exchange.key} if len(first) == 1 else {}
             same = self._offer(changed + turn, wanted, keep=everywhere, **options)
             if same.any():
                 self.exchangeable.add(exchange)

@@ -64,7 +64,7 @@ def reconsider(
     searched = (found.origin == Origin.RESCUE) | (parameters.missing == parameters.free)
     if options.noise.resists_outliers and anatomy.linear != parameters.free:
         # The fit may be of a run of outliers, which only the robust loss can tell from a peak.
-        patterned = np.flatnonzero(searched & found.converged & (found.structure > _PLAIN))
+        patterned = np.flatnonzero(searched & (found.unfinished | (found.structure > _PLAIN)))
         _search(executor, options, found, patterned, findings, runs=True)
     rows = np.flatnonzero(
         (suspect | always) & found.converged & ~(searched & (len(found) <= FEW_ROWS))
@@ -152,6 +152,7 @@ def _search(
         if (again := np.flatnonzero(new.unfinished)).size:
             new.keep_better(again, fit_from(executor, options, rows[again], starts[again]), None)
     gain = np.where(new.converged, Comparison.of(executor, options, rows).rise(own, new), 0)
+    gain[new.converged & own.unfinished] = np.inf
     far_lower = gain > FAR_LOWER
     taken = np.where(chosen & (not always), far_lower, gain > 1e-3)
     contested = taken & chosen & (new.structure > LIMITS["structure"]) & (not always)

@@ -62,6 +62,16 @@ def test_a_batch_is_its_fits(model, x, truth):
     np.testing.assert_allclose(batch.band(x)[1][1, 2], alone.band(x)[1], 1e-5, 1e-8)
 
 
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.thorough) for n in (1, 2))]
+)
+def test_a_quality_factor_is_found_in_a_narrow_band(seed):
+    x, rng = np.linspace(4.999e9, 5.001e9, 401), np.random.default_rng(seed)
+    curve = 0.8 * np.exp(0.7j) * resonator(x, rng.uniform(4.9995e9, 5.0005e9), 3e4, 0.6, 0)
+    model = "a*exp(1j*phi)*(1 - (Q/Qc)/(1 + 2j*Q*(x/f0 - 1)))"
+    assert jf.fit(model, x, noisy(curve, 0.01)).params["Q"] == pytest.approx(3e4, 0.05)
+
+
 def test_a_complex_sigma_weighs_each_part():
     y = noisy(impedance(W, 10, 200, 3e-3), 1)
     result = jf.fit(impedance, W, y, sigma=1 + 4j)
