@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from jaxfit.fitting.chunks import pieces
-from jaxfit.fitting.results.fitted import Fitted
 from jaxfit.fitting.results import freedom
+from jaxfit.fitting.results.fitted import Fitted
 from jaxfit.fitting.results.sample import Sample, limits
 from jaxfit.status import Status
 
