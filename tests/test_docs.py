@@ -12,6 +12,7 @@ import jaxfit as jf
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+SLOW = "jax", "models", "timeseries"  # whose examples mostly compile
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 # `make docs` runs the blocks that have options, and puts what they print on the site.
 LIVE = re.compile(r"^```(python|pycon) exec.*?\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -29,7 +30,11 @@ def assert_prints(code, namespace, shown):
     assert numbers[0] == pytest.approx(numbers[1], rel=1e-3)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(p, marks=[pytest.mark.thorough] * (p.stem in SLOW)) for p in PAGES],
+    ids=lambda page: str(page.relative_to(ROOT)),
+)
 def test_examples_run_and_links_resolve(page):
     text = page.read_text(encoding="utf-8")
     namespace = {"__name__": "__main__"}

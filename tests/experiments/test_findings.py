@@ -55,6 +55,7 @@ def test_steepest_descent(found):
     assert_allclose(circles["step_sizes"], [0.5])
 
 
+@pytest.mark.thorough
 def test_two_wells(found):
     shallow, deep = [0.999, 3, 3], [0.400, -3, -3]
     expected = {
@@ -134,6 +135,7 @@ def test_kl_divergence(found):
     assert_allclose(binned["uniform"]["0.01"] - binned["uniform"]["1.0"], 0.274 * np.log(100), 0.06)
 
 
+@pytest.mark.thorough
 def test_aic_and_bic(found):
     assert found["parameters"] == [3, 4, 5]
     first, picks = found["first_series"], found["picks"]

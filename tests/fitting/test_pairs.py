@@ -121,10 +121,12 @@ def density_fit(features, rng, batch, options):
 
 
 def cases():
-    """Every tenth pair is a quick sample of the table, but for the last ones, which are slow."""
+    """Every tenth pair is a quick sample of the table, but for the slow kinds."""
     pairs = [pair for pair in PAIRS if pair != ("joint", "shared")]  # which has no such argument
     for i, pair in enumerate(pairs):
-        quick = pair in REFUSED or (i % 10 == 0 and pair[0] not in ("ode", *DENSITIES))
+        quick = pair in REFUSED or (
+            i % 10 == 0 and {"ode", "untraced", *DENSITIES}.isdisjoint(pair)
+        )
         yield pytest.param(pair, id="-".join(pair), marks=() if quick else pytest.mark.thorough)
 
 

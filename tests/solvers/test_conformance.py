@@ -105,6 +105,7 @@ def test_new_data_and_tolerances_compile_nothing(name, compilations):
     np.testing.assert_allclose(flat(solution.x)[0], answer(DATA[0] + 0.1), atol=1e-5)
 
 
+@pytest.mark.thorough
 def test_float32_and_the_step_limit_in_eager_calls(name, compilations):
     start, data = jax.tree.map(np.float32, (START, DATA))
     solution = jax.device_get(solve(make(name), start, data[0]))

@@ -77,7 +77,10 @@ def real(name, column):
     return getattr(datasets, name).load_pandas().data[column].to_numpy(float)
 
 
-@pytest.mark.parametrize(("name", "column"), [("sunspots", "SUNACTIVITY"), ("nile", "volume")])
+@pytest.mark.parametrize(
+    ("name", "column"),
+    [pytest.param("sunspots", "SUNACTIVITY", marks=pytest.mark.thorough), ("nile", "volume")],
+)
 def test_each_candidate_order_on_real_series(name, column):
     y = real(name, column)
     choice = select_order(padded(y), ORDERS, criterion="aic")

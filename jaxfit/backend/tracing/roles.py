@@ -31,7 +31,7 @@ class Role(NamedTuple):
     powers: np.ndarray | None  # None if the equations leave it open
     factor: float
     shifts: bool  # it is added to or compared with a function of the variables
-    periodic: bool  # it is inside a sine
+    periodic: bool  # it is inside a sine, or an imaginary exponent
 
     @property
     def variable(self) -> int | None:
@@ -62,6 +62,7 @@ class _Value(NamedTuple):
     size: np.ndarray | None  # None for zero, which is like anything
     terms: frozenset[frozenset[int]]  # the inputs that each of its additive terms reads
     imaginary: bool = False  # whether it is i times a real number
+    zero: bool = False  # whether it comes from the real part of such a number
 
     @property
     def inputs(self) -> frozenset[int]:
@@ -134,7 +135,8 @@ def roles(
             size = None if size is None else -size
         elif name in TRANSCENDENTAL:
             equations.add(size, one)
-            periodic.update(values[0].inputs if name in PERIODIC else ())
+            turns = name in PERIODIC or (name == "exp" and values[0].imaginary)
+            periodic.update(values[0].inputs if turns else ())
             size = one
         elif name == "pow":  # an unknown exponent is taken as one
             equations.add(values[1].size, one)
@@ -144,7 +146,12 @@ def roles(
         elif size is not None:
             size = size * (params["y"] if name == "integer_pow" else POWERS.get(name, 1))
             terms = values[0].terms if name in LINEAR_MAPS else terms
-        results.update(dict.fromkeys(names, _Value(size, terms, imaginary)))
+        # A trace multiplies a complex number by a real one part by part.
+        zero = (
+            any(v.zero for v in values) if name == "mul" else name == "real" and values[0].imaginary
+        )
+        imaginary |= name == "complex" and values[0].zero
+        results.update(dict.fromkeys(names, _Value(size, terms, imaginary, zero)))
 
     output = read(program.outputs[0])
     for pair in (output.size, axes[-2]), *limits:

@@ -98,7 +98,7 @@ class Draws:
             sized = sign * 10 ** (noise * (0.1 if role.variable is not None else 0.5))
             for size, power in zip([*lengths, height], role.powers, strict=True):
                 sized = sized * size**power if power else sized
-            if not role.powers.any() and scales.axes:
+            if scales.axes and not (role.powers.any() or role.periodic):
                 # In a narrow band, a pure number may be a place over a width, like a resonance's Q.
                 axis = scales.axes[0]
                 sharp = (axis.reach > 10 * axis.span) & (kind < 0.5)
