@@ -163,12 +163,14 @@ def _solve(values: Any, columns: Any, ranks: Any, free: Any, ridge: Any, b: Any)
     if not (np.isfinite(values).all() and np.isfinite(ridge).all()):
         return b * np.nan
     used, order = np.append(free, False)[columns], np.argsort(ranks)
-    edges = np.append(0, used.sum(1).cumsum()).astype(np.int32)
-    entries = values[used].astype(float, copy=False), ranks[columns[used]], edges
-    jacobian = sparse.csr_array(entries, (len(values), len(ranks)))
-    normal = jacobian.T @ jacobian + sparse.diags_array(np.where(free, ridge, 1.0)[order])
+    # The damping is one more row for each column, which spares a sum of sparse matrices.
+    edges = np.r_[0, used.sum(1), np.ones(len(ranks), int)].cumsum().astype(np.int32)
+    entries = np.r_[values[used], np.sqrt(np.where(free, ridge, 1), dtype=float)]
+    jacobian = sparse.csr_array((entries, np.r_[ranks[columns[used]], ranks], edges))
     try:
-        factor = splu(normal.tocsc(), "NATURAL", **_SYMMETRIC)
+        factor = splu(
+            (jacobian.T @ jacobian).tocsc(), "NATURAL", relax=4, panel_size=4, **_SYMMETRIC
+        )
     except RuntimeError:  # a pivot was exactly zero, so the solver will damp more
         return b * np.nan
     return factor.solve(np.where(free, b, 0)[..., order].T.astype(float)).T[..., ranks]
