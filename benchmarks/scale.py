@@ -10,9 +10,10 @@ import numpy as np
 import jaxfit as jf
 from benchmarks.harness import duration, new_process, row, table
 from benchmarks.problems import DECAY
+from jaxfit.fitting.estimates import Estimates
 
 BLOCK = 500_000
-RESULT_BYTES = 8 * 27  # for one fit of three parameters
+RESULT_BYTES = Estimates.zeros(1, 3).buffer.nbytes
 
 
 def megabytes():
