@@ -117,7 +117,7 @@ def stacked_dataset(data: Dataset, y: np.ndarray, sd: np.ndarray, noise: Noise) 
 def _with_priors(data: Dataset, parameters: ParameterMap, noise: Noise) -> Dataset:
     """A prior is one more point."""
     assert parameters.priors
-    priors = np.stack([*parameters.priors.values()], -1)
+    priors = np.stack(np.broadcast_arrays(*parameters.priors.values()), -1)
     y, sd = responses(data)
     priors = np.broadcast_to(priors, (np.prod(data.batch, dtype=int), *priors.shape[1:]))
     values, errors = (a.reshape(*data.batch, -1) for a in priors.swapaxes(0, 1))

@@ -65,3 +65,9 @@ def test_each_fit_of_a_batch_has_its_own():
 def test_bad_input_names_its_cause(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         jf.fit(MODEL, X, Y, **options)
+
+
+def test_a_batch_may_mix_shared_priors_with_its_own():
+    batch = jf.fit_batch(MODEL, X, [Y] * 2, priors={"k": ([0.7, 0.9], 0.05), "c": (1, 0.1)})
+    alone = jf.fit(MODEL, X, Y, priors={"k": (0.9, 0.05), "c": (1, 0.1)})
+    assert batch[1].params == pytest.approx(alone.params, 1e-5)
