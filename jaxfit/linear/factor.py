@@ -121,7 +121,7 @@ def factorise(matrix: Array, sharp: bool = False) -> Factors:
     unit, size = matrix / norms, min(matrix.shape)
     # Of two equal columns keep the first, whatever rounding says.
     favour = 1 - 16 * jnp.finfo(unit.dtype).eps * jnp.arange(len(norms), dtype=unit.dtype)
-    r, order = pivoted_qr(unit * favour)
+    _, r, order = pivoted_qr(unit * favour)
     chosen, kept = order[:size], independent(jnp.abs(jnp.diag(r)), sharp)
     return Factors(norms, chosen, kept, *_masked_qr(unit[:, chosen], kept))
 

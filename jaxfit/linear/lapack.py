@@ -52,5 +52,6 @@ def _qr_jvp(primals: tuple[Array], tangents: tuple[Array]) -> Any:
     return (q, r), (turned - matmul(q, upper), matmul(upper, r))
 
 
-def pivoted_qr(matrix: Array, mode: str = "r") -> tuple[Array, ...]:
+def pivoted_qr(matrix: Array, mode: str = "economic") -> tuple[Array, ...]:
+    """Q, R and the order. Even for R alone, any other mode traces a square Q of all the rows."""
     return in_turn(jsl.qr, lax.stop_gradient(matrix), mode=mode, pivoting=True)

@@ -22,7 +22,7 @@ def svd(matrix: Array) -> tuple[Array, Array, Array]:
         order = jnp.argsort(-norm(lax.stop_gradient(matrix)))
         u, values, v = _tall(matrix[:, order], True)
     else:
-        q, r, order = pivoted_qr(matrix, "economic")
+        q, r, order = pivoted_qr(matrix)
         graded = r + matmul(q.T, matrix - lax.stop_gradient(matrix))[:, order]
         v, values, u = _tall(graded.T, False)
         u = matmul(q, u)

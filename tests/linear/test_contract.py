@@ -84,6 +84,13 @@ def test_a_batch_cannot_deadlock_lapack(name):
     assert not batched_lapack_calls(slopes, designs)
 
 
+@each("huber")
+def test_no_array_grows_as_the_square_of_the_rows(name):
+    """XLA would drop such an array if it went unused, but the interpreter makes it."""
+    text = str(jax.make_jaxpr(lambda A: METHODS[name](A, A[:, 0], 0.3).coef)(np.ones((7777, 3))))
+    assert "[7777,3]" in text and not re.search(r"\[77\d\d,77\d\d\]", text)
+
+
 def test_several_outputs_share_one_factorisation(monkeypatch):
     factorised = []
 

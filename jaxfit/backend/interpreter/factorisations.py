@@ -13,7 +13,9 @@ from jaxfit.backend.interpreter.rules import CALL, Step, dtype_of, require, rule
 def _cost(equation: Any, each: float, passes: float = 1) -> float:
     """`each` for every matrix, and `passes` times the arithmetic of a QR factorisation."""
     *batch, rows, columns = shape_in(equation)
-    arithmetic = passes * rows * columns * (4 + min(rows, columns) / 3)
+    square = equation.params.get("full_matrices") and len(equation.outvars) > 1
+    entries = max(rows, columns) ** 2 if square else rows * columns  # of the largest factor
+    arithmetic = passes * entries * (4 + min(rows, columns) / 3)
     return 25 * CALL + math.prod(batch) * (each + arithmetic)
 
 

@@ -134,3 +134,11 @@ def test_the_meter_stops_a_long_loop_and_a_huge_array(endless):
     jaxpr = jax.make_jaxpr(endless)(1.0)
     with pytest.raises(Exhausted):
         Block(jaxpr).run(Meter(1e6), np.float64(1))
+
+
+def test_a_square_factor_of_a_tall_matrix_is_charged_for():
+    def traced(mode):
+        return jax.make_jaxpr(lambda a: jnp.linalg.qr(a, mode))(np.ones((3000, 3)))
+
+    thin, square = traced("reduced"), traced("complete")
+    assert Block(square).cost > 100 * Block(thin).cost
