@@ -24,11 +24,10 @@ def nested_test(smaller: Any, larger: Any) -> NestedTest:
     larger model's rss and dof. Otherwise it is the likelihood ratio 2Δℓ, which follows χ² with Δk
     degrees of freedom. A small `p_value` speaks for the larger model.
 
-    Neither law holds for a part that vanishes with its amplitude, such as a second peak, as its
-    position is then free to follow the noise. There `p_value` is too small, so fix that position.
-
     Raises:
-        ValueError: If the data or the noise differ, or `larger` is not larger, or fits worse.
+        ValueError: If the data or the noise differ, or `larger` is not larger, or fits worse. Also
+            if it has a parameter that means nothing in the smaller model, such as the position
+            of a further peak. That is free to follow the noise, so neither law holds.
 
     Examples:
         >>> x, y = [0, 1, 2, 3, 4], [1.1, 2.9, 5.1, 6.9, 9.0]
@@ -43,6 +42,7 @@ def nested_test(smaller: Any, larger: Any) -> NestedTest:
     gain, more = (a[1] - a[0] for a in (2 * both.log_likelihood, both.estimated))
     if _noise_of(smaller) != _noise_of(larger) or _weighted_otherwise(smaller, larger):
         raise ValueError("the two fits have different noise: give both one loss, sigma or weights")
+    _require_identified(smaller, larger)
     if np.any(more <= 0) and not np.any(more > 0):
         raise ValueError("larger must have more independent parameters than smaller: swap them?")
     if not gain.ndim and gain < -1e-3:
@@ -62,6 +62,23 @@ def nested_test(smaller: Any, larger: Any) -> NestedTest:
     if gain.ndim:
         return NestedTest(statistic, p_value, kind, more)
     return NestedTest(float(statistic), float(p_value), kind, float(more))
+
+
+def _require_identified(smaller: Any, larger: Any) -> None:
+    if hasattr(larger, "_unidentified") and (names := larger._unidentified(smaller)):
+        raise ValueError(
+            f"if the smaller model is true, the data do not determine {', '.join(names)} in the "
+            "larger. They can follow the noise, so a p-value would be too small. Fix the position, "
+            "width or rate of the added part at values known beforehand, or see how often "
+            "`fit_batch` finds so large a gain in data simulated from the smaller fit"
+        )
+    if all(hasattr(result, "ma") for result in (smaller, larger)) and all(
+        getattr(larger, part).shape[-1] > getattr(smaller, part).shape[-1] for part in ("ar", "ma")
+    ):
+        raise ValueError(
+            "if the smaller model is true, a further ar and a further ma term cancel at any value, "
+            "so a p-value would be wrong: raise one order at a time"
+        )
 
 
 def _weighted_otherwise(*results: Any) -> bool:

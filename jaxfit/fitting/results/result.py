@@ -8,6 +8,7 @@ from jaxfit.fitting.noise import Noise
 from jaxfit.fitting.results import (
     export,
     goodness,
+    identification,
     indexing,
     intervals,
     inversion,
@@ -94,6 +95,7 @@ class FitResult(Fitted):
         """The data and the fitted curve, as plots draw them."""
         return Sample(self)
 
+    _unidentified = identification.unidentified
     _surface = property(Surface)
     _events = property(goodness.events)
 

@@ -198,8 +198,10 @@ class Sample:
             found = Local(executor, executor.problem.parameters, options).fit(rows, values)
         return found, parameters.expand(parameters.with_free(values, found.x))
 
-    def _own_data(self, owners: np.ndarray) -> BatchExecutor:
-        y, sd, used = (take(a, owners) for a in (self.y, self.sd, self.used))
+    def _own_data(self, owners: np.ndarray, y: np.ndarray | None = None) -> BatchExecutor:
+        """A batch of the fits of `owners`, with any other responses `y` in place of theirs."""
+        y = take(self.y, owners) if y is None else y
+        sd, used = (take(a, owners) for a in (self.sd, self.used))
         wrapper = _flat if len(self.curve.shape) != 1 else None
         return self._executor(wrapper, at_rows(self.x, owners), y, sd, used, owners)
 
