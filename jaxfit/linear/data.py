@@ -29,6 +29,8 @@ from jaxfit.backend.devices import put
 from jaxfit.backend.tracing.reuse import shared_length
 from jaxfit.drivers.failures import maskable, moving_part, nan_if_failed, tangent_signal
 from jaxfit.linalg import matmul
+from jaxfit.linear.condense import Condensed, Totals, condense
+from jaxfit.linear.factor import compress
 from jaxfit.linear.lapack import solve
 from jaxfit.losses import lp_norm
 from jaxfit.status import Status
@@ -123,6 +125,7 @@ def predicted(A: Array, coef: Array, intercept: Array, several_outputs: bool, li
 
 R = TypeVar("R", bound=Regression)
 _DIRECT: set[Callable] = set()
+_CONDENSABLE: dict[Callable, bool] = {}
 _PER_ROW = "loo_residuals", "weights"
 _COUNTS = "estimated", "points", "fingerprint"
 _MOST_PADDING = 1 << 28  # multiplications
@@ -139,6 +142,7 @@ class Data(NamedTuple):
     level: Array  # the mean of y, or zero without an intercept
     valid: Array
     intercept: bool
+    condensed: Totals | None = None  # of the given rows, if `condense` has replaced them
 
     @property
     def sqrt_weights(self) -> Array:
@@ -147,12 +151,18 @@ class Data(NamedTuple):
         return jnp.where(used, jnp.sqrt(jnp.where(used, self.weights, 1)), 0)
 
     @property
-    def points(self) -> Array:
-        return jnp.sum(self.weights > 0, dtype=self.y.dtype)
+    def totals(self) -> Totals:
+        return self.condensed or Totals.of(self.y, self.weights)
 
     def squares(self) -> tuple[Array, Array]:
         """The design and target of a sum of squares, from which centring removed the intercept."""
+        if self.condensed:
+            return self.columns, self.y
         return self.columns * self.sqrt_weights[:, None], (self.y - self.level) * self.sqrt_weights
+
+    def compressed(self) -> tuple[Array, Array]:
+        """The same sum of squares in at most p + 1 rows."""
+        return self.squares() if self.condensed else compress(*self.squares())
 
     def with_constant(self) -> Array:
         """The columns, and one of ones if there is an intercept: for every other loss."""
@@ -223,6 +233,15 @@ def direct[R: Regression](kernel: Callable[..., R]) -> Callable[..., R]:
     return kernel
 
 
+def condensable[R: Regression](kernel: Callable[..., R], ridge: bool = False) -> Callable[..., R]:
+    """Mark a kernel that reads the rows only through `squares`, `compressed` and `totals`.
+
+    With `ridge`, its first number is the λ of a penalty λ‖w‖², which condensed rows include.
+    """
+    _CONDENSABLE[kernel] = ridge
+    return kernel
+
+
 def regress[R: Regression](
     kernel: Callable[..., R],
     A: Values,
@@ -242,9 +261,12 @@ def regress[R: Regression](
         raise TypeError(f"{min(unknown)!r} is none of weights, intercept and standardise")
     options = bool(intercept), bool(standardise), tuple(settings.items())
     data = given = checked(A, y, weights)
-    if not every_row:
-        data = with_shared_length((kernel, options), *given)
-    result = _compiled(kernel, options, data[0].shape)(*data, numbers)
+    ridge = numbers[0] if _CONDENSABLE.get(kernel) else 0
+    if kernel in _CONDENSABLE and (triangle := condense(*given, *options[:2], ridge)):
+        result = _compiled(_regress_condensed, kernel, options, len(triangle.y))(triangle, numbers)
+    else:
+        data = given if every_row else with_shared_length((kernel, options), *given)
+        result = _compiled(_regress, kernel, options, data[0].shape)(*data, numbers)
     if (names := column_names(A)) is not None:
         result = dataclasses.replace(result, columns=names)
     if len(data[0]) == (count := len(given[0])):
@@ -270,10 +292,17 @@ def with_shared_length(key: Any, A: Any, y: Any, weights: Any) -> tuple[Any, Any
 
 # The shape is in the key so that the cache also bounds the shapes for which code is kept.
 @cached
-def _compiled[R: Regression](
-    kernel: Callable[..., R], options: Any, shape: Any
-) -> Callable[..., R]:
-    return blocking_jit()(functools.partial(_regress, kernel, options))
+def _compiled(run: Callable[..., Any], kernel: Any, options: Any, shape: Any) -> Callable[..., Any]:
+    return blocking_jit()(functools.partial(run, kernel, options))
+
+
+def _regress_condensed[R: Regression](
+    kernel: Callable[..., R], options: Any, triangle: Condensed, numbers: Any
+) -> R:
+    (columns, y, centre, scale, level, totals), (intercept, _, settings) = triangle, options
+    weights, valid = jnp.ones_like(y), jnp.array(True)
+    data = Data(columns, y, weights, centre, scale, level, valid, intercept, totals)
+    return kernel(data, *jax.tree.map(lambda a: a.astype(y.dtype), numbers), **dict(settings))
 
 
 def _regress[R: Regression](

@@ -55,14 +55,19 @@ def worth_a_gram(design: Array) -> bool:
 
 
 def cholesky(design: Array, ridge: Array | float = 0) -> tuple[Array, Array, Array, Array]:
-    """R on unit columns, its inverse, their norms, and whether eps·trace(gram⁻¹) is small."""
-    limits, gram = jnp.finfo(design.dtype), matmul(design.T, design)
+    """R on unit columns, its inverse, their norms, and whether it `is_sound`."""
+    gram = matmul(design.T, design)
     gram += ridge * jnp.eye(len(gram), dtype=design.dtype)
     norms = jnp.sqrt(jnp.diag(gram))
     factor = in_turn(jnp.linalg.cholesky, gram / norms / norms[:, None], upper=True)
     inverse = solve_upper(factor, jnp.eye(len(gram), dtype=design.dtype))
-    sound = (jnp.sum(inverse**2) < limits.eps**-0.42) & (norms.min() > limits.tiny**0.4)
-    return factor, inverse, norms, sound
+    return factor, inverse, norms, is_sound(jnp.sum(inverse**2), norms)
+
+
+def is_sound(inverse_size: Any, norms: Any) -> Any:
+    """Whether one refinement mends the normal equations, given a norm of gram⁻¹ on unit columns."""
+    limits = jnp.finfo(norms.dtype)
+    return (inverse_size < limits.eps**-0.42) & (norms.min() > limits.tiny**0.4)
 
 
 @compress.defjvp

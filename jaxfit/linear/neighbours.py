@@ -115,7 +115,7 @@ def _search(
     indices = indices.reshape(-1, k)[: len(queries)]
     shares = data.weights[indices] / data.weights[indices].sum(1, keepdims=True)
     prediction = jax.vmap(matmul)(shares, y[indices])
-    valid = data.valid & (data.points >= k) & jnp.isfinite(queries).all(1)
+    valid = data.valid & (data.totals.points >= k) & jnp.isfinite(queries).all(1)
     status = succeeded(valid, Status.BAD_DATA).astype(jnp.int32)
     return Neighbours(status=status.max(), prediction=blank(prediction, status), indices=indices)
 

@@ -8,7 +8,7 @@ from jax import Array, lax
 from jaxfit.arrays import Values, as_array
 from jaxfit.linalg import rank_tolerance
 from jaxfit.linear import newton
-from jaxfit.linear.data import Data, Options, Regression, is_penalty, regress
+from jaxfit.linear.data import Data, Options, Regression, condensable, is_penalty, regress
 from jaxfit.linear.factor import least_squares
 from jaxfit.linear.homotopy import follow
 from jaxfit.linear.sparse import Unit, certify, lasso
@@ -34,10 +34,11 @@ def bridge(A: Values, y: Values, lam: Values, q: float, **options: Unpack[Option
     return regress(_bridge, A, y, as_array(lam, "lam", 0), q=float(q), **options)
 
 
+@condensable
 def _bridge(data: Data, lam: Array, q: float) -> Regression:
     unit = Unit.of(*data.squares())
     # On unit columns, the slope of the penalty is strength·|w|^(q − 1).
-    strength = q * lam * data.weights.sum() / unit.size * (unit.size / unit.norms) ** (q - 1)
+    strength = q * lam * data.totals.weight / unit.size * (unit.size / unit.norms) ** (q - 1)
     strength /= unit.norms
     solve = _concave if q < 1 else _convex
     coef, status = solve(*lax.stop_gradient((unit, strength)), q)

@@ -13,6 +13,7 @@ from jaxfit.linear.data import (
     Data,
     Options,
     Regression,
+    condensable,
     direct,
     implicit,
     is_penalty,
@@ -28,7 +29,7 @@ from jaxfit.linear.factor import (
     lengths,
     worth_a_gram,
 )
-from jaxfit.linear.lapack import pivoted_qr
+from jaxfit.linear.lapack import pivoted_qr, solve_upper
 from jaxfit.linear.singular import svd
 from jaxfit.status import Status
 
@@ -49,8 +50,11 @@ def ridge(A: Values, y: Values, lam: Values, **options: Unpack[Options]) -> Regr
 
 
 @direct
+@functools.partial(condensable, ridge=True)
 def _ridge(data: Data, lam: Array) -> Regression:
-    design = data.squares()[0]
+    design, target = data.squares()
+    if data.condensed:  # together with the penalty
+        return data.finish(Regression, solve_upper(design[:-1], target[:-1]), valid=is_penalty(lam))
     if not worth_a_gram(design):
         return _ridge_by_qr(data, lam)
     _, inverse, norms, sound = cholesky(*lax.stop_gradient((design, lam)))
@@ -74,7 +78,7 @@ def _ridge_by_cholesky(
 
 
 def _ridge_by_qr(data: Data, lam: Array) -> Regression:
-    (matrix, target, empty), size = _cleaned(*compress(*data.squares())), len(data.scale)
+    (matrix, target, empty), size = _cleaned(*data.compressed()), len(data.scale)
     if size <= max(2 * len(matrix), _MOST_STACKED):
         damping = jnp.sqrt(lam) * jnp.eye(size, dtype=lam.dtype)
         coef = _stacked(matrix, target, damping, 0 * damping[0])
@@ -216,10 +220,11 @@ def tradeoff(
 
 
 @direct
+@condensable
 def _tradeoff(data: Data, mu: Array, F: Array | None, g: Array | None) -> Tradeoff:
     F = jnp.eye(len(data.scale), dtype=mu.dtype) if F is None else F
     g = jnp.zeros(len(F), mu.dtype) if g is None else g
-    (A, y, _), (G, h) = _cleaned(*compress(*data.squares())), compress(F, g)
+    (A, y, _), (G, h) = _cleaned(*data.compressed()), compress(F, g)
 
     def point(mu: Array) -> tuple[Array, ...]:
         coef = _stacked(A, y, jnp.sqrt(mu) * G, jnp.sqrt(mu) * h)

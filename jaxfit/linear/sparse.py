@@ -9,7 +9,16 @@ from jax import Array, lax
 
 from jaxfit.arrays import Values, as_array, pytree_class
 from jaxfit.linalg import matmul, norm
-from jaxfit.linear.data import Data, Options, Regression, implicit, is_penalty, regress, succeeded
+from jaxfit.linear.data import (
+    Data,
+    Options,
+    Regression,
+    condensable,
+    implicit,
+    is_penalty,
+    regress,
+    succeeded,
+)
 from jaxfit.linear.factor import compress, least_squares, lengths
 from jaxfit.linear.homotopy import Path, follow
 from jaxfit.losses import lp_norm
@@ -88,8 +97,9 @@ def lasso_path(A: Values, y: Values, lams: Values, **options: Unpack[Options]) -
     return regress(_lasso, A, y, as_array(lams, "lams", 1), **options)
 
 
+@condensable
 def _lasso(data: Data, lam: Array) -> Sparse:
-    coef, status, gap = _solve(Unit.of(*data.squares()), lam, data.weights.sum())
+    coef, status, gap = _solve(Unit.of(*data.squares()), lam, data.totals.weight)
     return data.finish(Sparse, coef, status, is_penalty(lam), gap=gap)
 
 
@@ -157,8 +167,9 @@ def elastic_net_path(
     return regress(_elastic_net, A, y, *numbers, **options)
 
 
+@condensable
 def _elastic_net(data: Data, lam: Array, ratio: Array) -> Sparse:
-    (matrix, target), count, size = compress(*data.squares()), data.weights.sum(), len(data.scale)
+    (matrix, target), count, size = data.compressed(), data.totals.weight, len(data.scale)
 
     def solve(lam: Array) -> tuple[Array, Array, Array]:
         ridge = count * lam * (1 - ratio)
@@ -180,6 +191,7 @@ def sqrt_lasso(A: Values, y: Values, lam: Values, **options: Unpack[Options]) ->
     return regress(_sqrt_lasso, A, y, as_array(lam, "lam", 0), **options)
 
 
+@condensable
 def _sqrt_lasso(data: Data, lam: Array) -> Sparse:
     unit = Unit.of(*data.squares())
     path, limits = unit.follow(lam[None], root=True), lam / unit.norms

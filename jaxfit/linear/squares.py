@@ -9,7 +9,7 @@ from jax import Array, lax
 from jaxfit import basis
 from jaxfit.arrays import Values, as_array, floating, is_traced, pytree_class
 from jaxfit.backend.compile import blocking_jit
-from jaxfit.criteria import Criteria, fingerprint
+from jaxfit.criteria import Criteria
 from jaxfit.drivers.failures import maskable
 from jaxfit.linalg import matmul, norm
 from jaxfit.linear.data import (
@@ -18,12 +18,13 @@ from jaxfit.linear.data import (
     Regression,
     all_blank,
     checked,
+    condensable,
     direct,
     regress,
     succeeded,
     with_shared_length,
 )
-from jaxfit.linear.factor import Squares, compress, least_squares
+from jaxfit.linear.factor import Squares, least_squares
 from jaxfit.linear.singular import svd
 from jaxfit.losses import lp_norm
 from jaxfit.status import Status
@@ -69,8 +70,7 @@ class LeastSquares(Scored):
 
 def scores(data: Data, length: Array, rank: Array) -> dict[str, Array]:
     """The fields of `Scored`, from the norm of the residuals and the rank of the columns."""
-    count, rank = data.points, rank + data.intercept
-    log_weights = jnp.log(jnp.where(data.weights > 0, data.weights, 1)).sum()
+    (count, _, log_weights, fingerprint), rank = data.totals, rank + data.intercept
     deviance = count * (jnp.log(2 * jnp.pi / count) + 2 * jnp.log(length) + 1) - log_weights
     return {
         "rank": rank,
@@ -79,7 +79,7 @@ def scores(data: Data, length: Array, rank: Array) -> dict[str, Array]:
         "log_likelihood": -deviance / 2,
         "estimated": jnp.asarray(rank + 1, count.dtype),
         "points": jnp.full(rank.shape, count),
-        "fingerprint": jnp.full(rank.shape, fingerprint(data.y, data.weights > 0)),
+        "fingerprint": jnp.full(rank.shape, fingerprint),
     }
 
 
@@ -90,7 +90,8 @@ def _hides_intercept(data: Data, matrix: Array, solved: Squares) -> Array | bool
     means = matmul(data.centre, solved.whitener)
     coordinates = matmul(matmul(matrix, solved.whitener).T, matrix)
     left = jnp.abs(data.centre - matmul(means, coordinates))
-    terms = matmul(jnp.abs(means), jnp.abs(coordinates)) + norm(matrix) / norm(data.sqrt_weights)
+    spread = norm(matrix) / jnp.sqrt(data.totals.weight)
+    terms = matmul(jnp.abs(means), jnp.abs(coordinates)) + spread
     return jnp.any(solved.dependent & (left > jnp.finfo(left.dtype).eps ** 0.5 * terms))
 
 
@@ -103,10 +104,11 @@ def summarise(
     status: Array | Status = Status.CONVERGED,
 ) -> LeastSquares:
     length = lp_norm(matmul(matrix, solved.coef) - target)
-    freedom = data.points - solved.rank - data.intercept
+    points, weight, *_ = data.totals
+    freedom = points - solved.rank - data.intercept
     noise = length / jnp.sqrt(jnp.where(freedom > 0, freedom, jnp.nan))
     covariance_root, unknown = noise * solved.whitener, solved.dependent
-    offset = jnp.append(matmul(data.centre, covariance_root), noise / jnp.sqrt(data.weights.sum()))
+    offset = jnp.append(matmul(data.centre, covariance_root), noise / jnp.sqrt(weight))
     hidden = _hides_intercept(data, matrix, solved)
     return data.finish(
         LeastSquares,
@@ -160,14 +162,15 @@ def lstsq(
 
 
 @direct
+@condensable
 def _lstsq(data: Data, solution: str) -> LeastSquares:
-    compressed = compress(*data.squares())
+    compressed = data.compressed()
     return summarise(data, *compressed, least_squares(*compressed, solution == "min_norm"))
 
 
 @direct
 def _full_rank(data: Data) -> LeastSquares:
-    compressed = compress(*data.squares())
+    compressed = data.compressed()
     solved = least_squares(*compressed, least_norm=False)
     status = succeeded(solved.rank == len(data.scale), Status.RANK_DEFICIENT)
     return summarise(data, *compressed, solved, status=status)

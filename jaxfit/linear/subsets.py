@@ -9,8 +9,8 @@ from jax import Array, lax
 
 from jaxfit.arrays import Values, as_array
 from jaxfit.linalg import gram_schmidt_step
-from jaxfit.linear.data import Data, direct, regress
-from jaxfit.linear.factor import compress, least_squares, lengths
+from jaxfit.linear.data import Data, condensable, direct, regress
+from jaxfit.linear.factor import least_squares, lengths
 from jaxfit.linear.squares import LeastSquares, Scored, scores, summarise
 from jaxfit.losses import lp_norm
 
@@ -34,8 +34,9 @@ def nested(
 
 
 @direct
+@condensable
 def _nested(data: Data) -> Scored:
-    triangle = jnp.column_stack(compress(*data.squares()))
+    triangle = jnp.column_stack(data.compressed())
     norms, height = lengths(triangle), len(triangle)
     left, kept = _eliminate((triangle / norms).T)
     left *= norms[-1]
@@ -79,8 +80,9 @@ def best_subset(
     return regress(_best_subset, A, y, weights=weights, intercept=intercept, size=int(size))
 
 
+@condensable
 def _best_subset(data: Data, size: int) -> LeastSquares:
-    compressed = compress(*data.squares())
+    compressed = data.compressed()
     triangle = jnp.column_stack(compressed)
     rows = lax.stop_gradient(triangle / lengths(triangle)).T
     columns = len(rows) - 1
@@ -132,8 +134,9 @@ def threshold(
     return regress(_threshold, A, y, *numbers, weights=weights, intercept=intercept, repeat=repeat)
 
 
+@condensable
 def _threshold(data: Data, cutoff: Array, coef: Array | None, repeat: bool) -> LeastSquares:
-    compressed = compress(*data.squares())
+    compressed = data.compressed()
     (matrix, target), cutoff = lax.stop_gradient((compressed, cutoff))
 
     def solve(used: Array | bool) -> Array:

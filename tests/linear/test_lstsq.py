@@ -67,8 +67,9 @@ def test_rcond_is_the_pseudo_inverse():
 @pytest.mark.parametrize(
     ("spread", "unit"), [(1, 1), (1e-2, 1), (1e-7, 1), (1, 1e170), (1, 1e-170)]
 )
-def test_large_problems_choose_a_sound_factorisation(spread, unit):
-    A, y, _ = problem(3000, 20)
+@pytest.mark.parametrize("count", [2800, thorough(4000)], ids=["in JAX", "condensed"])
+def test_large_problems_choose_a_sound_factorisation(spread, unit, count):
+    A, y, _ = problem(count, 19)
     A[:, 1] = A[:, 0] + spread * A[:, 1]
     peer, fit = sm.OLS(y, A).fit(method="qr"), linear.lstsq(A * unit, y * unit)
     assert_allclose(fit.coef, peer.params, rtol=1e-12 / spread)
