@@ -1,5 +1,6 @@
 """Arrays and pytrees, as every layer takes and handles them."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Any, dataclass_transform
@@ -83,6 +84,23 @@ def dates_of(series: Any) -> Any:
 def is_float64_on() -> bool:
     """Whether JAX's 64-bit mode is on here, for good or inside a scope."""
     return jax.enable_x64.value
+
+
+def is_strict() -> bool:
+    """Whether the user has JAX object to mixing ranks or dtypes."""
+    ranks, dtypes = jax.numpy_rank_promotion.value, jax.numpy_dtype_promotion.value
+    return ranks != "allow" or dtypes != "standard"
+
+
+def leniently[**P, T](function: Callable[P, T]) -> Callable[P, T]:
+    """`function` under JAX's usual rules of promotion, whatever the user's own code runs under."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **named: P.kwargs) -> T:
+        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+            return function(*args, **named)
+
+    return call
 
 
 def floating(*arrays: Any) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from jaxfit.arrays import is_traced
+from jaxfit.arrays import is_traced, leniently
 from jaxfit.backend.compile import blocking_jit, cached, is_eager
 from jaxfit.backend.precision import like_inputs, scope
 from jaxfit.backend.tracing.program import Program
@@ -338,7 +338,7 @@ def _columns(program: Program, unravel: Callable[[Array], Any], *values: Any) ->
         return wrapped(*values), jax.jvp(columns, (moving,), (dots,))[1]
 
     wrapped = jax.custom_jvp(columns_at)
-    wrapped.defjvp(rule, symbolic_zeros=True)
+    wrapped.defjvp(leniently(rule), symbolic_zeros=True)
     return wrapped(*values)
 
 

@@ -136,3 +136,24 @@ def test_a_float32_call_warns_of_the_data_that_it_would_blur():
         jax.eval_shape(lambda w: jf.losses.gaussian_nll(Y * 1e-40, w), 1.0)
     with warnings.catch_warnings(action="error"):
         jax.eval_shape(lambda w: jf.losses.gaussian_nll(Y, w, sigma=np.ones(30)), 1.0)
+
+
+@pytest.mark.thorough
+def test_under_strict_promotion():
+    def first(y):
+        solved = jf.least_squares(lambda w: w - y, jnp.zeros(2)).x
+        return (solved + jf.linear.lstsq(jnp.diag(y), y * y).coef)[0]
+
+    settings = {"jax_numpy_dtype_promotion": "strict", "jax_numpy_rank_promotion": "raise"}
+    before = {name: getattr(jax.config, name) for name in settings}
+    try:
+        for name, value in settings.items():  # which reaches other threads, as a scope does not
+            jax.config.update(name, value)
+        slopes = jax.vmap(jax.grad(first))(jnp.ones((3, 2)))
+        rows = np.outer(np.arange(1, 5000), np.arange(4.0))
+        fits = jf.fit_batch("a*x", np.arange(4.0), rows, [1])
+    finally:
+        for name, value in before.items():
+            jax.config.update(name, value)
+    np.testing.assert_allclose(slopes, [[2, 0]] * 3, atol=1e-5)
+    np.testing.assert_allclose(fits.params["a"], rows[:, 1])

@@ -15,7 +15,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxfit.arrays import is_float64_on
+from jaxfit.arrays import is_float64_on, leniently
 from jaxfit.backend import forks, turns
 
 _ASSUMED_CORES = 16
@@ -194,7 +194,7 @@ def _placed[T, U](work: Callable[[T], U]) -> Callable[[T, Any], U]:
     def placed(item: T, device: Any) -> U:
         _host_will_do.set(host)
         with jax.default_device(device), jax.enable_x64(x64):
-            return work(item)
+            return leniently(work)(item)
 
     return placed
 

@@ -17,7 +17,7 @@ import jax
 import numpy as np
 from jax._src import api, dtypes
 
-from jaxfit.arrays import is_float64_on
+from jaxfit.arrays import is_float64_on, is_strict, leniently
 from jaxfit.backend.compile import is_eager
 from jaxfit.backend.unpickling import opens_whole
 
@@ -38,6 +38,8 @@ def in_float64[F: Callable[..., Any]](function: F) -> F:
 
     @functools.wraps(function)
     def call(*args: Any, **named: Any) -> Any:
+        if is_strict():
+            return leniently(call)(*args, **named)
         if is_float64_on():
             return function(*args, **named)
         _mend_conversion()
@@ -57,6 +59,8 @@ def like_inputs[F: Callable[..., Any]](function: F) -> F:
 
     @functools.wraps(function)
     def call(*args: Any, **named: Any) -> Any:
+        if is_strict():
+            return leniently(call)(*args, **named)
         if not is_float64_on():
             if is_eager() and not any(map(_is_narrow, _arrays_in([args, named]))):
                 return _on_host(widened(*args, **named))

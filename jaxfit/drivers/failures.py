@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxfit.arrays import select
+from jaxfit.arrays import leniently, select
 
 
 def maskable[T](function: Callable[..., T], failed: Callable[[T], Array]) -> Callable[..., T]:
@@ -51,7 +51,7 @@ def maskable[T](function: Callable[..., T], failed: Callable[[T], Array]) -> Cal
 
         return result, jax.tree.map(tangent, result, result_dot)
 
-    wrapped.defjvp(rule, symbolic_zeros=True)
+    wrapped.defjvp(leniently(rule), symbolic_zeros=True)
     return wrapped
 
 
@@ -146,4 +146,4 @@ def _zero(values: Any) -> Array:
     return 0 * _count(jax.tree.map(lambda a: a.ravel()[:1], values))
 
 
-_zero.defjvp(lambda primals, tangents: (_zero(*primals), _count(tangents)))
+_zero.defjvp(leniently(lambda primals, tangents: (_zero(*primals), _count(tangents))))

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxfit.arrays import leniently
 from jaxfit.backend.tracing.smooth import is_smooth
 from jaxfit.backend.tracing.zeros import with_still_zeros
 from jaxfit.drivers.failures import (
@@ -62,7 +63,7 @@ def differentiable(
             value=nan_if_failed(failed | ~smooth, value_dot, signal),
         )
 
-    wrapped.defjvp(rule, symbolic_zeros=True)
+    wrapped.defjvp(leniently(rule), symbolic_zeros=True)
     return wrapped
 
 

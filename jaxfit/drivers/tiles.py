@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxfit.arrays import select
+from jaxfit.arrays import leniently, select
 from jaxfit.backend.compile import traced_once
 from jaxfit.backend.devices import on_cpu
 from jaxfit.drivers.loop import is_running
@@ -87,6 +87,7 @@ def tiled_under_vmap[T](function: Callable[..., T]) -> Callable[..., T]:
     wrapped = jax.custom_batching.custom_vmap(function)
 
     @wrapped.def_vmap
+    @leniently
     def rule(count: int, batched: Any, *args: Any) -> tuple[T, Any]:
         flags = tuple(batched)
         mapped = jax.vmap(function, jax.tree.map(lambda flag: 0 if flag else None, flags))

@@ -21,6 +21,7 @@ from jaxfit.arrays import (
     column_names,
     floating,
     is_traced,
+    leniently,
     pytree_class,
     static,
 )
@@ -119,7 +120,7 @@ def predicted(A: Array, coef: Array, intercept: Array, several_outputs: bool, li
         return result, nan_if_failed(jnp.isnan(result), dot, tangent_signal(moving, dots))
 
     wrapped = jax.custom_jvp(values)
-    wrapped.defjvp(rule, symbolic_zeros=True)
+    wrapped.defjvp(leniently(rule), symbolic_zeros=True)
     return wrapped(A, coef, intercept)
 
 

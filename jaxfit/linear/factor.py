@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxfit.arrays import leniently
 from jaxfit.drivers.failures import rarely
 from jaxfit.linalg import in_turn, matmul, norm, rank_tolerance
 from jaxfit.linear.lapack import pivoted_qr, qr, solve_lower, solve_upper
@@ -71,6 +72,7 @@ def is_sound(inverse_size: Any, norms: Any) -> Any:
 
 
 @compress.defjvp
+@leniently
 def _compress_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> Any:
     # Qᵀ·tangent keeps RᵀR right and, unlike the tangent of QR, exists at any rank.
     # It is not triangular, so callers treat R as a full matrix.

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import jax.scipy.linalg as jsl
 from jax import Array, lax
 
+from jaxfit.arrays import leniently
 from jaxfit.backend.compile import jit
 from jaxfit.linalg import in_turn, matmul
 
@@ -44,6 +45,7 @@ def qr(matrix: Array) -> tuple[Array, Array]:
 
 
 @qr.defjvp
+@leniently
 def _qr_jvp(primals: tuple[Array], tangents: tuple[Array]) -> Any:
     q, r = qr(*primals)
     turned = solve_lower(r, tangents[0].T).T

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxfit.arrays import leniently
 from jaxfit.backend.devices import on_cpu
 from jaxfit.linalg import matmul, norm
 from jaxfit.linear.lapack import pivoted_qr
@@ -42,6 +43,7 @@ def _tall(matrix: Array, transpose: bool) -> tuple[Array, Array, Array]:
 
 
 @_tall.defjvp
+@leniently
 def _tall_jvp(transpose: bool, primals: tuple[Array], tangents: tuple[Array]) -> Any:
     u, values, v = _tall(*primals, transpose)
     turned = matmul(tangents[0], v)
