@@ -22,6 +22,7 @@ class Iterated(NamedTuple):
     solution: Array
     remainder: Array  # b − Au
     settled: Array  # whether that met the tolerance
+    concave: Array  # the direction in which A was not positive, or zeros
 
 
 def conjugate_gradients(times: Product, b: Array, tolerance: Any, diagonal: Any = 1) -> Iterated:
@@ -46,11 +47,13 @@ def conjugate_gradients(times: Product, b: Array, tolerance: Any, diagonal: Any 
         length = jnp.where(positive, left / curvature, 0)
         u, remainder = u + length * direction, remainder - length * image
         now = jnp.sum(remainder * remainder / diagonal)
-        return count + 1, positive, now, u, remainder, remainder / diagonal + now / left * direction
+        direction = jnp.where(positive, remainder / diagonal + now / left * direction, direction)
+        return count + 1, positive, now, u, remainder, direction
 
     first: Any = np.int32(0), np.True_, start, jnp.zeros_like(b), b, b / diagonal
-    _, _, left, u, remainder, _ = lax.while_loop(unsettled, iterate, first)
-    return Iterated(u * size, remainder * size, left <= goal)
+    _, positive, left, u, remainder, direction = lax.while_loop(unsettled, iterate, first)
+    concave = jnp.where(positive, 0, direction * size)
+    return Iterated(u * size, remainder * size, left <= goal, concave)
 
 
 def probe(number: Any, length: int, dtype: Any) -> Array:

@@ -61,7 +61,7 @@ _ADVICE = {
     ),
     Status.ILL_CONDITIONED: (
         "the answer cannot be vouched for at this precision; centre or rescale the problem, "
-        "or use the careful setting"
+        "or use float64 and the careful setting"
     ),
     Status.SIGNAL_REJECTED: (
         "the loss takes the points that fix a parameter for outliers; the noise is probably "

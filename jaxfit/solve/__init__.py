@@ -35,7 +35,7 @@ def minimize(
         x0: The start: any pytree. One outside the bounds is moved onto them. A `Solution` is
             resumed, with the solver's memory, for up to `max_steps` more steps.
         args: Further arguments of `objective`.
-        solver: `LBFGS` by default, or `Proximal` if the objective has a term of `jf.losses.l1`.
+        solver: `LBFGS` by default, or `Proximal` if the objective has an ℓ1 term in x.
             An optax optimiser stands for `Optax(optimiser)`.
         bounds: `(lower, upper)`, each shaped like `x0`, or a scalar or None for any part of it.
             Or SciPy's forms: a `Bounds`, or one `(low, high)` for each entry of a vector.

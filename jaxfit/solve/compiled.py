@@ -12,7 +12,7 @@ from jax.flatten_util import ravel_pytree
 
 from jaxfit.arrays import as_pytree, static
 from jaxfit.backend.compile import blocking_jit, cached, subroutine
-from jaxfit.backend.tracing.l1 import l1_weights
+from jaxfit.backend.tracing.l1 import l1_weights, with_level_zeros
 from jaxfit.backend.tracing.poles import poles
 from jaxfit.backend.tracing.program import Program
 from jaxfit.backend.unpickling import opens_whole
@@ -184,11 +184,26 @@ def _pose(plan: Plan, like: Array, unravel: Callable[[Array], Any], given: Given
     function = on_flat(plan.program, given.inputs, unravel, plan.squares, forward=False)
     l1 = project = None
     if plan.l1:
-        arrays = [*given.inputs.arguments, *given.inputs.captured]
-        l1 = l1_weights(plan.program, given.inputs.scalars, like, unravel, arrays)
+        function, l1 = _with_l1(plan.program, given.inputs, like, unravel)
     if plan.projection is not None:
         project = on_flat(plan.projection, given.projection, unravel, squares=True, forward=False)
     return Posed(function, given.bounds, l1, project)
+
+
+def _with_l1(
+    program: Program, inputs: Inputs, like: Array, unravel: Callable[[Array], Any]
+) -> tuple[Callable[[Array], Array], Array]:
+    """The objective, whose ℓ1 terms have no slope at zero, and their weights."""
+    arrays = [*inputs.arguments, *inputs.captured]
+    weights = l1_weights(program, inputs.scalars, like, unravel, arrays)
+    program = with_level_zeros(program, len(jax.tree.leaves(unravel(like))))
+    level = on_flat(program, inputs, unravel, squares=False, forward=False)
+
+    def function(x: Array) -> Array:
+        # A negative weight makes no minimum at zero, so it keeps the slope of one side.
+        return level(x) + jnp.sum(jnp.where((x == 0) & (weights < 0), weights * x, 0))
+
+    return function, jnp.maximum(weights, 0)
 
 
 def _problem(
@@ -246,6 +261,8 @@ def _search(
         state, path = record(stepper, problem, state, rows)
     else:
         state, path = resume(stepper, problem, state), None
+    if isinstance(problem, LargeProblem):
+        state = solver.vouched(problem, state)
     finish = polished_in_halves if plan.l1 else run_again_nearby if plan.projection else polished
     x, value, status = finish(solver, problem, state)
     # The polish is part of the last step, or is the only one if it moved the start.

@@ -1,20 +1,26 @@
 """Judging the end of a proximal solve, where Newton's test does not apply as it stands."""
 
 import dataclasses
+import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array, lax
 
 from jaxfit.arrays import select
+from jaxfit.backend.compile import traced_once
 from jaxfit.drivers.loop import resume
 from jaxfit.drivers.polish import End, as_successor, polished
-from jaxfit.krylov import balancing_units, probe
+from jaxfit.krylov import balancing_units, conjugate_gradients, probe
 from jaxfit.solvers.curvature import MOST_DENSE_PARAMETERS
 from jaxfit.solvers.newton import with_hessian
-from jaxfit.solvers.objective import Objective, epsilon, slack, unit
+from jaxfit.solvers.objective import Objective, epsilon, integer, slack, unit
 from jaxfit.solvers.protocol import Solver
 from jaxfit.status import Status
+
+_MOST_REFINEMENTS = 30
 
 
 def polished_in_halves(solver: Solver, problem: Objective, state: Any) -> End:
@@ -30,6 +36,8 @@ def polished_in_halves(solver: Solver, problem: Objective, state: Any) -> End:
 
 def run_again_nearby(solver: Any, problem: Any, state: Any) -> End:
     """The polish on a set: from near a minimum, a second run comes back or ends level with it."""
+    refined, judged = _refined_on_set(problem, state)
+    state = state._replace(**refined._asdict())
     x, value, converged = state.x, state.value, state.status == Status.CONVERGED
     share = epsilon(x) ** 0.4
     nudge = share * jnp.where(x != 0, jnp.abs(x), unit(jnp.abs(x).max()))
@@ -40,10 +48,64 @@ def run_again_nearby(solver: Any, problem: Any, state: Any) -> End:
     rounding = 4 * slack(value) + jnp.abs(start.value - value) * (4 * epsilon(x) / share) ** 2
     differs = converged & (jnp.abs(fall) > rounding)
 
-    # In a valley so narrow that its steps are lost in rounding, the slope goes on past both ends.
-    beyond = problem.function(problem.project(x + 16 * jnp.sign(fall) * (later.x - x)))
-    stuck = differs & (distance > 0.03) & (value - beyond > 8 * jnp.abs(fall))
-    first = End(x, value, jnp.where(stuck, np.int32(Status.STALLED), state.status))
+    # Without Newton's step, a valley too narrow to move in cannot be told from a level one.
+    stuck = converged & ~judged & (distance > 0.3)
+    first = End(x, value, jnp.where(stuck, np.int32(Status.ILL_CONDITIONED), state.status))
     # From near a saddle or a maximum, the second run ends far away and lower.
     left = differs & (fall > 0) & (distance > 10)
     return select(left, End(later.x, later.value, as_successor(later.status)), first)
+
+
+def _refined_on_set(problem: Any, state: Any) -> tuple[End, Array]:
+    """Take Newton's steps along the set while they lead lower. Also say whether there were any.
+
+    In a narrow valley a gradient step is lost in the rounding of x, though the slope is not.
+    """
+    end, eps = End(state.x, state.value, state.status), epsilon(state.x)
+    try:
+        newton_step = traced_once(functools.partial(_step_on_set, problem, state.length))
+        jax.eval_shape(newton_step, state.x)
+    except TypeError, ValueError, NotImplementedError:  # the projection has no derivative
+        return end, jnp.array(False)
+
+    def refine(carry: tuple[End, Array, Array, Array]) -> tuple[End, Array, Array, Array]:
+        (x, value, _), last_promise, count, _ = carry
+        step, promise = newton_step(x)
+        lengths = 4.0 ** jnp.array([0, -1, -2, -3, -5, 1, 2, 3], x.dtype)
+        points = lax.map(problem.project, x + lengths[:, None] * step)
+        values, size = lax.map(problem.cost, points), jnp.abs(x).max()
+        lower = values.min() < value - slack(value)
+        # A constant term can hide the decrease. Then the step counts, unless the ridge made it.
+        curved = promise * state.length > 1.2 * eps * jnp.sum(step * step)
+        trusted = curved & (promise < 0.9 * last_promise) & (values[0] <= value + slack(value))
+        best = jnp.where(lower, values.argmin(), 0)
+        moves = (lower | trusted) & (jnp.abs(points[best] - x).max() > 64 * eps * size)
+        far = (jnp.abs(step).max() > eps**0.4 * size) & (curved | (promise > 64 * slack(value)))
+        status = jnp.where(moves | far, Status.ILL_CONDITIONED, Status.CONVERGED).astype(np.int32)
+        end = select(moves, End(points[best], values[best], status), End(x, value, status))
+        return end, promise, count + 1, moves & (count < _MOST_REFINEMENTS)
+
+    start = end, jnp.full_like(end.value, np.inf), integer(0), end.status == Status.CONVERGED
+    end, promise, *_ = lax.while_loop(lambda carry: carry[-1], refine, start)
+    return end, ~jnp.isnan(promise)
+
+
+def _step_on_set(problem: Any, length: Array, x: Array) -> tuple[Array, Array]:
+    """Newton's step for x = P(x − length·g), and the decrease that it promises, or NaN.
+
+    With M the derivative of P, which is symmetric, the step is Mu, and u minimises a quadratic.
+    """
+    (_, _, gradient), product = with_hessian(problem, x, unit(jnp.abs(x).max()))
+
+    def along_set(v: Array) -> Array:
+        return jax.jvp(problem.project, (x - length * gradient,), (v,))[1]
+
+    def times(u: Array) -> Array:
+        step = along_set(u)
+        return along_set(u - step + length * product(step)) + eps * u
+
+    eps, slope = epsilon(x), along_set(length * gradient)
+    step = along_set(conjugate_gradients(times, -slope, eps**0.55).solution)
+    # A projection that searches for its answer can have a derivative that is not its own.
+    step = jnp.where(jnp.abs(slope).max() <= eps**0.5 * jnp.abs(x).max(), step, np.nan)
+    return step, -jnp.sum(slope * step) / length

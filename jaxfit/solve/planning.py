@@ -9,7 +9,7 @@ import jax
 from jax.flatten_util import ravel_pytree
 
 from jaxfit import solvers
-from jaxfit.arrays import is_traced
+from jaxfit.arrays import is_float64_on, is_traced
 from jaxfit.backend.compile import is_eager
 from jaxfit.backend.devices import one_blas_thread
 from jaxfit.backend.tracing.l1 import l1_path
@@ -74,17 +74,24 @@ def _for_minimiser(
     plan: Plan, given: Given, settings: Settings, x0: Any
 ) -> tuple[Plan, Given, Settings]:
     """Choose the solver if need be, and tell a proximal one of the ℓ1 terms or the projection."""
-    solver, has_l1 = settings.solver, bool(l1_path(plan.program, len(jax.tree.leaves(x0))))
+    solver = settings.solver
+    projects = getattr(solver, "projection", None) is not None
+    has_l1 = bool(l1_path(plan.program, len(jax.tree.leaves(x0)), with_abs=not projects))
     if solver is None:
         solver = solvers.Proximal() if has_l1 else solvers.LBFGS()
     solver.check(given.bounds, settings.key)
-    if getattr(solver, "projection", None) is not None:
+    if projects:
         if has_l1:
             raise ValueError(
                 "an ℓ1 term cannot go with a projection: use bounds, or put the ℓ1 norm in the set"
             )
         # As a program, a new lambda compiles nothing, and what it captures has a derivative.
         projection, inputs = split(solver.projection, x0, ())
+        if projection.modes and projection.modes.forward is None and is_float64_on():
+            # In this mode, optax's simplex has a derivative only in float64.
+            wide = jax.tree.map(lambda leaf: leaf.astype(float), x0)
+            with contextlib.suppress(TypeError, ValueError):
+                projection, inputs = split(solver.projection, wide, ())
         plan, given = plan._replace(projection=projection), given._replace(projection=inputs)
         solver = dataclasses.replace(solver, projection=None, polish=None)
     plan = plan._replace(l1=has_l1 and isinstance(solver, solvers.Proximal))

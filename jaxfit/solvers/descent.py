@@ -16,6 +16,7 @@ from jax import Array
 
 from jaxfit.arrays import only_when, select, static
 from jaxfit.linalg import Gram, Linearisation, Solved, Triangle, diagonal, norm, total
+from jaxfit.solvers.hidden import judged
 from jaxfit.solvers.kinks import Bundle, Planes
 from jaxfit.solvers.pins import Pins
 from jaxfit.solvers.protocol import LeastSquaresProblem
@@ -45,8 +46,8 @@ class DescentState(NamedTuple):
     rejections: Array  # in a row
     least_offset: Array  # since the objective last fell measurably
     idle: Array  # steps since the last progress
-    trail: Trail | None  # in the careful setting only
-    bundle: Bundle | None  # likewise, unless the problem is known to be smooth
+    trail: Trail | None  # in the careful setting, and for a large problem
+    bundle: Bundle | None  # in the careful setting, unless the problem is known to be smooth
     pins: Pins | None  # likewise, if the problem has rows to spare and can weigh them
 
     @property
@@ -145,7 +146,7 @@ class Descent(ABC):
             rejections=zero,
             least_offset=infinity,
             idle=blank(dtype=np.int32),
-            trail=Trail.start(x) if self.careful else None,
+            trail=Trail.start(x) if self.careful or operator is not None else None,
             bundle=Bundle.empty(x) if self.careful and not problem.is_smooth(x) else None,
             pins=Pins(blank(rows, value=1), blank(dtype=bool)) if rows > size else None,
         )
@@ -166,6 +167,9 @@ class Descent(ABC):
         if state.is_large:
             state = self._propose(problem, state, planes, free)
             state = _undamped_if_near(problem, state, free, self.tolerance)
+            state = _after_trial(
+                state, origin, Visit(state.x, state.model.norms, state.newton.step)
+            )
         else:
             state = _solve_undamped(state, candidate, origin, free)
             state = self._propose(problem, state, planes, free)
@@ -190,6 +194,13 @@ class Descent(ABC):
             pins=pins,
         )
         return select(changed & ((state.rejections == 0) | converged), anew, state)
+
+    def vouched(self, problem: LeastSquaresProblem, state: DescentState) -> DescentState:
+        """The end of a large solve, whose success needs one more test."""
+        assert state.trail is not None
+        x, model, free = state.x, state.model, _free(problem, state, None)
+        grown = state.trail.grown(x, model) & (model.norms[-1] >= rounding(problem, state, ulps=64))
+        return state._replace(status=judged(state.status, model, x, state.newton.step, free, grown))
 
     def _sizes(self, x: Array) -> Array:
         return jnp.maximum(jnp.abs(x), self.least_size) if self.least_size else jnp.abs(x)
@@ -334,8 +345,12 @@ class Descent(ABC):
         converged |= near & (idle >= _SETTLED)
         stalled = idle >= _STALLED
 
-        if (trail := state.trail) is not None:
-            trail = trail.after_step(x, model, newton, problem.count)
+        trail = state.trail and state.trail.after_step(x, model, newton, problem.count)
+        if trail is not None and state.is_large:
+            converged = self._ends_large(problem, state, converged)
+            converged &= (idle >= _SETTLED) | ~trail.fading(x, model, state.scale, newton, 0.5)
+            doubt = jnp.all(model.norms[:-1] == 0) & (size > 0), Status.PLATEAU
+        elif trail is not None:
             # Where J is singular at a minimum, ‖Pr‖ stays large as the gradient vanishes.
             level = model.gradient**2 <= _LEVEL * _slack(problem, state)
             level |= ~_free(problem, state, planes)
@@ -343,9 +358,6 @@ class Descent(ABC):
             # The gradient is also small where parameters grow without limit and cancel each other.
             moderate = rounding(problem, state, ulps=1e-3) <= eps * (size + problem.magnitude)
             converged |= stalled & flat & moderate
-            doubt = jnp.all(model.norms[:-1] == 0) & (size > 0), Status.PLATEAU
-        elif state.is_large:
-            converged = self._ends_large(problem, state, converged)
             doubt = jnp.all(model.norms[:-1] == 0) & (size > 0), Status.PLATEAU
         else:
             # Save an evaluation when one more small step, at the rate seen, is enough.
@@ -366,7 +378,10 @@ class Descent(ABC):
         status = jnp.where(converged, jnp.where(*doubt, Status.CONVERGED), status)
         if trail is not None:
             ran_away = trail.ran_away(x, model, state.scale, newton, _on_bound(problem, x))
-            ran_away |= stalled & flat & ~near & trail.leads_on(x, model, newton)
+            if state.is_large:  # which stops sooner
+                ran_away |= trail.fading(x, model, state.scale, newton, 1e-3)
+            else:
+                ran_away |= stalled & flat & ~near & trail.leads_on(x, model, newton)
             ran_away &= size >= rounding(problem, state, ulps=64)  # an exact fit is a minimum
             status = jnp.where((converged | stalled) & ran_away, Status.RUNAWAY, status)
         if state.is_large:
@@ -421,10 +436,12 @@ def _solve_undamped(
     if state.trail is None:
         return state._replace(newton=state.model.solve(free))
     solved = candidate.solve(free)
-    return state._replace(
-        newton=select(state.rejections == 0, solved, state.newton),
-        trail=state.trail.after_trial(origin, Visit(state.trial, candidate.norms, solved.step)),
-    )
+    state = state._replace(newton=select(state.rejections == 0, solved, state.newton))
+    return _after_trial(state, origin, Visit(state.trial, candidate.norms, solved.step))
+
+
+def _after_trial(state: DescentState, old: Visit, new: Visit) -> DescentState:
+    return state._replace(trail=state.trail and state.trail.after_trial(old, new))
 
 
 def _linearised_if_lower(problem: Any, state: DescentState) -> Any:

@@ -32,7 +32,7 @@ class Newton(Minimiser):
     """Step by δ = −|H|⁻¹g, shortened until the objective falls.
 
     |H| is the Hessian with its eigenvalues made positive, so δ always leads downhill.
-    Beyond 256 parameters H is taken in a Krylov subspace of 64 dimensions. Success needs
+    Beyond 256 parameters conjugate gradients take the place of the eigenvalues. Success needs
     H to have no negative curvature, and no lower value along its softest direction.
 
     Attributes:

@@ -37,15 +37,15 @@ class ProximalState(NamedTuple):
 class Proximal(Minimiser):
     """Step down the smooth part of the objective, then shrink or project (FISTA, with restarts).
 
-    It is the default for an objective with `jf.losses.l1` or `elastic_net`, whose zeros are exact.
+    It is the default for an objective with terms in |xᵢ|, such as `jf.losses.l1`. Zeros are exact.
 
     Attributes:
         projection: Maps a pytree like x to the nearest point of a convex set, as those of
             `optax.projections` do. The solution has derivatives by whatever it closes over.
         tolerance: Stop when every |δᵢ| ≤ tolerance·|xᵢ|, or is lost in rounding, for eight steps.
         max_steps: The most trials.
-        polish: Finishes and judges the solve. With a projection, a second run from a nearby point
-            takes its place, and leads off a saddle or a maximum.
+        polish: Finishes and judges the solve. With a projection, Newton's steps along the set
+            take its place, and a second run from a nearby point leads off a saddle or a maximum.
 
     Examples:
         >>> from optax.projections import projection_simplex

@@ -84,6 +84,19 @@ class Trail(NamedTuple):
         limit = jnp.where(on_bound.any(), _MOST_GROWTH, limit)
         return jnp.any((faded | loose) & ~on_bound & (size > limit * self.reach))
 
+    def fading(
+        self, x: Array, model: Linearisation, scale: Array, newton: Solved, share: float
+    ) -> Array:
+        """Whether a parameter is led on beyond its reach, with a `share` of its column left."""
+        norms = model.norms[:-1]
+        outwards = newton.step * jnp.sign(x) > 1e-3 * jnp.abs(x) * norms / model.norms[-1]
+        return jnp.any(outwards & (jnp.abs(x) > self.reach) & (norms < share * scale))
+
+    def grown(self, x: Array, model: Linearisation) -> Array:
+        """The parameters that matter, and have far outgrown their reach."""
+        effect = jnp.abs(x) * model.norms[:-1] / model.norms[-1]
+        return (jnp.abs(x) > _MOST_GROWTH * self.reach) & (effect > 1e-3)
+
     def leads_on(self, x: Array, model: Linearisation, newton: Solved) -> Array:
         """Whether the undamped step is long, and has never turned back near x."""
         long = jnp.abs(newton.step) > jnp.abs(x) * model.norms[:-1] / model.norms[-1] / 10

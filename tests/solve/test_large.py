@@ -223,6 +223,10 @@ def test_what_no_residual_fixes_has_an_infinite_error():
         (2000, 2, np.float64, 0.9, False),
         (400, 1, np.float32, 0.9, True),
         (2000, 1, np.float32, 0, False),
+        (1500, 1, np.float32, 0.9, False),
+        (20_000, 1, np.float32, 0, False),
+        (20_000, 1, np.float32, 0.99, False),
+        (20_000, 2, np.float64, 0.9, False),
     ],
 )
 def test_a_fine_grid_succeeds_only_at_its_answer(size, order, dtype, share, solvable):
@@ -248,3 +252,103 @@ def test_a_sparse_column_whose_squares_underflow_still_counts():
 def test_an_answer_of_zero():
     end = jf.least_squares(lambda x: (x, jnp.sin(x)), np.linspace(-1, 2, 9), jacobian="matrix-free")
     assert end.success and np.abs(end.x).max() < 1e-100
+
+
+T = np.arange(1, 11) / 10
+
+
+def beside_others(residual, start, jacobian):
+    y = signal(20)
+    return jf.least_squares(
+        lambda x: (residual(x[:2]), smoothing(x[2:], y)), np.r_[start, 0 * y], jacobian=jacobian
+    )
+
+
+@pytest.mark.parametrize("jacobian", [*FORMS, pytest.param("wide", marks=thorough)])
+@pytest.mark.parametrize(
+    ("residual", "start"),
+    [
+        (lambda p: jax.nn.sigmoid(p[0] * T + p[1]) - (T > 0.55), [0, 0]),
+        pytest.param(lambda p: p[0] * T / (p[1] + T) - T - 0.1 * T**2, [1, 1], marks=thorough),
+        pytest.param(lambda p: (jnp.tanh(p[1] / 100) - 2, p[0] - 1), [0, 100], marks=thorough),
+        pytest.param(lambda p: (jnp.exp(-p[1]), p[0]), [0, 100], marks=thorough),
+        pytest.param(lambda p: (1 / p[1], p[0] - 1), [0, 1], marks=thorough),
+    ],
+)
+def test_a_minimum_at_infinity(residual, start, jacobian):
+    assert beside_others(residual, start, jacobian).status == Status.RUNAWAY
+
+
+@thorough
+@pytest.mark.parametrize("jacobian", ["sparse", "matrix-free", "wide"])
+def test_a_distant_minimum_is_no_runaway(jacobian):
+    end = beside_others(lambda p: p[0] * T / (p[1] + T) - 300 * T / (200 + T), [1, 1], jacobian)
+    assert end.success and end.x[:2] == pytest.approx([300, 200], rel=0.02)
+
+
+@thorough
+@pytest.mark.parametrize("jacobian", ["sparse", "matrix-free"])
+@pytest.mark.parametrize(("dtype", "solvable"), [(np.float32, 1e3), (np.float64, 1e5)])
+def test_heavy_smoothing_succeeds_only_at_its_answer(jacobian, dtype, solvable):
+    y = (signal(300) + 1).astype(dtype)
+    _, values, vectors = np.linalg.svd(np.diff(np.eye(300), axis=0))
+    solver = jf.solvers.LevenbergMarquardt(max_steps=100)
+    for weight in 10.0 ** np.r_[1:9, 10:19:4]:
+        answer = vectors.T @ (vectors @ y / (1 + np.append(weight * values, 0) ** 2))
+        for share in 0, 0.9:
+            end = jf.least_squares(
+                lambda x, weight: (x - y, weight * jnp.diff(x)),
+                (share * answer).astype(dtype),
+                (np.array(weight, dtype),),
+                solver=solver,
+                jacobian=jacobian,
+            )
+            assert end.success or weight > solvable
+            error = np.abs(end.x - answer).max() / (y.std() / 300**0.5)  # in standard errors
+            assert not end.success or error < np.finfo(dtype).eps ** 0.125, weight
+
+
+@thorough
+@pytest.mark.parametrize("jacobian", ["sparse", "matrix-free"])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("noise", [0, 0.01])
+def test_a_free_scale_does_no_harm(jacobian, dtype, noise):
+    rng = np.random.default_rng(0)
+    truth, tails = rng.uniform(1, 2, 300), np.arange(900) % 300
+    heads = (tails + rng.integers(1, 300, 900)) % 300
+    seen = (truth[heads] / truth[tails] + noise * rng.normal(size=900)).astype(dtype)
+    start = np.ones(300, dtype)
+    end = jf.least_squares(lambda x: x[heads] / x[tails] - seen, start, jacobian=jacobian)
+    assert end.success and np.ptp(end.x / truth) < 1e-4 + 5 * noise
+
+
+@thorough
+@pytest.mark.parametrize(("dtype", "error"), [(np.float32, 1e-4), (np.float64, 1e-9)])
+def test_minimize_on_a_fine_grid(dtype, error):
+    t = np.arange(1, 4001) / 4001
+    answer, solver = t * (1 - t) / 2, jf.solvers.LBFGS(max_steps=50_000)
+
+    def energy(u):
+        return jnp.sum(jnp.diff(jnp.pad(u, 1)) ** 2) * 4001 / 2 - jnp.sum(u) / 4001
+
+    for share in 0, 0.9, 0.99:
+        end = jf.minimize(energy, (share * answer).astype(dtype), solver=solver)
+        assert end.success and np.abs(end.x - answer).max() < error * answer.max()
+
+
+def test_minimize_finds_the_one_way_down_among_many():
+    curvatures = np.append(np.geomspace(1, 1e6, 299), -1e-3)
+    end = jf.minimize(lambda x: curvatures @ x**2 + x[-1] ** 4, np.zeros(300))
+    assert end.success and abs(end.x[-1]) == pytest.approx(5e-4**0.5)
+
+
+@thorough
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_minimize_with_many_undetermined_parameters(dtype):
+    rng = np.random.default_rng(0)
+    A = (rng.normal(size=(500, 40)) @ rng.normal(size=(40, 300))).astype(dtype)
+    y = rng.normal(size=500).astype(dtype)
+    end = jf.minimize(lambda w: jnp.sum((A @ w[1:] - y) ** 2), np.zeros(301, dtype))
+    left = y - A @ np.linalg.lstsq(A.astype(float), y, rcond=1e-5)[0]
+    assert end.success and end.value == pytest.approx(left @ left, rel=1e-5)
+    assert np.abs(end.x).max() < 1

@@ -165,3 +165,55 @@ def test_many_features_in_unlike_units():
     slope, used = A.T @ (y - A @ end.x) / 40, end.x != 0
     assert end.success and not used.all() and np.all(abs(slope[~used]) <= 1)
     np.testing.assert_allclose(slope[used], np.sign(end.x[used]), rtol=1e-6)
+
+
+def by_callback(w):
+    return jax.pure_callback(lambda w: np.maximum(w, 0), w, w, vmap_method="sequential")
+
+
+@thorough
+@pytest.mark.parametrize(
+    ("projection", "solvable"),
+    [
+        (projections.projection_non_negative, 1e6),
+        (projections.projection_simplex, 1e6),
+        (by_callback, 1e2),
+    ],
+)
+def test_a_slanting_valley_on_a_set_in_float32(projection, solvable):
+    rng, solver = np.random.default_rng(1), jf.solvers.Proximal(projection, max_steps=8000)
+    turn, answer = np.linalg.qr(rng.normal(size=(40, 40)))[0], rng.uniform(0.2, 1, 40)
+    answer, start = (answer / answer.sum()).astype("f4"), np.full(40, 1 / 40, "f4")
+    for condition in 1e2, 1e4, 1e5, 1e6, 1e7:
+        root = (np.geomspace(1, condition, 40)[:, None] ** 0.5 * turn).astype("f4")
+        end = jf.minimize(
+            lambda w, root: jnp.sum((root @ (w - answer)) ** 2) + 1, start, (root,), solver=solver
+        )
+        assert end.success or condition > solvable
+        assert not end.success or np.abs(end.x - answer).max() < 1e-3 * answer.max()
+
+
+@thorough
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_level_valley_on_a_set_succeeds(dtype):
+    twice, y = np.hstack([A, A]).astype(dtype), Y.astype(dtype)
+    solver = jf.solvers.Proximal(projections.projection_non_negative)
+    end = jf.minimize(lambda w: jnp.sum((twice @ w - y) ** 2), np.zeros(40, dtype), solver=solver)
+    assert end.success
+    np.testing.assert_allclose(end.x[:20] + end.x[20:], optimize.nnls(A, Y)[0], atol=1e-4)
+
+
+def test_abs_written_by_hand():
+    peer = linear_model.Lasso(0.1, fit_intercept=False, **PRECISE).fit(A, Y)
+    found = jf.minimize(lambda w: loss(w) + 0.1 * jnp.sum(jnp.abs(w)), np.zeros(20))
+    assert found.success
+    assert_same(found.x, peer.coef_)
+
+
+@thorough
+def test_other_uses_of_abs():
+    target = np.array([0.3, 2.0])
+    rewarded = jf.minimize(lambda w: w @ w - jnp.abs(w).sum(), np.zeros(4))
+    assert rewarded.success and abs(rewarded.x) == pytest.approx(0.5)
+    both = jf.minimize(lambda w: jnp.sum(abs(w) ** 2 - 2 * target * w) + l1(w), np.ones(2))
+    assert both.success and both.x[0] == 0 and both.x[1] == pytest.approx(1.5)

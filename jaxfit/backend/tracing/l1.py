@@ -1,7 +1,7 @@
 """The terms c·|xᵢ| of an objective, which a proximal solver treats exactly.
 
-The losses write |z| as z·sign(z). Such a term counts if z is a multiple of one entry of x, and
-the objective is linear in it.
+A term is |z|, which the losses write as z·sign(z). It counts if z is a multiple of one entry of x,
+and the objective is linear in it.
 """
 
 import functools
@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxfit.backend.tracing.modes import Modes
 from jaxfit.backend.tracing.primitives import LINEAR_MAPS, PRODUCTS, SUMS
 from jaxfit.backend.tracing.program import Instruction, Program, Slot
 
@@ -23,8 +24,11 @@ _CONSTANT, _ENTRY, _TERM, _OTHER = range(4)
 
 
 @functools.lru_cache(maxsize=256)
-def l1_path(program: Program, leaves: int) -> frozenset[tuple[int, ...]]:
-    """The instructions from x, which is the first inputs, through its ℓ1 terms to the output."""
+def l1_path(program: Program, leaves: int, with_abs: bool = True) -> frozenset[tuple[int, ...]]:
+    """The instructions from x, which is the first inputs, through its ℓ1 terms to the output.
+
+    `abs` has other uses, as in a p-norm. If it has one here, only the losses' terms count.
+    """
     kinds: dict[Any, int] = {("input", i): _ENTRY for i in range(leaves)}
     signs: dict[Any, Slot] = {}
     path = set()
@@ -40,13 +44,15 @@ def l1_path(program: Program, leaves: int) -> frozenset[tuple[int, ...]]:
         chooses = name == "select_n" and not given[0]
         if name == "sign":
             signs["result", instruction.results[0]] = operands[0]
-        if name == "mul" and given[0] == _ENTRY and signs.get(operands[1][:2]) == operands[0]:
+        by_sign = name == "mul" and signs.get(operands[1][:2]) == operands[0]
+        by_abs = name == "abs" and with_abs and operands[0].dtype.kind != "c"
+        if (by_sign or by_abs) and given[0] == _ENTRY:
             kind = _TERM
         elif _TERM in moving:
             if _ENTRY in moving or not (
                 scales or chooses or name in (SUMS - {"select_n"}) | LINEAR_MAPS
             ):
-                return frozenset()
+                return l1_path(program, leaves, False) if with_abs else frozenset()
             kind = _TERM
         elif moving == {_ENTRY} and (
             name in _MOVES or chooses or (scales and name in ("mul", "div"))
@@ -62,6 +68,22 @@ def l1_path(program: Program, leaves: int) -> frozenset[tuple[int, ...]]:
         if kind in (_ENTRY, _TERM):
             path.add(instruction.results)
     return frozenset(path if [*map(kind_of, program.outputs)] == [_TERM] else ())
+
+
+def with_level_zeros(program: Program, leaves: int) -> Program:
+    """The program with z·sign(z) for each ℓ1 term's |z|, to which JAX gives a slope of 1 at 0."""
+    path, instructions = l1_path(program, leaves), []
+    for instruction in program.instructions:
+        if instruction.results in path and instruction.primitive is lax.abs_p:
+            (z,), number = instruction.operands, -1 - instruction.results[0]
+            instructions.append(Instruction(lax.sign_p, {}, (z,), (number,)))
+            sign = z._replace(kind="result", at=number)
+            instruction = Instruction(lax.mul_p, {"out_dtype": None}, (z, sign), (-1 - number,))
+        instructions.append(instruction)
+    level = Program(instructions, program.outputs)
+    if (modes := program.modes) is not None:
+        level.modes = Modes(lambda *a: level.run(a[-1], a[:-1]), modes.arguments, modes.moving)
+    return level
 
 
 def l1_weights(
@@ -82,5 +104,4 @@ def l1_weights(
         inputs = [*jax.tree.leaves(unravel(x)), *arrays]
         return program.run(scalars, inputs, bind=bind)[0].sum()
 
-    # A negative weight makes no minimum at zero, so it is left to the rest of the objective.
-    return jnp.maximum(jax.grad(terms)(jnp.ones_like(like)), 0)
+    return jax.grad(terms)(jnp.ones_like(like))
