@@ -18,7 +18,7 @@ _STALLED = 20  # steps without progress
 _MOST_UNROLLED = 6
 
 
-class _Memory(NamedTuple):
+class Memory(NamedTuple):
     """The recent changes s of x and y of the gradient, oldest first."""
 
     moves: Array
@@ -55,7 +55,7 @@ class LBFGS(Minimiser):
         if self.memory < 1:
             raise ValueError(f"memory must be at least 1, not {self.memory}")
         empty = jnp.zeros((min(self.memory, 2 * x.size), x.size), x.dtype)
-        return begin(problem, x, _Memory(empty, empty, empty[:, 0]))
+        return begin(problem, x, Memory(empty, empty, empty[:, 0]))
 
     def step(self, problem: Objective, state: SearchState) -> SearchState:
         value, free, gradient = problem.slope(state.trial)
@@ -63,7 +63,7 @@ class LBFGS(Minimiser):
         change = jnp.where(free & (move != 0), gradient - state.gradient, 0)
         curved = jnp.sum(move * change) > -(epsilon(move) ** 0.5) * jnp.sum(move * state.gradient)
         curved &= jnp.any(move != 0)
-        memory, direction = _update(state.model, move, change, gradient)
+        memory, direction = learn(state.model, move, change, gradient)
         # With no curvature to learn from, lengthen the stride until some appears.
         stride = jnp.where(jnp.any(move != 0), 4 * norm(move), unit(norm(state.extent)) / 10)
         downhill = -gradient / unit(norm(gradient)) * stride
@@ -79,17 +79,17 @@ class LBFGS(Minimiser):
         return state._replace(status=self.status(state.steps, state.x, state.value, *ends))
 
 
-def _update(memory: _Memory, move: Array, change: Array, gradient: Array) -> tuple[_Memory, Array]:
+def learn(memory: Memory, move: Array, change: Array, gradient: Array) -> tuple[Memory, Array]:
     """Learn one pair, and return −Bg by the two-loop recursion."""
     curvature = jnp.sum(move * change)
-    pair = _Memory(move, change, jnp.where(curvature == 0, 0, 1 / curvature))
+    pair = Memory(move, change, jnp.where(curvature == 0, 0, 1 / curvature))
     memory = jax.tree.map(lambda old, new: jnp.concatenate([old[1:], new[None]]), memory, pair)
 
-    def remove(vector: Array, pair: _Memory) -> tuple[Array, Array]:
+    def remove(vector: Array, pair: Memory) -> tuple[Array, Array]:
         share = pair.weights * jnp.sum(pair.moves * vector)
         return vector - share * pair.changes, share
 
-    def restore(vector: Array, both: tuple[_Memory, Array]) -> tuple[Array, None]:
+    def restore(vector: Array, both: tuple[Memory, Array]) -> tuple[Array, None]:
         pair, share = both
         return vector + (share - pair.weights * jnp.sum(pair.changes * vector)) * pair.moves, None
 
