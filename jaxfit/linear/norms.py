@@ -8,7 +8,7 @@ from jaxfit.arrays import Values, as_array, pytree_class
 from jaxfit.linalg import matmul
 from jaxfit.linear import newton
 from jaxfit.linear.data import Data, Regression, implicit, regress, succeeded
-from jaxfit.linear.factor import factorise, whiten
+from jaxfit.linear.factor import compress, factorise, whiten, worth_a_gram
 from jaxfit.linear.simplex import least_norm
 from jaxfit.losses import NORMAL_MEDIAN, ROBUST, lp_norm
 from jaxfit.status import Status
@@ -162,8 +162,10 @@ def _robust(data: Data, given: Array | None, tuning: Array, loss: str) -> Robust
         # The fit and the median can cycle for ever, so after many steps the median is damped.
         lag = jnp.where(steps < 30, 0, (last - scale) * (1 - 30 / (steps + 30)))
         root = jnp.sqrt(irls_weight(residual / (corner * (scale + lag))))
-        factors = factorise(root[:, None] * design)
-        step = factors.solve(root * residual)
+        matrix, side = root[:, None] * design, root * residual
+        if worth_a_gram(matrix):
+            matrix, side = compress(matrix, side)
+        step = (factors := factorise(matrix)).solve(side)
         move = jnp.maximum(jnp.abs(matmul(design, step)).max(), jnp.abs(lag))
         status = jnp.where(steps < _MOST_REWEIGHTINGS, Status.RUNNING, Status.MAX_STEPS)
         ending = succeeded(factors.kept.sum() >= kept.sum(), Status.PLATEAU)

@@ -119,3 +119,12 @@ def test_the_smooth_robust_losses(loss):
     options = {"loss": loss, "f_scale": 2, "gtol": 1e-14, "ftol": None}
     expected = least_squares(lambda w: A @ w - y, np.zeros(4), lambda _: A, **options)
     assert_allclose(linear.robust(A, y, loss, scale=1, tuning=2).coef, expected.x, atol=1e-7)
+
+
+@pytest.mark.thorough
+def test_robust_on_many_rows_matches_statsmodels():
+    A, y, _ = problem(3000, 20)
+    y[::11] += 50
+    peer = sm.RLM(y, A, sm.robust.norms.TukeyBiweight()).fit(conv="coefs", tol=1e-13, maxiter=200)
+    fit = linear.robust(A, y)
+    assert_allclose(np.r_[fit.coef, fit.scale], np.r_[peer.params, peer.scale], rtol=1e-8)
