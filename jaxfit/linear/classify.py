@@ -1,7 +1,10 @@
 """Logistic and softmax regression: one model, in which two classes have one free logit."""
 
 import dataclasses
-from typing import Any, Unpack
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +12,16 @@ import numpy as np
 from jax import Array, lax
 
 from jaxfit.arrays import Values, as_array, is_traced, only_when, pytree_class
-from jaxfit.linalg import in_turn, matmul, norm
+from jaxfit.linalg import in_turn, matmul, norm, total
 from jaxfit.linear import newton, simplex
 from jaxfit.linear.data import Data, Options, Regression, implicit, is_penalty, predicted, regress
+from jaxfit.linear.descent import descend
 from jaxfit.linear.factor import triangle, whiten
 from jaxfit.status import Status
+
+_LEAST_DESCENT_WORK = 1_000_000  # multiplications in one of Newton's steps
+_SAMPLE = 16  # rows for each coefficient, which usually prove that there is a minimum
+_MOST_APART = 3
 
 
 @pytree_class
@@ -93,78 +101,167 @@ def _softmax(data: Data, lam: Array, classes: int) -> Classifier:
     return dataclasses.replace(fit, several_outputs=True, **shared)
 
 
+class _Entropy(NamedTuple):
+    """The penalised cross-entropy as a function of x, which holds a row for each free logit.
+
+    Its margins are each rival's logit less that of the row's label, then the penalised terms.
+    """
+
+    columns: Array  # (n, p), whitened
+    relative: Array  # (rivals, free, n): how each free logit enters each margin
+    weights: Array
+    shrunk: Array  # (penalised, p): what turns x into the coefficients
+    lam: Array
+
+    @property
+    def free(self) -> int:
+        return self.relative.shape[1]
+
+    def leads(self, x: Array) -> tuple[Array, Array]:
+        """The margins of the rivals, shape (rivals, n), and the penalised coefficients."""
+        x = x.reshape(-1, self.columns.shape[1])
+        logits = _each(lambda rows: matmul(self.columns, rows.T).T, x)
+        return total((self.relative * logits).swapaxes(0, 1)), matmul(x, self.shrunk.T)
+
+    def gradient(self, x: Array) -> tuple[Array, Array, Array]:
+        """The gradient, and the slopes of both parts of `leads`."""
+        rivals, coef = self.leads(x)
+        slopes, pulls = self.weights * _chances(rivals)[1:], self.lam * coef
+        by_logit = total(self.relative * slopes[:, None])
+        gradient = _each(lambda rows: matmul(rows, self.columns), by_logit)
+        return (gradient + matmul(pulls, self.shrunk)).ravel(), slopes, pulls
+
+    def lengths(self) -> Array:
+        """Those of the rivals' rows of `design`."""
+        squares = total((self.relative**2).swapaxes(0, 1))
+        return jnp.sqrt(squares * jnp.sum(self.columns**2, 1))
+
+    def design(self) -> Array:
+        """The matrix that turns x into all the margins. It is `free`² times the size of A."""
+        return jnp.vstack([self._by_rival(self.relative), self._penalised()])
+
+    def hessian(self, x: Array) -> Array:
+        """A block for each pair of free logits, each from one weighted product."""
+        roots, (first, second) = self._roots(self.leads(x)[0]), np.triu_indices(self.free)
+
+        def block(pair: Array) -> Array:
+            curvatures = total(roots[:, pair[0]] * roots[:, pair[1]])
+            return matmul((curvatures[:, None] * self.columns).T, self.columns)
+
+        places = np.zeros((self.free, self.free), int)
+        places[first, second] = places[second, first] = range(len(first))
+        penalty = jnp.eye(self.free, dtype=x.dtype)[..., None, None] * self.lam
+        blocks = lax.map(block, np.c_[first, second])[places]
+        blocks += penalty * matmul(self.shrunk.T, self.shrunk)
+        return blocks.swapaxes(1, 2).reshape(len(x), len(x))
+
+    def near(self, margins: Array) -> newton.Local:
+        shape = self.relative[:, 0].shape
+        count = math.prod(shape)
+
+        def slopes(margins: Array) -> Array:
+            chances = _chances(margins[:count].reshape(shape))[1:]
+            return jnp.append(self.weights * chances, self.lam * margins[count:])
+
+        root = triangle(self._by_rival(self._roots(margins[:count].reshape(shape))))
+        return newton.Local(slopes, jnp.vstack([root, jnp.sqrt(self.lam) * self._penalised()]), 0)
+
+    def _roots(self, rivals: Array) -> Array:
+        """Shaped like `relative`: a root of each row's Hessian in the free logits."""
+        # With chances q of the rivals, √q·(I − 1qᵀ/(1 + √(1 − Σq))) is a root of diag(q) − qqᵀ.
+        chances = _chances(rivals)
+        if len(rivals) == 1:
+            return jnp.sqrt(self.weights * chances[0] * chances[1]) * self.relative
+        centre = total(self.relative * (chances[1:] / (1 + jnp.sqrt(chances[0])))[:, None])
+        return jnp.sqrt(self.weights * chances[1:])[:, None] * (self.relative - centre)
+
+    def _by_rival(self, factors: Array) -> Array:
+        rows = lax.optimization_barrier(factors.mT)[..., None] * self.columns[:, None]
+        return lax.optimization_barrier(rows.reshape(math.prod(rows.shape[:2]), -1))
+
+    def _penalised(self) -> Array:
+        return jnp.kron(jnp.eye(self.free, dtype=self.lam.dtype), self.shrunk)
+
+
+def _each(product: Callable[[Array], Array], rows: Array) -> Array:
+    """`product(rows)`. XLA takes a few rows sooner one at a time."""
+    if len(rows) > _MOST_APART:
+        return product(rows)
+    return jnp.stack([product(row) for row in lax.optimization_barrier(list(rows))])
+
+
+def _chances(rivals: Array) -> Array:
+    """Shape (classes, n), with the row's own class first."""
+    top = lax.stop_gradient(functools.reduce(lax.max, jnp.unstack(rivals)).clip(0))
+    odds = lax.optimization_barrier(jnp.exp(jnp.pad(rivals, ((1, 0), (0, 0))) - top))
+    return odds / total(odds)
+
+
 def _fit(data: Data, lam: Array, contrasts: Array) -> tuple[Array, Array, Array, dict[str, Array]]:
     """The coefficients of each class's logit, which are contrasts·(free coefficients)."""
     columns, weights, (classes, free) = data.with_constant(), data.weights, contrasts.shape
-    count, size = len(columns), len(data.scale)
-    labels = data.y[:, None] == jnp.arange(classes)
-    valid = labels.any(1).all() & is_penalty(lam)
-    penalised = jnp.eye(size, columns.shape[1], dtype=lam.dtype)
-    stacked = jnp.vstack([columns * data.sqrt_weights[:, None], jnp.sqrt(lam) * penalised])
+    labels = data.y == jnp.arange(classes)[:, None]
+    valid = labels.any(0).all() & is_penalty(lam)
+    penalised = jnp.eye(len(data.scale), columns.shape[1], dtype=lam.dtype)
+    # This makes the Hessian at zero the identity.
+    roots = data.sqrt_weights * contrasts[:, 0].std()
+    stacked = jnp.vstack([columns * roots[:, None], jnp.sqrt(lam) * penalised])
     _, whitener, kept = whiten(lax.stop_gradient(stacked))
-    # The margins are each rival's logit less that of the row's label, then the penalised terms.
-    own, rivals = jnp.argmax(labels, 1), count * (classes - 1)
-    relative = contrasts[(own[:, None] + np.arange(1, classes)) % classes] - contrasts[own, None]
-    relative *= (weights > 0)[:, None, None]
-    logits = matmul(columns, whitener)[:, None, :, None] * relative[:, :, None]
-    logits = lax.optimization_barrier(logits.reshape(count, classes - 1, -1))
-    shrunk = jnp.kron(matmul(penalised, whitener), jnp.eye(free, dtype=lam.dtype))
-    design = lax.optimization_barrier(jnp.vstack([logits.reshape(rivals, -1), shrunk]))
-
-    def with_own(margins: Array) -> Array:
-        """Shape (classes, rows), with the row's own class first."""
-        return jnp.pad(margins[:rivals].reshape(count, -1).T, ((1, 0), (0, 0)))
-
-    def slopes(margins: Array) -> Array:
-        chances = jax.nn.softmax(with_own(margins), 0)[1:]
-        return jnp.append((weights * chances).T, lam * margins[rivals:])
-
-    def near(margins: Array) -> newton.Local:
-        # With chances q of the rivals, √q·(I − 1qᵀ/(1 + √(1 − Σq))) is a root of diag(q) − qqᵀ.
-        chances = lax.optimization_barrier(jax.nn.softmax(with_own(margins), 0))
-        if classes == 2:
-            hessian_root = jnp.sqrt(weights * chances[0] * chances[1])[:, None] * logits[:, 0]
-        else:
-            shares = chances[1:] / (1 + jnp.sqrt(chances[0]))
-            centre: Any = sum(share[:, None] * logits[:, k] for k, share in enumerate(shares))
-            hessian_root = jnp.sqrt(weights * chances[1:]).T[..., None] * (logits - centre[:, None])
-        root = jnp.vstack(
-            [triangle(lax.stop_gradient(hessian_root.reshape(rivals, -1))), jnp.sqrt(lam) * shrunk]
-        )
-        return newton.Local(lambda m: lax.stop_gradient(slopes(m)), lax.stop_gradient(root), 0)
-
-    def gradient(x: Array) -> Array:
-        return jnp.where(jnp.repeat(kept, free), matmul(slopes(matmul(design, x)), design), x)
-
-    fixed, usable = lax.stop_gradient(design), valid & data.valid
-    absent = data.intercept & jnp.any(matmul(weights, labels.astype(lam.dtype)) == 0)
-    start = newton.Point(jnp.zeros_like(fixed[0]), jnp.zeros_like(fixed[:, 0]), jnp.array(0))
-    point = newton.minimise(fixed * ~absent, start, near)
-
-    def decide(margins: Array) -> Array:
-        local = near(margins)
-        sure = _has_minimum(fixed, local.slopes(margins), local.root, jnp.repeat(kept, free))
-        return only_when(~sure, lambda rows: _separable(-rows[:rivals]), neither, fixed)
-
-    neither = jnp.zeros(2, bool)
-    separable, stuck = only_when(usable & (lam == 0), decide, neither, point.margins)
-    separable = (absent | separable) & usable
-    x = implicit(gradient, point.x)
-    likelihood = matmul(weights, jax.nn.log_softmax(with_own(matmul(design, x)), 0)[0])
-    status = jnp.select([separable, stuck], [Status.UNBOUNDED, Status.MAX_STEPS], point.status)
-    coef = matmul(contrasts, matmul(whitener, x.reshape(-1, free)).T)
-    return coef, status, valid, {"log_likelihood": likelihood, "separable": separable}
+    own, kept = jnp.where(valid, data.y, 0).astype(np.int32), jnp.tile(kept, free)
+    others = contrasts[(np.arange(classes)[:, None] + np.arange(1, classes)) % classes]
+    relative = (others - contrasts[:, None]).transpose(1, 2, 0)[..., own] * (weights > 0)
+    entropy = _Entropy(
+        matmul(columns, whitener), relative, weights, matmul(penalised, whitener), lam
+    )
+    usable = valid & data.valid
+    absent = data.intercept & jnp.any(matmul(labels.astype(lam.dtype), weights) == 0)
+    x, status = _minimise(lax.stop_gradient(entropy), kept, usable & ~absent)
+    status = jnp.where(absent & usable, Status.UNBOUNDED, status)
+    x = implicit(lambda x: jnp.where(kept, entropy.gradient(x)[0], x), x)
+    logs = jax.nn.log_softmax(jnp.pad(entropy.leads(x)[0], ((1, 0), (0, 0))), 0)
+    coef = matmul(contrasts, matmul(x.reshape(free, -1), whitener.T))
+    fields = {"log_likelihood": matmul(weights, logs[0]), "separable": status == Status.UNBOUNDED}
+    return coef, status, valid, fields
 
 
-def _has_minimum(design: Array, slopes: Array, root: Array, kept: Array) -> Array:
-    """A proof from the gradient g and the Hessian H = rootᵀroot at any point.
+def _minimise(entropy: _Entropy, kept: Array, wanted: Array) -> tuple[Array, Array]:
+    """The minimum and its status. Where Newton's steps are dear, cheap ones are tried first."""
+    (rivals, _, count), size = entropy.relative.shape, len(kept)
+    x, done = jnp.zeros(size, entropy.lam.dtype), ~wanted
+    if rivals * count * size**2 >= _LEAST_DESCENT_WORK:
+        lengths, heights = entropy.lengths(), jnp.linalg.norm(entropy.shrunk, axis=1)
+
+        def slope(x: Array) -> tuple[Array, Array]:
+            gradient, slopes, pulls = entropy.gradient(x)
+            return gradient, (jnp.sum(slopes * lengths) + jnp.sum(abs(pulls) * heights)) / size
+
+        x, found = descend(slope, lambda x: entropy.hessian(x) + jnp.diag(~kept), x, wanted)
+        proof = functools.partial(_has_minimum, kept=kept, stride=1 + count // (_SAMPLE * size))
+        done |= only_when(found & (entropy.lam == 0), proof, found, entropy, x)
+
+    def by_newton(entropy: _Entropy, x: Array) -> tuple[Array, Array]:
+        design, neither = entropy.design(), jnp.zeros(2, bool)
+        point = newton.minimise(design, newton.Point(x, matmul(design, x), x[0]), entropy.near)
+        sure = only_when(entropy.lam == 0, _has_minimum, jnp.array(True), entropy, point.x, kept)
+        verdict = only_when(~sure, lambda a: _separable(-a[: rivals * count]), neither, design)
+        status = jnp.select(list(verdict), [Status.UNBOUNDED, Status.MAX_STEPS], point.status)
+        return point.x, status.astype(np.int32)
+
+    return only_when(~done, by_newton, (x, jnp.int32(Status.CONVERGED)), entropy, x)
+
+
+def _has_minimum(entropy: _Entropy, x: Array, kept: Array, stride: int = 1) -> Array:
+    """A proof, without a penalty, from the gradient g and the Hessian H at any point.
 
     Along a unit direction d that raises no margin, dᵀHd ≤ |g·d|·max‖row‖. So there is no such
-    direction if the least eigenvalue of H exceeds ‖g‖·max‖row‖.
+    direction if the least eigenvalue of H exceeds ‖g‖·max‖row‖. The Hessian of only some rows is
+    smaller, so a `stride` keeps the proof sound.
     """
-    eps, hessian = jnp.finfo(design.dtype).eps, matmul(root.T, root)
-    rows = jnp.sqrt(jnp.sum(design * design, 1))
-    steepest = norm(matmul(slopes, design)) + 16 * eps * matmul(jnp.abs(slopes), rows)
+    (gradient, slopes, _), rows = entropy.gradient(x), entropy.lengths()
+    columns, relative, weights, *rest = entropy
+    some = _Entropy(columns[::stride], relative[..., ::stride], weights[::stride], *rest)
+    eps, hessian = jnp.finfo(x.dtype).eps, some.hessian(x)
+    steepest = norm(gradient) + 16 * eps * jnp.sum(slopes * rows)
     least = 2 * steepest * rows.max() + eps**0.75 * jnp.trace(hessian)
     excess = hessian + jnp.diag(jnp.where(kept, -least, 1))
     return jnp.isfinite(in_turn(jnp.linalg.cholesky, excess)).all()

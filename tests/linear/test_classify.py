@@ -1,8 +1,10 @@
 """Logistic, softmax and nearest-neighbour regression, against statsmodels and scikit-learn."""
 
+import jax
 import numpy as np
 import pytest
 import statsmodels.api as sm
+from linear_cases import thorough
 from numpy.testing import assert_allclose
 from scipy.optimize import linprog
 from sklearn.linear_model import LogisticRegression
@@ -72,8 +74,40 @@ def test_a_few_crossed_labels_among_many_are_not_separable_in_float32():
     X = np.random.default_rng(0).normal(size=(20000, 3)).astype(np.float32)
     y = X[:, 0] > 0
     y[np.argsort(abs(X[:, 0]))[100:130]] ^= True
-    peer = LogisticRegression(C=1e12, solver="newton-cg", tol=1e-12, fit_intercept=False)
+    peer = LogisticRegression(alpha=1e-12, solver="newton-cg", tol=1e-12, fit_intercept=False)
     assert_allclose(linear.logistic(X, y).coef[0], peer.fit(X.astype(float), y).coef_[0, 0], 1e-2)
+
+
+def many_rows(classes):
+    """Enough for L-BFGS to go first, on skewed and rare columns that it needs a Hessian for."""
+    rng = np.random.default_rng(classes)
+    X = np.c_[rng.lognormal(size=(4000, 5)), rng.random((4000, 12)) < 0.05]
+    logits = X @ rng.normal(0, 0.3, (17, classes))
+    return X, np.argmax(logits + rng.gumbel(size=logits.shape), 1)
+
+
+@pytest.mark.parametrize("classes", [3, thorough(2), thorough(6)])
+def test_many_rows_reach_the_maximum_to_rounding(classes):
+    X, y = many_rows(classes)
+    peer = sm.MNLogit(y, sm.add_constant(X)).fit(disp=0, tol=1e-13)
+    fit = linear.softmax(X, y, intercept=True)
+    assert_allclose(fit.coef[:, 1:] - fit.coef[:, :1], peer.params[1:], atol=1e-10)
+    assert_allclose(fit.log_likelihood, peer.llf, rtol=1e-13)
+
+
+@pytest.mark.thorough
+def test_many_rows_in_a_batch_with_failures_and_derivatives():
+    X, y = many_rows(2)
+    apart = np.where(X[:, -1], 1, y)  # one rare column then predicts its rows without error
+
+    def fit(y, lam):
+        return linear.logistic(X, y, lam, intercept=True)
+
+    fits = jax.vmap(fit)(np.stack([y, apart, apart, 2 * y]), np.array([0, 0, 1e-6, 0]))
+    assert fits.status.tolist() == [0, Status.UNBOUNDED, 0, Status.BAD_DATA]
+    assert_allclose(fits.coef[0], fit(y, 0).coef, rtol=1e-9)
+    change = (fit(y, 1 + 1e-5).coef - fit(y, 1 - 1e-5).coef) / 2e-5
+    assert_allclose(jax.jit(jax.jacrev(lambda lam: fit(y, lam).coef))(1.0), change, atol=1e-7)
 
 
 def test_nearest_neighbours():
