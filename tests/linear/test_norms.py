@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import statsmodels.api as sm
-from linear_cases import thorough
+from linear_cases import problem, thorough
 from numpy.testing import assert_allclose
 from scipy.optimize import least_squares, linprog
 
