@@ -1,5 +1,6 @@
 """The nearest-neighbour regressor: the baseline that assumes no model."""
 
+import dataclasses
 import functools
 
 import jax
@@ -7,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxfit.arrays import Values, as_array, by_name, column_names, floating, pytree_class
-from jaxfit.backend.compile import blocking_jit
+from jaxfit.arrays import Values, as_array, by_name, column_names, floating, only_when, pytree_class
+from jaxfit.backend.compile import blocking_jit, is_eager
+from jaxfit.backend.devices import core_count, on_all_cores, on_cpu, put
 from jaxfit.drivers.failures import maskable
 from jaxfit.linalg import matmul
 from jaxfit.linear.data import Outcome, blank, checked, prepare, succeeded
@@ -17,6 +19,8 @@ from jaxfit.status import Status
 
 _TILE = 64  # queries
 _GROUP = 16  # rows
+_MOST_THREADS = 8  # each makes its own scaled copy of A
+_LEAST_SHARE, _LEAST_WORK = 128, 1 << 24  # for a thread: queries, and multiplications
 
 
 @pytree_class
@@ -57,7 +61,17 @@ def nearest_neighbours(
         raise ValueError(f"queries must have shape (m, {A.shape[1]}), not {queries.shape}")
     if not isinstance(k, int | np.integer) or not 1 <= k <= len(A):
         raise ValueError(f"k must be an integer from 1 to {len(A)}, not {k!r}")
-    return _nearest(A, y, weights, queries, int(k), bool(standardise))
+    settings = int(k), bool(standardise)
+    worthwhile = min(len(queries) // _LEAST_SHARE, A.size * len(queries) // _LEAST_WORK)
+    threads = min(core_count(), worthwhile, _MOST_THREADS)
+    if threads < 2 or not (type(queries) is np.ndarray and is_eager() and on_cpu()):
+        return _nearest(A, y, weights, queries, *settings)
+    # XLA runs the loop over tiles on one core. Shares of one length need one program.
+    padded = np.pad(queries, ((0, -len(queries) % threads), (0, 0)), "edge")
+    data = put((A, y, weights))
+    parts = on_all_cores(lambda some: _nearest(*data, some, *settings), np.split(padded, threads))
+    joined = jax.tree.map(lambda *a: np.concatenate(np.atleast_1d(*a))[: len(queries)], *parts)
+    return put(dataclasses.replace(joined, status=joined.status.max()))
 
 
 @blocking_jit(4, 5)
@@ -76,7 +90,7 @@ def _search(
     data = prepare(A, y.reshape(len(y), -1).sum(1), weights, standardise, standardise)
 
     fixed, targets, scale = lax.stop_gradient((A, queries, data.scale))
-    used, every, count = data.weights > 0, jnp.arange(len(A), dtype=np.int32), 2 * k + 8
+    used, every, count = data.weights > 0, jnp.arange(len(A), dtype=np.int32), k + k // 4 + 6
 
     def closest(query: Array, rows: Array) -> tuple[Array, Array]:
         """The k nearest of these rising `rows`, and the distance of the last."""
@@ -93,21 +107,27 @@ def _search(
 
     centre = fixed[jnp.argmax(used)]
     centred = jnp.where(used[:, None], (fixed - centre) / scale, 0)
-    size = lengths(centred.ravel())
+    size = lengths(jnp.abs(centred).max(0))
     spare = -len(A) % _GROUP
     points = jnp.pad((centred / size).astype(np.float32), ((0, spare), (0, 0)))
     squares = jnp.where(jnp.pad(used, (0, spare)), jnp.sum(points**2, 1), jnp.inf)
+    points = jnp.vstack([2 * points.T, -squares])
 
     def screened(tile: Array) -> Array:
         """A matrix product picks candidates, which suffice if no other row could be as near."""
         near = ((tile - centre) / scale / size).astype(np.float32)
-        nearness, rows = _greatest(matmul(2 * near, points.T) - squares, count)
+        extended = jnp.pad(near, ((0, 0), (0, 1)), constant_values=1)
+        nearness, rows = _greatest(matmul(extended, points), count)
         nearness, rows = lax.optimization_barrier((nearness, rows))
         found, furthest = jax.vmap(closest)(tile, jnp.sort(rows))
         own, furthest = jnp.sum(near**2, 1), (furthest / size) ** 2
         rounding = 8 * (A.shape[1] + 8) * np.finfo(np.float32).eps * (own + furthest) + 1e-30
         sure = own - nearness[:, -1] - rounding > furthest
-        return lax.cond(sure.all(), lambda: found, lambda: exhaustive(tile))
+        return lax.cond(sure.all(), lambda: found, lambda: lax.map(mended, (tile, found, sure)))
+
+    def mended(guess: tuple[Array, ...]) -> Array:
+        query, found, sure = guess
+        return only_when(~sure, lambda query: closest(query, every)[0], found, query)
 
     tiles = jnp.pad(targets, ((0, -len(targets) % min(_TILE, len(targets))), (0, 0)), "edge")
     tiles = tiles.reshape(-1, min(_TILE, len(targets)), A.shape[1])

@@ -11,6 +11,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.neighbors import KNeighborsRegressor
 
 from jaxfit import Status, linear
+from jaxfit.linear import neighbours
 
 RNG = np.random.default_rng(0)
 A, WEIGHTS = RNG.normal(size=(90, 3)), RNG.uniform(0.5, 2, 90)
@@ -135,3 +136,14 @@ def test_screening_many_rows_loses_no_neighbour(layout):
     rows[0] *= 1e9 if layout == "one far row" else 1
     nearest = np.argsort(np.sum((queries[:, None] - rows) ** 2, 2), kind="stable")[:, :5]
     assert_allclose(linear.nearest_neighbours(rows, rows[:, 0], queries).indices, nearest)
+
+
+def test_many_queries_are_shared_among_threads(monkeypatch):
+    monkeypatch.setattr(neighbours, "core_count", lambda: 3)
+    monkeypatch.setattr(neighbours, "_LEAST_WORK", 1)
+    queries = np.random.default_rng(1).normal(size=(400, 3))
+    expected = KNeighborsRegressor().fit(A, A**2).predict(queries)
+    queries[-1] = expected[-1] = np.nan
+    fit = linear.nearest_neighbours(A, A**2, queries)
+    assert fit.status == Status.BAD_DATA and fit.indices.shape == (400, 5)
+    assert_allclose(fit.prediction, expected)
