@@ -13,8 +13,10 @@ from jaxfit.backend.interpreter.rules import CALL, Step, dtype_of, require, rule
 def _cost(equation: Any, each: float, passes: float = 1) -> float:
     """`each` for every matrix, and `passes` times the arithmetic of a QR factorisation."""
     *batch, rows, columns = shape_in(equation)
-    square = equation.params.get("full_matrices") and len(equation.outvars) > 1
-    entries = max(rows, columns) ** 2 if square else rows * columns  # of the largest factor
+    # A full factor can be far larger than the matrix.
+    entries = max(
+        rows * columns, *(math.prod(var.aval.shape[len(batch) :]) for var in equation.outvars)
+    )
     arithmetic = passes * entries * (4 + min(rows, columns) / 3)
     return 25 * CALL + math.prod(batch) * (each + arithmetic)
 

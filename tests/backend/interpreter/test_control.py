@@ -137,8 +137,9 @@ def test_the_meter_stops_a_long_loop_and_a_huge_array(endless):
 
 
 def test_a_square_factor_of_a_tall_matrix_is_charged_for():
-    def traced(mode):
-        return jax.make_jaxpr(lambda a: jnp.linalg.qr(a, mode))(np.ones((3000, 3)))
+    def traced(mode, shape):
+        return jax.make_jaxpr(lambda a: jnp.linalg.qr(a, mode))(np.ones(shape))
 
-    thin, square = traced("reduced"), traced("complete")
-    assert Block(square).cost > 100 * Block(thin).cost
+    thin, square = traced("reduced", (3000, 3)), traced("complete", (3000, 3))
+    wide = traced("complete", (3, 3000))
+    assert Block(square).cost > 100 * Block(thin).cost and Block(wide).cost < 2 * Block(thin).cost
