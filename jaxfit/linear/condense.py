@@ -17,7 +17,7 @@ from jaxfit.backend.devices import host_will_do, on_all_cores, on_cpu, one_blas_
 from jaxfit.criteria import fingerprint
 from jaxfit.linear.factor import is_sound
 
-_LEAST_WORK, _WORK_OF_A_THREAD = 1 << 20, 1 << 24  # multiplications
+_LEAST_WORK, _WORK_OF_A_THREAD = 1 << 20, 1 << 25  # multiplications
 _PASS = 16  # the multiplications that take as long as reading one entry
 _MOST_THREADS = 32
 _BLOCK = 1 << 17  # entries, which stay in cache
@@ -33,12 +33,15 @@ class Totals(NamedTuple):
     fingerprint: Any
 
     @classmethod
-    def of(cls, y: Any, weights: Any) -> Self:
+    def of(cls, y: Any, weights: Any, hashed: bool = True) -> Self:
+        """Unless `hashed`, the fingerprint is zero, which saves a tenth of a ridge fit's time."""
         if weights is None:
-            return cls(float(len(y)), float(len(y)), 0.0, fingerprint(y))
+            return cls(float(len(y)), float(len(y)), 0.0, hashed and fingerprint(y))
         xp, used = namespace(y, weights), weights > 0
         logs = xp.log(xp.where(used, weights, 1)).sum()
-        return cls(used.sum(dtype=weights.dtype), weights.sum(), logs, fingerprint(y, used))
+        return cls(
+            used.sum(dtype=weights.dtype), weights.sum(), logs, hashed and fingerprint(y, used)
+        )
 
 
 class Condensed(NamedTuple):
@@ -54,7 +57,13 @@ class Condensed(NamedTuple):
 
 @np.errstate(all="ignore")
 def condense(
-    A: Any, y: Any, weights: Any, intercept: bool, standardise: bool, ridge: Any
+    A: Any,
+    y: Any,
+    weights: Any,
+    intercept: bool,
+    standardise: bool,
+    ridge: Any = 0,
+    hashed: bool = True,
 ) -> Condensed | None:
     """The problem with the penalty ridge·‖w‖², or None if it is better left to `compress`.
 
@@ -70,7 +79,7 @@ def condense(
     if weights is not None and not (weights.min() >= 0 and weights.any()):
         return None
     with one_blas_thread():
-        return _condensed(_Rows.of(A, y, weights, intercept), standardise, float(ridge))
+        return _condensed(_Rows.of(A, y, weights, intercept), standardise, float(ridge), hashed)
 
 
 class _Rows(NamedTuple):
@@ -131,11 +140,11 @@ class _Rows(NamedTuple):
         return total(on_all_cores(work, range(0, count, share)))
 
 
-def _condensed(rows: _Rows, standardise: bool, ridge: float) -> Condensed | None:
+def _condensed(rows: _Rows, standardise: bool, ridge: float, hashed: bool) -> Condensed | None:
     from scipy.linalg import lapack  # slow to import
 
     def products(design: Any, target: Any, y: Any, weights: Any) -> tuple[Any, ...]:
-        return design.T @ design, target @ design, target @ target, *Totals.of(y, weights)
+        return design.T @ design, target @ design, target @ target, *Totals.of(y, weights, hashed)
 
     size, own = rows.A.shape[1], slice(rows.intercept, None)
     gram, moments, squares, *totals = rows.summed(products, max(size, 2 * _PASS))
@@ -147,7 +156,8 @@ def _condensed(rows: _Rows, standardise: bool, ridge: float) -> Condensed | None
     penalty[own] = ridge * scale**2
     np.einsum("ii->i", gram)[:] += penalty
     norms = np.sqrt(gram.diagonal())
-    factor, failed = lapack.dpotrf((gram / norms / norms[:, None]).T, overwrite_a=True)
+    gram *= np.outer(1 / norms, 1 / norms)
+    factor, failed = lapack.dpotrf(gram.T, overwrite_a=True)
     sizes = np.r_[norms, scale, np.sqrt(squares)]
     if failed or not np.isfinite(sizes).all():
         return None

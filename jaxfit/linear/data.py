@@ -28,6 +28,7 @@ from jaxfit.arrays import (
 from jaxfit.backend.compile import blocking_jit, cached
 from jaxfit.backend.devices import put
 from jaxfit.backend.tracing.reuse import shared_length
+from jaxfit.criteria import Criteria
 from jaxfit.drivers.failures import maskable, moving_part, nan_if_failed, tangent_signal
 from jaxfit.linalg import matmul
 from jaxfit.linear.condense import Condensed, Totals, condense
@@ -262,8 +263,12 @@ def regress[R: Regression](
         raise TypeError(f"{min(unknown)!r} is none of weights, intercept and standardise")
     options = bool(intercept), bool(standardise), tuple(settings.items())
     data = given = checked(A, y, weights)
-    ridge = numbers[0] if _CONDENSABLE.get(kernel) else 0
-    if kernel in _CONDENSABLE and (triangle := condense(*given, *options[:2], ridge)):
+    triangle = None
+    if kernel in _CONDENSABLE:
+        ridge = numbers[0] if _CONDENSABLE[kernel] else 0
+        hashed = issubclass(kernel.__annotations__["return"], Criteria)
+        triangle = condense(*given, bool(intercept), bool(standardise), ridge, hashed)
+    if triangle:
         result = _compiled(_regress_condensed, kernel, options, len(triangle.y))(triangle, numbers)
     else:
         data = given if every_row else with_shared_length((kernel, options), *given)
