@@ -25,7 +25,9 @@ class Iterated(NamedTuple):
     concave: Array  # the direction in which A was not positive, or zeros
 
 
-def conjugate_gradients(times: Product, b: Array, tolerance: Any, diagonal: Any = 1) -> Iterated:
+def conjugate_gradients(
+    times: Product, b: Array, tolerance: Any, diagonal: Any = 1, most: int = _MOST_ITERATIONS
+) -> Iterated:
     """Solve Au = b to a relative `tolerance`, with A's `diagonal` as the preconditioner.
 
     It stops unsettled at a direction in which A is not positive.
@@ -33,7 +35,7 @@ def conjugate_gradients(times: Product, b: Array, tolerance: Any, diagonal: Any 
     size = jnp.max(jnp.abs(b))
     b = b / jnp.where(size > 0, size, 1)  # so that no square underflows
     start = jnp.sum(b * b / diagonal)
-    goal, most = tolerance**2 * start, min(100 + 10 * b.size, _MOST_ITERATIONS)
+    goal, most = tolerance**2 * start, min(100 + 10 * b.size, most)
 
     def unsettled(carry: tuple[Array, ...]) -> Array:
         count, positive, left, *_ = carry

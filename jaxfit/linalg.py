@@ -135,7 +135,7 @@ class Gram(NamedTuple):
         return self._replace(matrix=jnp.concatenate([self.matrix[:-1], row[None]]))
 
     def solve(self, free: Array, ridge: Array | float = 0.0) -> Solved:
-        """Invert by Gauss–Jordan sweeps. A singular matrix gives a huge or NaN inverse."""
+        """Invert by Gauss–Jordan sweeps, or by Cholesky. If singular, it comes out huge or NaN."""
         size, lanes = len(free), free.shape[1:]
         both = free & free[:, None]
         rows, columns = np.indices((size, size, *[1] * len(lanes)), np.int32, sparse=True)[:2]
@@ -155,8 +155,13 @@ class Gram(NamedTuple):
             for k in range(size):
                 swept = sweep(k, lax.optimization_barrier(swept))
             swept = lax.optimization_barrier(swept)
-        else:
+        elif lanes or size <= _MOST_WITHOUT_LAPACK:
             swept = repeat(size, sweep, normal)
+        else:
+            lower = in_turn(lax.linalg.cholesky, normal, symmetrize_input=False)
+            identity = jnp.eye(size, dtype=lower.dtype)
+            whitener = in_turn(lax.linalg.triangular_solve, lower, identity, lower=True)
+            swept = -matmul(whitener.T, whitener)
         inverse = jnp.where(both, -swept, 0)
         step = -total(inverse * self.gradient[:, None])
         offset = jnp.sqrt(jnp.abs(total(step * self.gradient)))

@@ -1,13 +1,14 @@
 """Hand the end of one solve to the next solver, which may improve it and decides the status."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxfit.arrays import select
+from jaxfit.arrays import only_when, select
 from jaxfit.drivers.loop import resume
 from jaxfit.solvers.protocol import Solver
 from jaxfit.status import Status
@@ -33,6 +34,10 @@ def polished(solver: Solver, problem: Any, state: Any, wanted: Array | bool = Tr
             continue
         needed = wanted & ((end.status == endings[0]) | (end.status == endings[1]))
         problem = dataclasses.replace(problem, extent=state.extent)
+        if problem.dear and hasattr(successor, "confirms"):
+            arrived = needed & (end.status == Status.CONVERGED)
+            confirms = functools.partial(successor.confirms, problem)
+            needed &= ~only_when(arrived, confirms, jnp.array(False), end.x)
         start = successor.init(problem, end.x)
         # A finished state takes no step, which skips the work even under vmap.
         start = start._replace(status=jnp.where(needed, start.status, state.status))

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxfit.arrays import leniently, select
+from jaxfit.arrays import leniently, only_when, select
 from jaxfit.backend.compile import traced_once
 from jaxfit.backend.devices import on_cpu
 from jaxfit.drivers.loop import is_running
@@ -93,7 +93,7 @@ def tiled_under_vmap[T](function: Callable[..., T]) -> Callable[..., T]:
         mapped = jax.vmap(function, jax.tree.map(lambda flag: 0 if flag else None, flags))
 
         def tile(rows: Array) -> T:
-            return mapped(*jax.tree.map(lambda flag, a: a[rows] if flag else a, flags, args))
+            return mapped(*_members(flags, args, rows))
 
         if count < 4 * _LANES:
             result = mapped(*args)
@@ -104,3 +104,41 @@ def tiled_under_vmap[T](function: Callable[..., T]) -> Callable[..., T]:
         return result, jax.tree.map(lambda _: True, result)
 
     return wrapped
+
+
+def where_needed[T](function: Callable[..., T]) -> Callable[..., T]:
+    """`only_when` as a function of `(needed, otherwise, *args)`, without derivatives.
+
+    Under `vmap` on a CPU, the members that need it run one by one. So none waits for another, the
+    rest cost nothing, and there is no batched form to compile.
+    """
+    function = traced_once(function)
+
+    def plain(needed: Array, otherwise: T, *args: Any) -> T:
+        return only_when(needed, function, otherwise, *args)
+
+    if not on_cpu():
+        return plain
+    wrapped = jax.custom_batching.custom_vmap(plain)
+
+    @wrapped.def_vmap
+    @leniently
+    def rule(count: int, batched: Any, *inputs: Any) -> tuple[T, Any]:
+        def spread(flag: bool, a: Array) -> Array:
+            return a if flag else jnp.broadcast_to(a, (count, *a.shape))
+
+        needed, results = jax.tree.map(spread, tuple(batched[:2]), inputs[:2])
+        rows = jnp.flatnonzero(needed, size=count)
+
+        def fill(i: Array, results: T) -> T:
+            end = function(*_members(tuple(batched[2:]), inputs[2:], rows[i]))
+            return jax.tree.map(lambda a, new: a.at[rows[i]].set(new), results, end)
+
+        results = lax.fori_loop(0, needed.sum(), fill, results)
+        return results, jax.tree.map(lambda _: True, results)
+
+    return wrapped
+
+
+def _members(batched: Any, args: Any, rows: Array) -> Any:
+    return jax.tree.map(lambda flag, a: a[rows] if flag else a, batched, args)

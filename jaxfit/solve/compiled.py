@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
@@ -20,7 +21,7 @@ from jaxfit.drivers.control import Memory, Watched, as_words, owner_of, resumed
 from jaxfit.drivers.implicit import Posed, differentiable
 from jaxfit.drivers.loop import History, record, resume
 from jaxfit.drivers.polish import polished
-from jaxfit.drivers.tiles import tiled_under_vmap
+from jaxfit.drivers.tiles import tiled_under_vmap, where_needed
 from jaxfit.solve.arguments import traced_with
 from jaxfit.solve.finishing import polished_in_halves, run_again_nearby
 from jaxfit.solve.jacobians import operator_at
@@ -28,6 +29,8 @@ from jaxfit.solvers.objective import Objective
 from jaxfit.solvers.operators import LargeProblem
 from jaxfit.solvers.residuals import Residuals
 from jaxfit.status import Status
+
+_MOST_CHEAP_PARAMETERS = 24  # whose Hessian takes no more products than conjugate gradients do
 
 
 @opens_whole
@@ -82,6 +85,8 @@ class Plan(NamedTuple):
     projection: Program | None = None
     l1: bool = False  # whether the solver is told of the program's ℓ1 terms
     jacobian: str = "dense"
+    # The settings of a careful solver that take turns. The second runs only if the first is unsure.
+    attempts: tuple[Literal["fast", "own"], ...] = ("own",)
 
 
 class Given(NamedTuple):
@@ -164,15 +169,24 @@ def compiled_solve(plan: Plan) -> Callable[[Any, Given, Settings], Solution]:
         start, unravel = ravel_pytree(x0)
         pose, owners = functools.partial(_pose, plan, start, unravel), []
 
-        def search(given: Given, rest: tuple[Array, Settings]) -> _Flat:
+        def attempt(fast: bool, given: Given, rest: tuple[Array, Settings]) -> _Flat:
             start, settings = rest
             problem = _problem(plan, start, unravel, given, settings)
-            end, state = _search(plan, problem, start, unravel, settings)
+            end, state = (_fast_search if fast else _search)(
+                plan, problem, start, unravel, settings
+            )
             owners.append(owner_of(settings.solver, state))
             return end
 
+        def search(given: Given, rest: tuple[Array, Settings]) -> _Flat:
+            first, *later = (functools.partial(attempt, name == "fast") for name in plan.attempts)
+            end = tiled_under_vmap(first)(given, rest)
+            for again in later:
+                end = where_needed(again)(~end.success, end, given, rest)
+            return end
+
         given = given._replace(bounds=flat_bounds(given.bounds))
-        end = differentiable(tiled_under_vmap(search), pose, plan.squares)(given, (start, settings))
+        end = differentiable(search, pose, plan.squares)(given, (start, settings))
         history = end.history and History(jax.vmap(unravel)(end.history.x), end.history.value)
         fields = unravel(end.x), end.value, end.status, end.steps, history, plan.squares
         return Solution(*fields, memory=Memory(words=end.words, owner=owners[0]))
@@ -213,7 +227,11 @@ def _problem(
     if not plan.squares:
         function, bounds, l1, project = _pose(plan, start, unravel, given)
         batches = _batches(plan.batch_program, settings.batch, given.inputs.arguments, unravel)
-        return Objective(function, unravel, bounds, settings.key, *batches, l1=l1, project=project)
+        data = sum(array.size for array in (*given.inputs.arguments, *given.inputs.captured))
+        dear = start.size > _MOST_CHEAP_PARAMETERS and data > 10 * start.size
+        return Objective(
+            function, unravel, bounds, settings.key, *batches, l1=l1, project=project, dear=dear
+        )
     forward = plan.jacobian in ("dense", "sparse")
     function = on_flat(plan.program, given.inputs, unravel, squares=True, forward=forward)
     count = jax.eval_shape(function, start).size
@@ -275,6 +293,20 @@ def _search(
         status = jnp.where(jnp.all(lower <= upper), status, Status.BAD_DATA).astype(status.dtype)
     on_kink, success = jnp.asarray(getattr(state, "on_kink", False)), status == Status.CONVERGED
     return _Flat(x, value, status, steps, path, success, on_kink, as_words(state)), state
+
+
+def _fast_search(
+    plan: Plan, problem: Any, start: Array, unravel: Callable[[Array], Any], settings: Settings
+) -> tuple[_Flat, Any]:
+    """`_search` in the fast setting, which succeeds only where the careful one would agree."""
+    solver, plain = settings.solver, replace(problem, finite_difference_fallback=False)
+    end, state = _search(plan, plain, start, unravel, settings._replace(solver=solver.hurried()))
+    sure = end.success & solver.is_sure(problem, state, start)
+    end = end._replace(success=sure, status=jnp.where(sure, end.status, np.int32(Status.RUNNING)))
+    if "own" in plan.attempts:  # whose end has to fit the same arrays
+        state = jax.eval_shape(functools.partial(solver.init, problem), start)
+        end = end._replace(words=jnp.zeros_like(jax.eval_shape(as_words, state)))
+    return end, state
 
 
 def _value(problem: Any, x: Array) -> Array:

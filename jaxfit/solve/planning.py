@@ -103,7 +103,7 @@ def _least_squares(
 ) -> Solution:
     def attempt(choice: Choice) -> Solution:
         if choice.form == "dense":
-            return compiled_solve(plan)(x0, given, settings)
+            return _dense(plan, x0, given, settings)
         solver = dataclasses.replace(settings.solver, careful=False)
         chosen = settings._replace(solver=solver, layout=choice.layout)
         with contextlib.nullcontext() if choice.form == "matrix-free" else one_blas_thread():
@@ -113,6 +113,20 @@ def _least_squares(
     if choice.found and is_eager() and solution.status == Status.WRONG_PATTERN:
         return attempt(Choice("matrix-free"))
     return solution
+
+
+def _dense(plan: Plan, x0: Any, given: Given, settings: Settings) -> Solution:
+    """The default solver tries its fast setting first, unless its steps are watched or resumed."""
+    solver, steered = settings.solver, settings.watcher is not None or settings.memory is not None
+    if steered or not (isinstance(solver, solvers.LevenbergMarquardt) and solver.careful):
+        return compiled_solve(plan)(x0, given, settings)
+    if not is_eager():
+        return compiled_solve(plan._replace(attempts=("fast", "own")))(x0, given, settings)
+    # Here the careful setting need not even be traced until it is wanted.
+    solution = compiled_solve(plan._replace(attempts=("fast",)))(x0, given, settings)
+    if int(solution.status) == Status.CONVERGED:
+        return solution
+    return compiled_solve(plan)(x0, given, settings)
 
 
 def form_of(program: Program, inputs: Inputs, x: Any, jacobian: Any) -> Choice:

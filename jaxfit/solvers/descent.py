@@ -7,7 +7,7 @@ pending trial. The first trial is the start, so the function is compiled only on
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +30,7 @@ _SETTLED, _STALLED = 8, 60
 # A slope counts as level if it promises no more than this many rounding errors of ‖r‖².
 _LEVEL = 64
 _MOST_PINNINGS = 4
+_MOST_FAST_STEPS = 100
 
 
 class DescentState(NamedTuple):
@@ -194,6 +195,25 @@ class Descent(ABC):
             pins=pins,
         )
         return select(changed & ((state.rejections == 0) | converged), anew, state)
+
+    def hurried(self) -> Self:
+        """The fast setting, for a first attempt. One that takes longer is in a curved valley."""
+        most: Any = jnp.minimum(self.max_steps, _MOST_FAST_STEPS)
+        return replace(self, careful=False, max_steps=most)
+
+    def is_sure(self, problem: LeastSquaresProblem, state: DescentState, start: Array) -> Array:
+        """Whether a success of the fast setting would be one of the careful setting too.
+
+        A parameter that is running away has a fading column, and a step that is long for its size.
+        Beside heavy rows, rounding can excuse a step that is small neither for x nor for the noise.
+        """
+        model, size, eps = state.model, jnp.abs(state.x), jnp.finfo(state.x.dtype).eps
+        move = jnp.abs(state.newton.step * step_unit(model))
+        short = move <= jnp.clip(self.tolerance, 1e-5, 1e-4) * jnp.maximum(size, jnp.abs(start))
+        offset = state.newton.offset * model.norms[-1]
+        short &= offset <= jnp.maximum(1e-4, 100 * self.tolerance) * _noise(problem, state)
+        short |= move <= eps**0.6 * jnp.maximum(size, eps**0.3 * jnp.abs(start))
+        return jnp.all(short & (model.norms[:-1] >= 1e-4 * state.scale))
 
     def vouched(self, problem: LeastSquaresProblem, state: DescentState) -> DescentState:
         """The end of a large solve, whose success needs one more test."""

@@ -15,7 +15,8 @@ class LevenbergMarquardt(Descent):
     """The default for least squares: each step solves (JᵀJ + λD²)δ = −Jᵀr.
 
     D holds the recent column norms of J, and λ follows how well the last step was
-    predicted. The careful setting bends the step along the model's curvature.
+    predicted. The careful setting bends the step along the model's curvature. It runs only
+    if a first attempt in the fast setting leaves any doubt.
 
     Attributes:
         damping: The first λ.

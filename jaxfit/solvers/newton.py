@@ -9,6 +9,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxfit.arrays import pytree_class, select
+from jaxfit.krylov import conjugate_gradients
+from jaxfit.linalg import norm
 from jaxfit.solvers.backtracking import SearchState, advance, begin
 from jaxfit.solvers.curvature import Curvature
 from jaxfit.solvers.objective import Minimiser, Objective, epsilon, integer, slack, unit
@@ -18,7 +20,7 @@ from jaxfit.status import Status
 _SETTLED, _STALLED = 6, 40
 # Steps taken below the rounding of the extent, in case the answer is tiny and not zero.
 _STEPS_NEAR_ZERO = 3
-_MOST_ESCAPES = 30
+_MOST_ESCAPES, _MOST_PRODUCTS = 30, 50
 
 
 class _Model(NamedTuple):
@@ -51,6 +53,29 @@ class Newton(Minimiser):
 
     def init(self, problem: Objective, x: Array) -> SearchState:
         return begin(problem, x, _Model(Curvature.blank(x), integer(0), integer(0)))
+
+    def confirms(self, problem: Objective, x: Array) -> Array:
+        """Whether a few products with H show that x passes the test, which then need not be made.
+
+        Conjugate gradients solve for the gradient plus an arbitrary vector of its size. They cannot
+        settle while that has a part of negative curvature, and any soft part makes the step long.
+        """
+        eps, extent = epsilon(x), jnp.maximum(jnp.abs(x), problem.extent)
+        (value, free, gradient), product = with_hessian(problem, x, unit(extent))
+        anywhere = jnp.sin(jnp.arange(1, x.size + 1, dtype=x.dtype) ** 1.5) * free
+        push = anywhere / norm(anywhere) - gradient / unit(norm(gradient))
+        found = conjugate_gradients(
+            lambda v: jnp.where(free, product(v), 0), push, 1e-4 / x.size**0.5, most=_MOST_PRODUCTS
+        )
+        step = found.solution * norm(gradient)
+        close = jnp.all(jnp.abs(step) <= self.tolerance * jnp.abs(x) + 64 * eps * extent)
+        close &= jnp.abs(jnp.sum(step * gradient)) <= self.tolerance**2 * jnp.abs(value)
+        close |= jnp.all(jnp.abs(step) <= 64 * eps * extent)
+        # At an inflection or the edge of a plateau, the values do not rise as H says.
+        length = eps**0.2 / jnp.max(jnp.abs(found.solution) / unit(extent))
+        move, rise = length * found.solution, length**2 * jnp.sum(found.solution * push) / 2
+        values = lax.map(problem.cost, problem.clip(jnp.stack([x + move, x - move])))
+        return found.settled & close & jnp.all(jnp.abs(values - value - rise) < rise / 2)
 
     def step(self, problem: Objective, state: SearchState) -> SearchState:
         x, old = state.trial, state.model.curvature

@@ -31,6 +31,7 @@ class Objective:
         extent: The largest |xᵢ| that an earlier solver met: the unit of an xᵢ near zero.
         l1: Weights c of shape (p,), if `function` is smooth but for Σcᵢ|xᵢ|.
         project: Maps x to the nearest point of the set that it must stay in.
+        dear: The function reads so much data that a Hessian costs more than the search does.
     """
 
     function: Callable[[Array], Array]
@@ -42,6 +43,7 @@ class Objective:
     extent: Array | float = 0.0
     l1: Array | None = None
     project: Callable[[Array], Array] | None = None
+    dear: bool = False
 
     def cost(self, x: Array) -> Array:
         """The function, with NaN as +∞ so that it loses every comparison."""

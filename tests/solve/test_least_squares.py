@@ -133,3 +133,28 @@ def test_many_parameters_with_bounds_and_a_dependent_column():
     for x, matrix, target in zip(solutions.x, matrices, targets, strict=True):
         exact = optimize.lsq_linear(matrix, target, (-0.1, 0.2), method="bvls", tol=1e-14)
         np.testing.assert_allclose(matrix @ x, matrix @ exact.x, atol=1e-8)
+
+
+def test_only_doubtful_members_of_a_vmap_get_the_careful_setting():
+    t, rng = np.arange(1, 11) / 10, np.random.default_rng(0)
+    bends = np.where(np.arange(600) % 7, -0.3, 0.1)[:, None]
+    rows = t + bends * t**2 + rng.normal(0, 0.002, (600, 10))
+
+    def solve(y, **options):
+        return jf.least_squares(lambda p: p[0] * t / (p[1] + t) - y, np.ones(2), **options)
+
+    ends = jax.vmap(solve)(rows)
+    np.testing.assert_array_equal(ends.status, np.where(bends[:, 0] > 0, jf.Status.RUNAWAY, 0))
+    peer = optimize.least_squares(lambda p: p[0] * t / (p[1] + t) - rows[-1], [1, 1], xtol=1e-15)
+    np.testing.assert_allclose(ends.x[-1], peer.x, rtol=1e-6)
+    assert ends.steps[-1] == solve(rows[-1], solver=LevenbergMarquardt(careful=False)).steps
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("centre", [0, 100])
+def test_a_fading_parameter_beside_noise_is_not_left_to_the_fast_setting(centre):
+    def solve(start):
+        return jf.least_squares(lambda p: (jnp.exp(centre - p[0]), p[1] - 1, p[1] + 1), start)
+
+    starts = np.tile([centre + 1.0, 0], (2, 3, 1))
+    assert np.all(jax.vmap(jax.vmap(solve))(starts).status == jf.Status.RUNAWAY)

@@ -122,3 +122,25 @@ def test_rounding_in_the_value_is_no_way_down():
 def test_a_slope_that_fades_to_underflow_is_no_minimum():
     ends = jax.vmap(lambda x: jf.minimize(lambda x: (1 + 1 / x) ** 2, x))(np.array([1.0, 10, 100]))
     assert not ends.success.any()
+
+
+@pytest.mark.parametrize(
+    ("extra", "start", "answer"),
+    [
+        (lambda z: (z - 1) ** 2, 0, 1),
+        pytest.param(lambda z: z**4 - 2 * z**2, 0, 1, marks=pytest.mark.thorough),
+        pytest.param(lambda z: 1e-14 * (z - 3) ** 2, 1, 3, marks=pytest.mark.thorough),
+        pytest.param(
+            lambda z: (z - 1) ** 4 * 3 - (z - 1) ** 3 * 4, 1, 2, marks=pytest.mark.thorough
+        ),
+    ],
+    ids=["plain", "saddle", "soft", "inflection"],
+)
+def test_the_short_test_on_much_data_passes_only_a_minimum(extra, start, answer):
+    rng = np.random.default_rng(0)
+    A, y = rng.normal(size=(400, 40)), rng.normal(size=400)
+    end = jf.minimize(
+        lambda w: jnp.sum((A @ w[1:] - y) ** 2) + extra(w[0]), np.r_[start, np.zeros(40)]
+    )
+    assert end.success and abs(end.x[0]) == pytest.approx(answer)
+    np.testing.assert_allclose(end.x[1:], np.linalg.lstsq(A, y)[0], rtol=1e-8)

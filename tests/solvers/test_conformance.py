@@ -111,6 +111,7 @@ def test_float32_and_the_step_limit_in_eager_calls(name, compilations):
     solution = jax.device_get(solve(make(name), start, data[0]))
     assert solution.success and solution.value.dtype == flat(solution.x).dtype == np.float32
     np.testing.assert_allclose(flat(solution.x), answer(DATA[0]), atol=1e-4)
+    solve(make(name, max_steps=0), start, data[0])  # a first failure compiles the careful setting
     before = len(compilations)
     solution = jax.device_get(solve(make(name, max_steps=1, tolerance=1e-7), start, data[1]))
     assert (solution.status, solution.steps) == (Status.MAX_STEPS, 1)
