@@ -36,6 +36,7 @@ class Status(IntEnum):
     BIASED = 14
     STOPPED = 15
     WRONG_PATTERN = 16
+    NO_SIGNAL = 17
 
     @property
     def advice(self) -> str:
@@ -88,6 +89,10 @@ _ADVICE = {
     Status.STOPPED: "the callback stopped the solve; pass this solution as the start to resume",
     Status.WRONG_PATTERN: (
         "the Jacobian has entries outside the given pattern; add them, or let the pattern be found"
+    ),
+    Status.NO_SIGNAL: (
+        "the data are no more than noise about a constant, so they cannot fix the curve's shape; "
+        "leave out such rows, or fix the shape and fit only the amplitudes"
     ),
     Status.SADDLE: "the point is stationary, but curves downwards; start somewhere else",
 }

@@ -15,6 +15,8 @@ from jaxfit.backend.compile import subroutine
 
 # The score beyond which each check fails. With them, each fails on under 0.5% of sound fits.
 LIMITS = {"structure": 3.0, "uneven": 3.4, "scatter": 3.2}
+# Noise alone seldom lets χ² fall by this much, even at the best of thousands of places.
+FAR_LOWER = 25
 LEAST_BINNED, BIN = 512, 8  # points
 _NEIGHBOURHOOD = 32  # the bins over which the local noise is measured
 

@@ -115,6 +115,11 @@ class Estimates:
         return ~self.converged & (self.status != Status.BAD_DATA.value)
 
     @property
+    def worth_retrying(self) -> np.ndarray:
+        """The `unfinished` fits, without those of rows that hold only noise."""
+        return self.unfinished & (self.status != Status.NO_SIGNAL.value)
+
+    @property
     def exact(self) -> np.ndarray:
         """Which fits have nothing left but rounding."""
         return self.norm <= 100 * self.rounding

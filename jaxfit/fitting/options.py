@@ -24,6 +24,7 @@ class SolveOptions(NamedTuple):
     damping: float = LevenbergMarquardt.damping  # of the first step
     tuning: np.ndarray | None = None  # for each fit or for all, what the noise model takes
     check: bool = False  # score the residuals at the end
+    triage: bool = False  # give up early on the rows that hold only noise
     held: np.ndarray | None = None  # (fits, independent parameters): those that keep their start
 
     def limits(

@@ -240,7 +240,7 @@ class Noise:
         """The nearest minimum at one tuning, by way of its `guides` if need be."""
         found = local.solve(self, rows, starts, **changes)
         for guide in self.guides if np.count_nonzero(found.status) else ():
-            if (stuck := np.flatnonzero(found.unfinished)).size:
+            if (stuck := np.flatnonzero(found.worth_retrying)).size:
                 own = changes if guide.tuning_size else {}
                 rough = local.solve(guide, rows[stuck], starts[stuck], **own)
                 near = local.parameters.with_free(starts[stuck], rough.x)

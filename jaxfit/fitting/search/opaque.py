@@ -24,8 +24,8 @@ _STRAIGHT = 1e-5  # the most that a linear parameter may bend the curve, as a pa
 class OpaqueSearch(Search):
     """Each candidate guesses at the roles, and calls show which parameters enter linearly."""
 
-    def __init__(self, table: SearchTable, missing: tuple[int, ...]) -> None:
-        super().__init__(table, missing)
+    def __init__(self, table: SearchTable, missing: tuple[int, ...], triage: bool = False) -> None:
+        super().__init__(table, missing, triage)
         (curve, _, parameters), variables = table.problem, len(table.inputs)
         assert curve.opaque
         self.opaque, self.guesses = curve.opaque, _guesses(variables)

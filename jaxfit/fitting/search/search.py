@@ -10,6 +10,7 @@ from jaxfit.fitting.noise import LEAST_SQUARES
 from jaxfit.fitting.options import SolveOptions
 from jaxfit.fitting.search.candidates import Axis, Draws, Hints, Scales, hints
 from jaxfit.fitting.search.conventions import Conventions
+from jaxfit.fitting.search.emptiness import is_empty
 from jaxfit.fitting.search.screening import Linear
 from jaxfit.fitting.search.table import SearchTable
 from jaxfit.status import Status
@@ -32,7 +33,7 @@ class Search:
         exchangeable: As in `Conventions`.
     """
 
-    def __init__(self, table: SearchTable, missing: tuple[int, ...]) -> None:
+    def __init__(self, table: SearchTable, missing: tuple[int, ...], triage: bool = False) -> None:
         parameters, count = table.problem.parameters, len(table.y)
         anatomy, free, bounds = table.anatomy, parameters.free, parameters.bounds
         self.table, self.rows, self.options = table, np.arange(count), _DESCENT
@@ -47,7 +48,7 @@ class Search:
         self.start = parameters.starts(self.rows)
         self.values, self.score = self.start.copy(), np.full(count, np.inf)
         self.reached = Estimates.failed(count, len(free), Status.NOT_FINITE)
-        self.steps = np.zeros(count)
+        self.steps, self.triage = np.zeros(count), triage
 
         self.x = [table.per_point(array) for array in table.inputs]
         axes = [
@@ -77,6 +78,8 @@ class Search:
                 signal = np.nan_to_num(self.table.residuals(rows, self.values[rows]))
                 enough = 0 if simple else 2 if len(self.rows) <= FEW_ROWS else len(self.parts) > 1
                 going = (idle[rows] < enough) | ~self._explained(rows, signal)
+                if self.triage and (left := np.flatnonzero(going)).size:
+                    going[left] = ~self._is_empty(rows[left], signal[left])
                 rows, signal = rows[going], signal[going]
         found = np.flatnonzero(self.score < np.inf)
         conventions = Conventions(self.table, found, self.values[found])
@@ -165,12 +168,21 @@ class Search:
 
     def _explained(self, rows: np.ndarray, residuals: np.ndarray) -> np.ndarray:
         """Whether each fit has converged, and left no pattern from one point to the next."""
-        size = np.linalg.norm(residuals, axis=1)
-        residuals = self.table.in_order(residuals, rows)
-        likeness = np.einsum("ij,ij->i", residuals[:, 1:], residuals[:, :-1])
-        points = np.count_nonzero(residuals, axis=1)
-        white = likeness * np.sqrt(points) <= 2 * size**2
+        exact = np.linalg.norm(residuals, axis=1) <= 1e-12 * self.table.magnitude(rows)
+        return exact | self._white(rows, residuals, 2) & self.reached.converged[rows]
+
+    def _is_empty(self, rows: np.ndarray, residuals: np.ndarray) -> np.ndarray:
+        # The candidates may all have missed the frequency of a tone.
+        white = self._white(rows, residuals, 3) if self.periodic else True
+        return white & is_empty(self.table, rows, residuals)
+
+    def _white(self, rows: np.ndarray, values: np.ndarray, limit: float) -> np.ndarray:
+        """Whether the score for a pattern from one point to the next is within `limit`."""
+        squares, values = np.sum(values**2, 1), self.table.in_order(values, rows)
+        likeness = np.einsum("ij,ij->i", values[:, 1:], values[:, :-1])
+        points = np.count_nonzero(values, axis=1)
+        white = likeness * np.sqrt(points) <= limit * squares
         if self.periodic:  # a missed tone need not be smooth
-            white &= abs(np.fft.rfft(residuals)).max(1) ** 2 <= (np.log(points + 1) + 4) * size**2
-        exact = size <= 1e-12 * self.table.magnitude(rows)
-        return exact | white & self.reached.converged[rows]
+            strongest = abs(np.fft.rfft(values)).max(1)
+            white &= strongest**2 <= (np.log(points + 1) + 2 * limit) * squares
+        return white

@@ -18,12 +18,14 @@ def find_starts(
     rows: np.ndarray,
     missing: tuple[int, ...],
     exchangeable: set[Exchange],
+    triage: bool = False,
     runs: bool = False,
 ) -> tuple[list[np.ndarray], Estimates]:
     """Starts to try in turn, and the least-squares solves that found them.
 
     Any exchange that is seen to leave the curve as it is, is added to `exchangeable`. With `runs`,
     a loss that resists outliers disregards whole runs of them, and so any narrow peak too.
+    With `triage`, a row that holds only noise gets one round.
     """
     _, data, parameters = executor.problem
     values = np.empty((len(rows), len(parameters.names)))
@@ -33,7 +35,7 @@ def find_starts(
             table.remove_spikes(max(9, table.length // 8) | 1)
         elif data.noise.resists_outliers and not table.reduced:
             table.remove_spikes()
-        search = (OpaqueSearch if table.problem.curve.opaque else Search)(table, missing)
+        search = (OpaqueSearch if table.problem.curve.opaque else Search)(table, missing, triage)
         search.run(np.flatnonzero(valid))
         search = _with_faint_tone(search, missing)
         values[chunk], reached[chunk] = search.values, search.reached

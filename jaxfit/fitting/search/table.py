@@ -142,6 +142,10 @@ class SearchTable(RowExecutor):
         values = self._flat(array)
         return values if self.sqrt_weights is None else np.where(self._weights > 0, values, np.nan)
 
+    def root_weights(self, rows: np.ndarray) -> np.ndarray:
+        """Shape (rows, length), and zero at the points left out."""
+        return np.broadcast_to(take(self._weights, rows), (len(rows), self.length))
+
     def magnitude(self, rows: np.ndarray) -> np.ndarray:
         """The norm of each row's weighted y."""
         return self._magnitudes[rows]

@@ -5,12 +5,13 @@ Such a part wanders off, or takes a share of its neighbour, so it is left out of
 
 import numpy as np
 
+from jaxfit.fitting.checks import FAR_LOWER
 from jaxfit.fitting.chunks import take
 from jaxfit.fitting.estimates import Estimates, Origin
 from jaxfit.fitting.options import Executor, SolveOptions
 from jaxfit.fitting.parameters import ParameterMap
 from jaxfit.fitting.search.anatomy import Anatomy
-from jaxfit.fitting.strategy.compare import FAR_LOWER, Comparison, misfit
+from jaxfit.fitting.strategy.compare import Comparison, misfit
 from jaxfit.fitting.strategy.local import Local
 from jaxfit.status import Status
 
@@ -24,7 +25,7 @@ def leave_out_absent_parts(executor: Executor, options: SolveOptions, found: Est
     if len(anatomy.parts) < 2 or not anatomy.removable:
         return
     every = np.arange(len(found))
-    troubled = found.unfinished | (found.origin == Origin.RESCUE) | (found.origin == Origin.MOVED)
+    troubled = found.worth_retrying | np.isin(found.origin, [Origin.RESCUE, Origin.MOVED])
     if options.max_steps < _MOST_STEPS:  # the caller wants it to stop there
         troubled &= found.status != Status.MAX_STEPS
     if (strayed := _has_strayed(anatomy, parameters, every, found)).any():

@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxfit.fitting.checks import FAR_LOWER
 from jaxfit.fitting.estimates import Estimates
 from jaxfit.fitting.options import Executor, SolveOptions
 from jaxfit.fitting.problem import Problem
-from jaxfit.fitting.strategy.compare import FAR_LOWER, Comparison, misfit
+from jaxfit.fitting.strategy.compare import Comparison, misfit
 from jaxfit.fitting.strategy.local import Local
 from jaxfit.fitting.strategy.switches import breaks_of, crossings, directions, enter_linearly
 

@@ -9,9 +9,6 @@ from jaxfit.fitting.noise import Noise
 from jaxfit.fitting.options import Executor, SolveOptions
 from jaxfit.fitting.strategy.switches import breaks_of
 
-# Noise alone seldom lets χ² fall by this much, even at the best of thousands of places.
-FAR_LOWER = 25
-
 
 class Comparison(NamedTuple):
     """Compares fits of some rows."""

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxfit.fitting.checks import LIMITS, Scores
+from jaxfit.fitting.checks import FAR_LOWER, LIMITS, Scores
 from jaxfit.fitting.estimates import Estimates, Glance, Origin
 from jaxfit.fitting.options import Executor, SolveOptions
 from jaxfit.fitting.problem import Problem
@@ -19,7 +19,8 @@ from jaxfit.fitting.search.anatomy import Anatomy
 from jaxfit.fitting.search.search import FEW_ROWS
 from jaxfit.fitting.search.starts import find_starts
 from jaxfit.fitting.search.table import SearchTable
-from jaxfit.fitting.strategy.compare import FAR_LOWER, Comparison, searches_alike
+from jaxfit.fitting.strategy.compare import Comparison, searches_alike
+from jaxfit.fitting.strategy.empty import are_empty
 from jaxfit.fitting.strategy.findings import Findings
 from jaxfit.fitting.strategy.sampling import fit_from
 
@@ -69,6 +70,9 @@ def reconsider(
     rows = np.flatnonzero(
         (suspect | always) & found.converged & ~(searched & (len(found) <= FEW_ROWS))
     )
+    if options.triage and (again := rows[searched[rows]]).size:
+        ends = parameters.with_free(parameters.starts(again), found.x[again])
+        rows = np.setdiff1d(rows, again[are_empty(executor, again, ends)])
     if not rows.size or anatomy.linear == parameters.free:
         return
     if always:
@@ -137,7 +141,7 @@ def _search(
         return np.zeros(0, bool)
     parameters, own = executor.problem.parameters, found[rows]
     (starts, *others), reached = find_starts(
-        executor, rows, parameters.free, findings.exchangeable, runs
+        executor, rows, parameters.free, findings.exchangeable, options.triage, runs
     )
     chosen = (own.origin != Origin.RESCUE) & (parameters.missing != parameters.free)
     new, hopeful = found[rows], np.ones(len(rows), bool)
@@ -145,6 +149,8 @@ def _search(
         # A row of pure noise has many minima, each slow to reach and none far lower than another.
         promise = Comparison.of(executor, options, rows).between(own.norm, reached.norm)
         hopeful = ~(chosen & (promise < FAR_LOWER / 2))
+    if options.triage and (adrift := np.flatnonzero(hopeful & ~reached.converged)).size:
+        hopeful[adrift] = ~are_empty(executor, rows[adrift], starts[adrift])
     new.steps = 0
     if hopeful.any():
         new[hopeful] = fit_from(executor, options, rows[hopeful], starts[hopeful])

@@ -8,10 +8,12 @@ from jaxfit.fitting.estimates import Estimates, Origin
 from jaxfit.fitting.noise import Noise
 from jaxfit.fitting.options import SolveOptions
 from jaxfit.fitting.parameters import ParameterMap, inside
+from jaxfit.fitting.strategy.empty import mark_empty
 from jaxfit.status import Status
 
 # A fit that takes longer is in a curved valley, where the careful setting does better.
 _FAST_STEPS = 200
+_TRIAGE_STEPS = 50  # after which a fit that is still going is asked whether its row is empty
 _PROBES = np.outer([1, -1], 10.0 ** np.arange(-12, 13, 3)).ravel()
 
 
@@ -47,7 +49,9 @@ class Local:
             steps = min(options.max_steps, changes.get("max_steps", options.max_steps))
             options = options._replace(**{**changes, "noise": noise, "max_steps": steps})
         fast = options._replace(max_steps=min(options.max_steps, _FAST_STEPS))
-        found = run(fast if noise.smooth else _careful(options), rows, starts)
+        first = fast if noise.smooth else _careful(options)
+        hasty = options.triage and first.max_steps > _TRIAGE_STEPS
+        found = run(first._replace(max_steps=_TRIAGE_STEPS) if hasty else first, rows, starts)
         if not np.count_nonzero(found.status):
             return found
         careful = _careful(options)
@@ -56,14 +60,18 @@ class Local:
             if (chosen := np.flatnonzero(wanted)).size:
                 found.replace(chosen, run(options, rows[chosen], starts[chosen]))
 
+        if options.triage:
+            mark_empty(self.executor, found, rows, starts)
+            retry(first, hasty & (found.status == Status.MAX_STEPS))
         if noise.smooth:
             # Where only the derivative is at fault, the fast setting may do. That compiles one more
             # program, which a lone fit would not repay.
             slopeless = (found.status == Status.NOT_FINITE) & np.isfinite(found.norm)
             retry(fast._replace(finite_difference_fallback=True), slopeless & (len(rows) > 1))
-            retry(careful, found.unfinished & ~np.isnan(found.norm))
+            retry(careful, found.worth_retrying & ~np.isnan(found.norm))
         degenerate = (np.isinf(found.unit_stderr) | _is_stuck(found)).any(1) & ~found.exact
-        if (doubtful := np.flatnonzero(found.unfinished | degenerate)).size:
+        degenerate &= found.status != Status.NO_SIGNAL
+        if (doubtful := np.flatnonzero(found.worth_retrying | degenerate)).size:
             review = _Review(self, careful, rows[doubtful], starts[doubtful])
             found[doubtful] = review.mark_plateaus(review.restart(found[doubtful]))
         return found

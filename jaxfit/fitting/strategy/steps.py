@@ -13,6 +13,7 @@ from jaxfit.fitting.search.starts import find_starts
 from jaxfit.fitting.strategy.absence import leave_out_absent_parts
 from jaxfit.fitting.strategy.compare import searches_alike
 from jaxfit.fitting.strategy.doubt import needs_search, reconsider
+from jaxfit.fitting.strategy.empty import are_empty, suits_triage
 from jaxfit.fitting.strategy.findings import Findings
 from jaxfit.fitting.strategy.labels import follow_the_start, make_rows_agree
 from jaxfit.fitting.strategy.sampling import fit_from
@@ -27,6 +28,8 @@ def estimate(
 ) -> Estimates:
     """The checked and labelled estimates of every fit of the executor's problem."""
     parameters = executor.problem.parameters
+    if search == "auto" and suits_triage(executor.problem):
+        options = options._replace(triage=True)
     found = _first_fit(executor, options, findings)
     if search is True or _needs_review(executor, options, found):
         if search is not False:
@@ -90,7 +93,9 @@ def _from_search(
     missing: tuple[int, ...],
     findings: Findings,
 ) -> Estimates:
-    (first, *others), reached = find_starts(executor, rows, missing, findings.exchangeable)
+    (first, *others), reached = find_starts(
+        executor, rows, missing, findings.exchangeable, options.triage
+    )
     found = fit_from(executor, options, rows, first)
     found.steps += np.nan_to_num(reached.steps)
     found.origin = Origin.SEARCH
@@ -110,11 +115,14 @@ def _rescue(
     if searched or not (rows := np.flatnonzero(wanted)).size:
         return
     guesses, reached = find_starts(
-        executor, rows, executor.problem.parameters.free, findings.exchangeable
+        executor, rows, executor.problem.parameters.free, findings.exchangeable, options.triage
     )
-    promising = np.isfinite(reached.norm)
+    promising, empty = np.isfinite(reached.norm), found.status[rows] == Status.NO_SIGNAL
     if searches_alike(executor, options):  # where it did no better, a fit would only fail slowly
         promising &= reached.converged & ~(reached.norm > found.norm[rows] * (1 + 1e-3))
+    if empty.any():  # they have had no careful attempt, which a real feature deserves
+        real = ~are_empty(executor, rows[empty], guesses[0][empty])
+        promising[empty] = promising[empty] & reached.converged[empty] | real
     for starts in guesses:
         wanted = promising & _is_doubtful(found[rows])
         _retry(executor, options, found, rows, starts, wanted, Origin.RESCUE)
@@ -136,7 +144,10 @@ def _retry(
     retried.origin = origin
     # Of two failures from the search's own starts, the one that got under way says more.
     unstarted = (found.status[rows] == Status.NOT_FINITE) & (origin == Origin.SEARCH)
-    found.keep_better(rows, retried, 1e-6 if options.noise.comparable else None, unstarted)
+    disproved = (found.status[rows] == Status.NO_SIGNAL) & retried.worth_retrying
+    disproved &= retried.norm < found.norm[rows]
+    margin = 1e-6 if options.noise.comparable else None
+    found.keep_better(rows, retried, margin, unstarted | disproved)
 
 
 def _is_doubtful(found: Estimates) -> np.ndarray:

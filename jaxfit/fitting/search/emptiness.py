@@ -1,0 +1,44 @@
+"""Whether a row is only noise about a constant, as in the background of an image."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxfit.fitting.checks import FAR_LOWER
+from jaxfit.fitting.search.table import SearchTable
+
+
+@np.errstate(all="ignore")
+def is_empty(table: SearchTable, rows: np.ndarray, residuals: np.ndarray) -> np.ndarray:
+    """Whether neither the curve that left `residuals`, nor a window of points, beats a constant.
+
+    The windows show a feature that the curve has missed, and the curve one that is not smooth.
+    """
+    noise, roots = table.problem.data.noise, table.root_weights(rows)
+    y = np.nan_to_num(table.per_point(table.y[rows]))
+    curve, weights = np.where(roots > 0, y + residuals / roots, 0), roots**2
+    counted, points = not noise.takes_weights, np.count_nonzero(roots, axis=1)
+
+    def deviance(weights: Any, y: Any, mean: Any) -> Any:
+        terms = noise.deviance(y, mean) if counted else (y - mean) ** 2
+        return np.where(weights > 0, weights * terms, 0)
+
+    total = weights.sum(1, keepdims=True)
+    mean = np.sum(weights * y, 1, keepdims=True) / total
+    null = deviance(weights, y, mean).sum(1)
+
+    def is_chance(fall: np.ndarray) -> np.ndarray:
+        # Among few points, even a curve that explains most of them would be no surprise.
+        spare = np.maximum(points - len(table.anatomy.free), FAR_LOWER)
+        return fall < FAR_LOWER * (1 if counted else (null - fall) / spare)
+
+    empty = is_chance(null - deviance(weights, y, curve).sum(1))
+    masses, sums = (table.in_order(a, rows) for a in (weights, weights * (y - mean)))
+    for width in 2 ** np.arange(table.length.bit_length() - 1):
+        best = np.nan_to_num(sums**2 / (masses * (total - masses)), posinf=0).argmax(1)[:, None]
+        mass, excess = (np.take_along_axis(a, best, 1) for a in (masses, sums))
+        sides = np.hstack([mass, total - mass])
+        levels = np.clip(mean + excess * [1, -1] / sides, *noise.support)
+        empty &= is_chance(deviance(sides, levels, mean).sum(1))
+        masses, sums = (a[:, width:] + a[:, :-width] for a in (masses, sums))
+    return empty
