@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxfit.arrays import only_when, pytree_class
+from jaxfit.backend.tracing.sharing import without_repeats
 from jaxfit.backend.tracing.smooth import is_smooth
 from jaxfit.linalg import Gram, Linearisation, Triangle, matmul, norm
 from jaxfit.solvers.pins import row_sizes
@@ -131,7 +132,7 @@ class Residuals(ProblemDefaults):
         columns: Sequence[Array] | Array
         if self.separate and x.size <= _MOST_SEPARATE_PARAMETERS:
             values = list(jnp.unstack(x))
-            pairs = [self._partial(values, i) for i in range(x.size)]
+            pairs = without_repeats(lambda: [self._partial(values, i) for i in range(x.size)])
             columns = [slope for _, slope in pairs] + [pairs[0][0]]
         else:
             columns = self._stacked(x)

@@ -19,7 +19,7 @@ from jax import Array, lax
 from jax._src.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxfit.backend.tracing.rules import sine_cosine
+from jaxfit.backend.tracing.elementary import sine_cosine
 
 _TERMS = 40
 _POLE = math.sqrt(_TERMS / math.sqrt(2))  # the series has its only pole at z = −i·_POLE
@@ -88,6 +88,20 @@ def _reciprocal(real: Array, imaginary: Array) -> Array:
     return lax.complex(real * scale, -imaginary * scale)
 
 
+def _polynomial(z: Array) -> Array:
+    """p(z), as four polynomials in z⁴, so that no multiplication waits for the one before it."""
+    fourth = (z * z) * (z * z)
+    # Dividing by a real quadratic with that root takes half the work of Horner's rule.
+    twice, square, total = 2 * fourth.real, fourth.real**2 + fourth.imag**2, None
+    for first in range(4):
+        slope, rest, *others = _coefficients()[first::4]
+        for coefficient in others:
+            slope, rest = rest + twice * slope, coefficient - square * slope
+        part = lax.complex(slope * fourth.real + rest, slope * fourth.imag)
+        total = part if total is None else total * z + part
+    return total
+
+
 @functools.partial(jax.jit, static_argnames="lower")
 def _series(x: Array, y: Array, width: Array, lower: bool) -> Array:
     """w = q/√π + 2q²·p(2Lq − 1), where q = 1/(L − iz) and p is a polynomial."""
@@ -96,13 +110,7 @@ def _series(x: Array, y: Array, width: Array, lower: bool) -> Array:
     x, y, scale = lax.optimization_barrier((x * scale, y * scale, scale))
     sign = jnp.where(y < 0, -1, 1) if lower else 1
     q = _reciprocal(_POLE + sign * y, -sign * x)
-    real, imaginary = 2 * _POLE * q.real - 1, 2 * _POLE * q.imag
-    # Dividing p by a real quadratic with that root takes half the work of Horner's rule.
-    twice, square = 2 * real, real * real + imaginary * imaginary
-    slope, rest, *others = _coefficients()
-    for coefficient in others:
-        slope, rest = rest + twice * slope, coefficient - square * slope
-    w = q * (1 / _ROOT_PI + q * lax.complex(2 * (slope * real + rest), 2 * slope * imaginary))
+    w = q * (1 / _ROOT_PI + 2 * q * _polynomial(2 * _POLE * q - 1))
     if lower:  # w(z) = 2·exp(−z²) − w(−z)
         size, (sine, cosine) = 2 * jnp.exp((y - x) * (y + x)), sine_cosine(-2 * x * y)
         w = jnp.where(y < 0, lax.complex(size * cosine, size * sine) - w, w)

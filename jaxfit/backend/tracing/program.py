@@ -38,7 +38,8 @@ class Instruction(NamedTuple):
     operands: tuple[Slot, ...]
     results: tuple[int, ...]
 
-    def apply(self, operands: Sequence[Any], forward: bool = False) -> Any:
+    def apply(self, operands: Sequence[Any], forward: bool = False, moving: Any = ()) -> Any:
+        """`moving` holds the slots that depend on a lone number, which is likely a parameter."""
         primitive, params = self.primitive, self.params
         if primitive is lax.select_n_p:  # pointwise programs drop their broadcasts
             operands = jnp.broadcast_arrays(*operands)
@@ -46,7 +47,8 @@ class Instruction(NamedTuple):
             return FORWARD_RULES[primitive](*operands)
         convolves = primitive is lax.conv_general_dilated_p
         if forward and convolves and is_plain_correlation(params, *operands):
-            return correlation(operands[0], operands[1], params["padding"][0])
+            fixed = [(slot.kind, slot.at) not in moving for slot in self.operands]
+            return correlation(operands[0], operands[1], params["padding"][0], fixed)
         if forward and "precision" in params and self.operands[0].dtype == np.float32:
             params = {**params, "precision": (lax.Precision.HIGHEST,) * 2}  # not TF32
         return primitive.bind(*operands, **primitive.get_bind_params(params))
@@ -108,6 +110,8 @@ class Program:
         results: dict[int, Any] = {}
         sources: dict[str, Any] = {"input": inputs, "scalar": scalars, "result": results}
 
+        moving = self._moving(inputs) if forward else ()
+
         def read(slot: Slot) -> Array:
             if slot.kind == "literal":
                 return np.asarray(slot.at, slot.dtype)  # type: ignore[return-value]
@@ -116,10 +120,20 @@ class Program:
 
         for instruction in self.instructions:
             operands = [read(slot) for slot in instruction.operands]
-            answer = bind(instruction, operands) if bind else instruction.apply(operands, forward)
+            if bind:
+                answer = bind(instruction, operands)
+            else:
+                answer = instruction.apply(operands, forward, moving)
             answers = answer if instruction.primitive.multiple_results else [answer]
             results.update(zip(instruction.results, answers, strict=True))
         return [jnp.asarray(read(slot)) for slot in self.outputs]
+
+    def _moving(self, inputs: Sequence[Any]) -> set[tuple[str, int]]:
+        moving = {("input", i) for i, value in enumerate(inputs) if not np.ndim(value)}
+        for instruction in self.instructions:
+            if any((slot.kind, slot.at) in moving for slot in instruction.operands):
+                moving.update(("result", at) for at in instruction.results)
+        return moving
 
 
 class Traced(NamedTuple):

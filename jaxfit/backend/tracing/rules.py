@@ -1,11 +1,9 @@
 """Forward-mode replacements for the primitives that are slow or fragile in a model.
 
 In (x/τ)^β at x = 0 the chain rule gives 0·∞. Here a base that does not move contributes
-nothing, and one that does keeps its infinite slope. XLA computes float64 sines one at a
-time, and again in each kernel that reads them; here they are vectorised and stored.
+nothing, and one that does keeps its infinite slope.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,12 +13,16 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxfit.arrays import only_when
+from jaxfit.backend.tracing.elementary import REPLACEMENTS, power
 from jaxfit.linalg import matmul
+
+_MOST_DENSE = 256  # points of a signal that is convolved by one whole matrix
 
 
 @jax.custom_jvp
 def _power(base: Array, exponent: Array) -> Array:
-    return lax.pow_p.bind(base, exponent)
+    # A lone power is cheap, and may be compared with data, so it keeps its last bit.
+    return (power if base.ndim or exponent.ndim else lax.pow_p.bind)(base, exponent)
 
 
 def _power_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
@@ -67,37 +69,6 @@ def _quotient_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tu
 
 _quotient.defjvp(_quotient_jvp, symbolic_zeros=True)
 
-# π/2 in three parts, the first two short enough that their multiples are exact.
-_HALF_PI = 1.5707963267341256, 6.077100506303966e-11, 2.0222662487959506e-21
-
-
-@jax.custom_jvp
-@jax.jit
-def sine_cosine(angle: Array) -> tuple[Array, Array]:
-    """Good to 2e-16 below 1e6 radians, and to the spacing of floats at `angle` above."""
-    if angle.dtype != jnp.float64:
-        return lax.optimization_barrier((lax.sin(angle), lax.cos(angle)))
-    quarters = jnp.floor(angle * (2 / math.pi) + 0.5)
-    rest = angle
-    for part in _HALF_PI:
-        rest -= quarters * part
-    rest = jnp.clip(rest, -1, 1)
-    square, sine, cosine = rest * rest, *jnp.zeros(2)
-    for order in range(16, 0, -2):
-        sine = (1 / math.factorial(order + 1) - sine) * square
-        cosine = (1 / math.factorial(order) - cosine) * square
-    sine, cosine = rest - rest * sine, 1 - cosine
-    quadrant = quarters - 4 * jnp.floor(quarters / 4)
-    odd, sign = jnp.abs(quadrant - 2) == 1, jnp.where(quadrant < 2, 1, -1)
-    pair = sign * jnp.where(odd, cosine, sine), sign * jnp.where(odd, -sine, cosine)
-    return lax.optimization_barrier(pair)
-
-
-@sine_cosine.defjvp
-def _sine_cosine_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, Any]:
-    sine, cosine = sine_cosine(*primals)
-    return (sine, cosine), (cosine * tangents[0], -sine * tangents[0])
-
 
 def is_plain_correlation(params: dict[str, Any], signal: Array, taps: Array) -> bool:
     """Whether a convolution is that of `convolve` or `correlate`, on real vectors."""
@@ -107,30 +78,42 @@ def is_plain_correlation(params: dict[str, Any], signal: Array, taps: Array) -> 
     return vectors and usual and steps == (1, 1, 1) and 0 < taps.size <= signal.size
 
 
-def correlation(signal: Array, taps: Array, padding: tuple[int, int]) -> Array:
-    """Σⱼ signal[i + j]·taps[j], as a matrix product that yields a block of outputs for each row.
+def correlation(signal: Array, taps: Array, padding: tuple[int, int], fixed: list[bool]) -> Array:
+    """Σⱼ signal[i + j]·taps[j], as a matrix product. `fixed` says if each is free of parameters.
 
     XLA's own convolution is slow for one channel. An FFT would lose the digits of a faint tail.
     """
-    count, block = signal.size + sum(padding) - taps.size + 1, max(32, taps.size // 16)
-    rows, spans = -(-count // block), -(-(taps.size + block - 1) // block)
-    spare = (rows + spans) * block - signal.size - padding[0]
+    count, before = signal.size + sum(padding) - taps.size + 1, padding[0]
     signal, taps = signal.ravel(), taps.ravel()
-    # The band's zeros and the padding would spread a NaN to outputs that do not read it.
+    if fixed == [True, False]:  # the matrix is made of the taps, and many fits should share it
+        signal, taps, before = taps[::-1], signal[::-1], before + signal.size - taps.size
+    # The matrix's zeros and the padding would spread a NaN to outputs that do not read it.
     gaps, holes = ~jnp.isfinite(signal), ~jnp.isfinite(taps)
     signal, taps = jnp.where(gaps, 0, signal), jnp.where(holes, 0, taps)
-    blocks = jnp.pad(signal, (padding[0], spare)).reshape(-1, block)
-    windows = jnp.hstack([blocks[i : i + rows] for i in range(spans)])
-    # Reading rows one entry shorter than they were written shifts each by one more.
-    shifted = jnp.tile(jnp.pad(taps, (0, spans * block + 1 - taps.size)), block)
-    band = shifted[:-block].reshape(block, -1)
+    if any(fixed) and signal.size <= min(2 * taps.size + 64, _MOST_DENSE):
+        sums = matmul(signal, _band(taps, count, before + signal.size)[:, before:].T)
+    else:
+        block = max(32, taps.size // 16)
+        rows, spans = -(-count // block), -(-(taps.size + block - 1) // block)
+        spare = (rows + spans) * block - signal.size - before
+        blocks = jnp.pad(signal, (before, spare)).reshape(-1, block)
+        windows = jnp.hstack([blocks[i : i + rows] for i in range(spans)])
+        sums = matmul(windows, _band(taps, block, spans * block).T).ravel()[:count]
 
     def reached(gaps: Array, holes: Array) -> Array:
-        first = jnp.arange(count) - padding[0]
+        first = jnp.arange(count) - before
         return _any_within(gaps, first, taps.size) | _any_within(holes, -first, signal.size)
 
     spoilt = only_when(gaps.any() | holes.any(), reached, jnp.zeros(count, bool), gaps, holes)
-    return jnp.where(spoilt, jnp.nan, matmul(windows, band.T).ravel()[:count])[None, None]
+    return jnp.where(spoilt, jnp.nan, sums)[None, None]
+
+
+def _band(taps: Array, rows: int, columns: int) -> Array:
+    """The matrix whose row i holds the taps from column i on."""
+    # Reading rows one entry shorter than they were written shifts each by one more.
+    length = max(columns, taps.size + rows - 1)
+    shifted = jnp.tile(jnp.pad(taps, (0, length + 1 - taps.size)), rows)
+    return shifted[:-rows].reshape(rows, -1)[:, :columns]
 
 
 def _any_within(flags: Array, firsts: Array, length: int) -> Array:
@@ -139,9 +122,8 @@ def _any_within(flags: Array, firsts: Array, length: int) -> Array:
 
 
 FORWARD_RULES: dict[Any, Callable[..., Array]] = {
+    **REPLACEMENTS,
     lax.pow_p: _power,
     lax.sqrt_p: _root,
     lax.div_p: _quotient,
-    lax.sin_p: lambda angle: sine_cosine(angle)[0],
-    lax.cos_p: lambda angle: sine_cosine(angle)[1],
 }

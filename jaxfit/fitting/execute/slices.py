@@ -13,7 +13,7 @@ from jaxfit.fitting.problem import Problem
 
 _CPU_POINTS, _GPU_POINTS = 1 << 21, 1 << 27  # in a slice: for each core, and in all
 _LEAST_ROWS = 128  # for each core
-_OPEN_ENDED = ("conv_general_dilated", "pure_callback", "scan", "while")
+_OPEN_ENDED = ("pure_callback", "scan", "while")
 
 
 def solve_slices(problem: Problem, solve: Callable[[Problem], Estimates]) -> Estimates:
@@ -49,7 +49,10 @@ def _rows_per_slice(problem: Problem) -> float:
         return _GPU_POINTS / length
     effort = max(1, len(parameters.free) / 8) ** 2 * (4 if parameters.missing else 1)
     effort *= problem.data.noise.effort
-    if any(step.primitive.name in _OPEN_ENDED for step in problem.curve.program.instructions):
+    names = {step.primitive.name for step in problem.curve.program.instructions}
+    if not names.isdisjoint(_OPEN_ENDED):
         effort *= 128
+    elif "conv_general_dilated" in names:
+        effort *= 1 + length / 64
     cores = share_count() / process_count()
     return cores * max(_CPU_POINTS / length / effort, min(_LEAST_ROWS, _CPU_POINTS / length))

@@ -62,6 +62,26 @@ def test_a_convolution_keeps_the_digits_of_a_faint_tail(mode, points, taps):
         spoilt[3] = 1
 
 
+@pytest.mark.parametrize("swapped", [False, True])
+@pytest.mark.parametrize(
+    ("mode", "sizes"),
+    [("full", (40, 40)), ("same", (33, 8)), ("valid", (50, 20)), ("full", (300, 9))],
+)
+def test_either_side_of_a_convolution_may_hold_the_parameter(mode, sizes, swapped):
+    first, second = (np.random.default_rng(size).random(size) for size in sizes)
+
+    def model(gain, a, b):
+        return jnp.convolve(a, gain * b, mode) if swapped else jnp.convolve(gain * a, b, mode)
+
+    traced = trace(model, 2.0, first, second)
+    replaced = jax.jit(lambda *inputs: traced.program(traced.scalars, inputs, forward=True)[0])
+    for spoilt in np.zeros(4), first, second:
+        spoilt[3] = np.nan
+        expected = 2 * np.convolve(first, second, mode)
+        np.testing.assert_allclose(replaced(2.0, first, second), expected, 1e-13)
+        spoilt[3] = 1
+
+
 def test_a_gap_in_a_convolved_signal_spoils_only_its_own_outputs():
     def filtered(x, gain, lag):
         return gain * np.convolve(x, np.exp(-np.arange(5) / lag))[: len(x)]
