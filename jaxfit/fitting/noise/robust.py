@@ -22,6 +22,7 @@ _EFFICIENCY = 0.95
 # A change of the scale by this part moves the estimates by about 2e-5 standard errors.
 _SCALE_TOLERANCE = 1e-4
 _SECANT_ROUNDS, _MOST_ROUNDS = 8, 60
+_FIRST_PRECISIONS = {0: 1e-2, 1: 3e-4}  # in standard errors, for rounds whose scale is far off
 _MOST_GLOBAL_ROUNDS, _GLOBAL_TOLERANCE = 40, 1e-3
 
 
@@ -161,15 +162,20 @@ class _ScaleIteration:
         scale, fits = self.scale, live
         low, high = np.zeros(len(scale)), np.full(len(scale), np.inf)
         last_scale, last_gap = np.full((2, len(scale)), np.nan)
+        last_end = self.starts.copy()
         scale[live] = self._measured_scale(live)
         for count in range(_MOST_ROUNDS):
             if not fits.size:
                 break
-            found[fits] = self._fit(noise, fits, tolerance=tolerance / 10, damping=1e-6)
+            precision = max(tolerance / 10, _FIRST_PRECISIONS.get(count, 0))
+            found[fits] = self._fit(noise, fits, tolerance=precision, damping=1e-6)
             fits = fits[found.converged[fits]]
             now = scale[fits]
             gap = self._measured_scale(fits) - now
-            low[fits], high[fits] = np.where(gap > 0, (now, high[fits]), (low[fits], now))
+            rough = precision > tolerance / 10
+            sure = abs(gap) > rough * 10 * precision * now
+            low[fits] = np.where(sure & (gap > 0), now, low[fits])
+            high[fits] = np.where(sure & (gap < 0), now, high[fits])
             with np.errstate(all="ignore"):
                 stretch = (last_scale[fits] - now) / (gap - last_gap[fits])
             stretch = np.where(stretch > 0, np.clip(stretch, 0.5, 20), 1)
@@ -178,8 +184,14 @@ class _ScaleIteration:
             guess = np.clip(now + gap * stretch, (now + gap) / 10, (now + gap) * 10)
             inside = (low[fits] < guess) & (guess < high[fits])
             guess = np.where(inside, guess, low[fits] / 2 + high[fits] / 2)
-            last_scale[fits], last_gap[fits] = now, gap
-            unsettled = np.minimum(abs(gap), high[fits] - low[fits]) > tolerance * now
+            unsettled = rough | (np.minimum(abs(gap), high[fits] - low[fits]) > tolerance * now)
+            # The estimates follow the scale almost linearly, so the last two foretell the next.
+            with np.errstate(all="ignore"):
+                ahead = (guess - now) / (now - last_scale[fits])
+            ahead, ends = np.where(unsettled & (abs(ahead) <= 1), ahead, 0), self.starts[fits]
+            foretold = ends + ahead[:, None] * (ends - last_end[fits])
+            self.starts[fits] = foretold.clip(*self.local.parameters.limits(self.rows[fits]))
+            last_scale[fits], last_gap[fits], last_end[fits] = now, gap, ends
             fits = fits[unsettled]
             scale[fits] = guess[unsettled]
         found.status[fits] = Status.MAX_STEPS
