@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadfile
 
-.PHONY: demo experiments test test-short test-all lint docs bench
+.PHONY: demo experiments test test-short test-all test-gpu lint docs bench
 
 demo: $(VENV)/with-cli
 	$(BIN)/python -m jaxfit demo
@@ -24,6 +24,15 @@ test-all: $(VENV)/with-test
 	$(PYTEST)
 	$(PYTEST) -m "not thorough" --mode compile
 	$(PYTEST) -m "not thorough" --mode interpret --x64 on tests/fitting
+
+# The processes share one GPU, so none may reserve its memory. Even small fits are sent there.
+test-gpu: export XLA_PYTHON_CLIENT_PREALLOCATE = false
+test-gpu: $(VENV)/with-cuda $(VENV)/with-test $(VENV)/with-ode
+	$(BIN)/python -c "import jax; print(jax.devices('gpu'))"
+	$(BIN)/python -m pytest -q -n auto -m "not thorough"
+	JAX_DEFAULT_DEVICE=gpu $(BIN)/python -m pytest -q -n auto -m "not thorough" --mode compile \
+		tests/fitting/execute tests/fitting/test_resident.py tests/linear/test_quadratic.py
+	$(BIN)/python -m benchmarks gpu cores
 
 lint: $(VENV)/with-lint
 	$(BIN)/ruff check .

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxfit as jf
-from jaxfit.backend import tiering
+from jaxfit.backend import devices, tiering
 from jaxfit.backend.compile import forget
 
 _WITHOUT_X64 = (
@@ -76,6 +76,18 @@ def pytest_runtest_setup(item):
     usual = "off" if item.nodeid.startswith(_WITHOUT_X64) else "on"
     wanted = (item.config.getoption("--x64") or usual) == "on"
     jax.config.update("jax_enable_x64", wanted or item.get_closest_marker("x64") is not None)
+
+
+@pytest.fixture
+def take_accelerator_route(monkeypatch):
+    """Once this is called, work is arranged as for a GPU, on whatever device there is."""
+
+    def take():
+        monkeypatch.setattr(devices, "_has_accelerator_plugin", lambda: True)
+        monkeypatch.setattr(devices, "_may_choose", lambda: False)
+        monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+
+    return take
 
 
 @pytest.fixture(params=["interpret", "compile"])

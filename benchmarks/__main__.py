@@ -13,7 +13,10 @@ from benchmarks.harness import COLUMNS, table
 
 COMPARED = "batch single large search shared intervals core minimise linear selection timeseries"
 COMPARED = [*COMPARED.split(), "laboratory", "library", "processes"]
-SUITES = [*COMPARED, "losses", "growth", "scale", "cold", "gpu", "opaque", "sparse", "accuracy"]
+SUITES = [
+    *COMPARED,
+    *"untuned losses growth scale cores cold host gpu opaque sparse accuracy".split(),
+]
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(SUITES)}")

@@ -17,8 +17,26 @@ SPOT = Problem(
     lambda xp: (
         lambda x, a, u, v, s, c: a * xp.exp(-((x[0] - u) ** 2 + (x[1] - v) ** 2) / (2 * s**2)) + c
     ),
-    (0, 4), 25, (10.0, 2.0, 2.0, 1.0, 1.0), (9.0, 2.1, 1.9, 1.1, 1.2), 0.1,
+    (0, 4), 25, (500.0, 2.0, 2.0, 1.0, 50.0), (450.0, 2.1, 1.9, 1.1, 60.0), 5.0,
 )  # fmt: skip
+
+
+def spots(fits):
+    """The pixels of the 5×5 Gaussian, and a camera's counts."""
+    rng, x = np.random.default_rng(0), tuple(np.indices((5, 5), float).reshape(2, -1))
+    truth = [value * rng.uniform(0.9, 1.1, (fits, 1)) for value in SPOT.truth]
+    return x, rng.poisson(SPOT.function(np)(x, *truth)).astype(np.uint16)
+
+
+def from_counts(loss, fits=FITS):
+    (x, counts), model = spots(fits), jf.Model(SPOT.function(jnp))
+    options = {"p0": SPOT.start, "loss": loss}
+    timing = timed(lambda: ours(jf.fit_batch, model, x, counts, **options, dtype=np.float32))
+    exact = np.array(ours(jf.fit_batch, model, x, counts[:CHECKED], **options, devices="cpu"))
+    require_same(np.array(timing.value)[:CHECKED], exact, exact[:, 1:], 0.05)
+    row(
+        loss, duration(timing.cold), duration(timing.warm / fits), f"{fits / timing.warm / 1e6:.3g}"
+    )
 
 
 def batch(problem, dtype, fits=FITS):
@@ -97,6 +115,10 @@ def main():
     for problem in SPOT, PEAK:
         for dtype in np.float32, np.float64:
             batch(problem, dtype)
+    title = f"{FITS:,} 5×5 Gaussians in float32, from uint16 counts to errors on the host"
+    table(title, "loss", "first call", "time per fit", "million fits a second")
+    for loss in "l2", "poisson":
+        from_counts(loss)
     table("Other work", "work", "cold", "warm")
     large()
     ensemble()

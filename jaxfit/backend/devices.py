@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib.util
 import itertools
+import math
 import os
 import pickle
 import threading
@@ -116,6 +117,15 @@ def fetched(array: jax.Array | np.ndarray) -> np.ndarray:
     if isinstance(array, jax.Array) and next(iter(array.devices())).platform == "gpu":
         array = jax.device_put(array, array.sharding.with_memory_kind("pinned_host"))
     return np.asarray(array)
+
+
+def if_room(array: jax.Array | np.ndarray) -> jax.Array | np.ndarray:
+    """`array`, which is moved to the host if its device is already half full."""
+    if isinstance(array, jax.Array):
+        stats = next(iter(array.devices())).memory_stats() or {}
+        if stats.get("bytes_in_use", 0) > stats.get("bytes_limit", math.inf) / 2:
+            return np.array(fetched(array))
+    return array
 
 
 def core_count() -> int:

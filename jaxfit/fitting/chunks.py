@@ -12,10 +12,11 @@ import numpy as np
 from jax import Array, lax
 
 from jaxfit.arrays import as_pytree
-from jaxfit.backend.devices import fetched, on_all_cores, on_cpu
+from jaxfit.backend.devices import fetched, on_all_cores, on_cpu, put
 from jaxfit.drivers.progress import within
 from jaxfit.drivers.tiles import map_tiled
 
+_LEAST_THREADED = 1 << 14  # rows
 _MOST_VALUES = 1 << 22  # in one temporary array on the host
 
 
@@ -82,11 +83,13 @@ def map_chunks(
     *,
     size: int | None = None,
     finish: Callable[..., np.ndarray] = np.asarray,
+    hold: Callable[[slice, Any], None] | None = None,
 ) -> np.ndarray:
     """Fill the rows of `out`, `size` at a time, with `program(count, arguments(rows))`.
 
     Each `PerFit` argument is padded to `capacity` rows, so one compilation serves every count.
-    `finish` turns the arrays that the program returns into the rows.
+    `finish` turns the arrays that the program returns into the rows. If there is a `hold`, it gets
+    the last of those arrays instead, which is not fetched.
     """
     report, counts = within.get(), []
 
@@ -95,6 +98,8 @@ def map_chunks(
         rows = slice(first, first + count)
         given = map_per_fit(functools.partial(_pad, capacity), arguments(rows))
         arrays = jax.tree.leaves(program(count, given))
+        if hold:
+            hold(rows, arrays.pop())
         out[rows] = finish(*[(fetched(a) if isinstance(a, Array) else a)[:count] for a in arrays])
         if report:
             counts.append(count)
@@ -105,7 +110,16 @@ def map_chunks(
 
 
 def _pad(capacity: int, array: PerFit) -> PerFit:
-    return PerFit(padded(array.values, capacity, array.dtype))
+    values, dtype = array.values, array.dtype
+    if on_cpu() or isinstance(values, Array):
+        return PerFit(padded(values, capacity, dtype))
+    # The fewest bytes cross to an accelerator: counts as integers, and a repeated row once.
+    if len(values) > 1 and not values.strides[0]:
+        row = put(padded(values[:1], 1, dtype))
+        return PerFit(jnp.broadcast_to(row, (capacity, *row.shape[1:])))
+    is_narrow = values.dtype.kind in "iu" and values.itemsize < np.dtype(dtype).itemsize
+    sent = np.dtype(values.dtype.name) if is_narrow else dtype  # in native byte order
+    return PerFit(put(padded(values, capacity, sent)).astype(dtype))
 
 
 @np.errstate(over="ignore")
@@ -114,11 +128,23 @@ def padded(array: np.ndarray, rows: int, dtype: Any = np.float64) -> np.ndarray:
     if len(array) == rows and (rows == 1 or isinstance(array, Array) or not on_cpu()):
         return array.astype(dtype, copy=False)
     size = rows * math.prod(array.shape[1:])
-    raw = np.empty(size + 16, dtype)
+    raw = np.empty(size + 64, dtype)
     first = -raw.ctypes.data % 64 // raw.itemsize
     padded = raw[first : first + size].reshape(rows, *array.shape[1:])
     padded[: len(array)] = array
     return padded
+
+
+def by_column(write: Callable[..., Any], out: np.ndarray, *tables: np.ndarray) -> np.ndarray:
+    """Call `write(out, *tables)`. Large ones take a core for each column: new memory is slow."""
+    if len(out) < _LEAST_THREADED:
+        write(out, *tables)
+    else:
+        each = zip(
+            *(a.T for a in (out, *(np.broadcast_to(t, out.shape) for t in tables))), strict=True
+        )
+        on_all_cores(lambda columns: write(*columns), each)
+    return out
 
 
 def pieces(items: np.ndarray, values_each: int) -> Iterator[np.ndarray]:

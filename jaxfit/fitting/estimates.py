@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxfit.fitting.checks import Scores
+from jaxfit.fitting.chunks import by_column
 from jaxfit.status import Status
 
 # Compiled code writes the scalars, the vectors, the correlation and the scores, in that order.
@@ -42,12 +43,13 @@ class _Field:
     def __get__(self, estimates: Estimates, owner: type | None = None) -> Any:
         if self.column is not None:
             return estimates.buffer[:, self.column]
-        buffer, size = estimates.buffer, estimates.size
-        if self.name in _VECTORS:
-            first = len(_SCALARS) + _VECTORS.index(self.name) * size
-            return buffer[:, first : first + size]
-        first = len(_SCALARS) + len(_VECTORS) * size
-        return buffer[:, first : first + size * size].reshape(len(buffer), size, size)
+        size = estimates.size
+        if self.name == "column_norms":
+            return estimates.bulk[:, :size]
+        if self.name == "correlation":
+            return estimates.bulk[:, size:].reshape(len(estimates), size, size)
+        first = len(_SCALARS) + _VECTORS.index(self.name) * size
+        return estimates.buffer[:, first : first + size]
 
     def __set__(self, estimates: Estimates, values: Any) -> None:
         self.__get__(estimates)[...] = values
@@ -101,6 +103,15 @@ class Estimates:
         return self.buffer[:, : -len(_FROM_HOST)]
 
     @property
+    def bulk(self) -> np.ndarray:
+        """The `column_norms`, and then the `correlation`."""
+        return self.buffer[:, bulk_columns(self.size)]
+
+    def whole(self) -> Estimates:
+        """With every column in its `buffer`."""
+        return self
+
+    @property
     def scores(self) -> np.ndarray:
         """(fits, 4): the fields of `Scores`."""
         return self.buffer[:, -len(_LAST) : -len(_FROM_HOST)]
@@ -131,7 +142,13 @@ class Estimates:
         return type(self)(self.buffer[rows], self.size)
 
     def __setitem__(self, rows: Any, other: Estimates) -> None:
-        self.buffer[rows] = other.buffer
+        self._write(rows, other.whole().buffer)
+
+    def _write(self, rows: Any, values: np.ndarray) -> None:
+        if isinstance(rows, slice):
+            by_column(np.copyto, self.buffer[rows], values)
+        else:
+            self.buffer[rows] = values
 
     def glance(self) -> Glance:
         """The fields that say whether a fit needs a second look."""
@@ -157,7 +174,11 @@ class Estimates:
 
     def discard_failures(self) -> None:
         """Blank what the failed fits found, so that it cannot pass for an answer."""
-        self.packed[~self.converged, _NORM:] = np.nan
+        self.blank(np.flatnonzero(self.status))
+
+    def blank(self, rows: np.ndarray, statuses_too: bool = False) -> None:
+        """Put NaN for all that was found for `rows`."""
+        self.packed[rows, 0 if statuses_too else _NORM :] = np.nan
 
     def replace(self, rows: np.ndarray, retried: Estimates, wanted: Any = slice(None)) -> None:
         """Take the `wanted` ones of the `retried` fits of `rows`, counting the steps of both."""
@@ -193,6 +214,11 @@ class Glance(NamedTuple):
 def columns(rows: np.ndarray) -> Any:
     """The columns of an array. Those of a lone row are Python's numbers, which are far quicker."""
     return rows[0].tolist() if len(rows) == 1 else rows.T
+
+
+def bulk_columns(size: int) -> slice:
+    """Where a buffer has the `bulk` of fits of `size` free parameters."""
+    return slice(packed_width(size) - size * (size + 1), packed_width(size))
 
 
 def packed_width(size: int) -> int:

@@ -92,14 +92,13 @@ def _polynomial(z: Array) -> Array:
     """p(z), as four polynomials in z⁴, so that no multiplication waits for the one before it."""
     fourth = (z * z) * (z * z)
     # Dividing by a real quadratic with that root takes half the work of Horner's rule.
-    twice, square, total = 2 * fourth.real, fourth.real**2 + fourth.imag**2, None
+    twice, square, parts = 2 * fourth.real, fourth.real**2 + fourth.imag**2, []
     for first in range(4):
         slope, rest, *others = _coefficients()[first::4]
         for coefficient in others:
             slope, rest = rest + twice * slope, coefficient - square * slope
-        part = lax.complex(slope * fourth.real + rest, slope * fourth.imag)
-        total = part if total is None else total * z + part
-    return total
+        parts.append(lax.complex(slope * fourth.real + rest, slope * fourth.imag))
+    return functools.reduce(lambda total, part: total * z + part, parts)
 
 
 @functools.partial(jax.jit, static_argnames="lower")

@@ -104,7 +104,7 @@ class Dataset(NamedTuple):
         """
         y, weighting = self.y, self.weighting
         xp = namespace(*[source.values for source in self.columns])
-        unclean = [c for c in self.columns if c.mask is not None or not xp.isfinite(c.values).all()]
+        unclean = [c for c in self.columns if c.mask is not None or not _is_finite(c.values)]
         if unclean:
             unclean = [part for c in unclean for part in self._per_point(c, on_fault)]
         dropped: Any = np.False_
@@ -165,6 +165,10 @@ class Dataset(NamedTuple):
         if not self.batch and (bad := ~np.isfinite(source.filled())).any():
             on_fault(source, bad, "NaN, infinite or masked entries", "remove them before fitting")
         return []
+
+
+def _is_finite(values: Any) -> bool:
+    return values.dtype.kind in "biu" or namespace(values).isfinite(values).all()
 
 
 def unsorted_variable(inputs: Sequence[Any], length: Shape) -> int | None:

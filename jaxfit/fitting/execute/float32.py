@@ -62,8 +62,11 @@ class Float32Executor(BatchExecutor):
             bound = bound[:, parameters.free]
             with np.errstate(all="ignore"):
                 on_it = found.x == bound.astype(np.float32)
-                moved = np.where(on_it, abs(found.x - bound) * found.column_norms, 0).sum(1)
-            doubtful |= moved > FLOAT32_DOUBT * found.noise
+            rounded = np.flatnonzero((on_it & (found.x != bound)).any(1))
+            held = found[rounded]
+            with np.errstate(all="ignore"):
+                gaps = np.where(on_it[rounded], abs(held.x - bound[rounded]) * held.column_norms, 0)
+            doubtful[rounded] |= gaps.sum(1) > FLOAT32_DOUBT * held.noise
             np.copyto(found.x, bound, where=on_it)
         return doubtful
 

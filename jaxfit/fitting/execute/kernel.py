@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -45,7 +46,12 @@ def pack_controls(
     parts = [starts] if tuning is None else [starts, tuning[rows * (len(tuning) > 1)]]
     if problem.parameters.bounds is not None or options.held is not None:
         parts.extend(options.limits(problem.parameters, rows, starts))
-    return np.concatenate(parts, 1) if parts[1:] else starts
+    if not parts[1:]:
+        return starts
+    if any(part.strides[0] for part in parts):
+        return np.concatenate(parts, 1)
+    same = np.concatenate([part[:1] for part in parts], 1)  # which need be sent only once
+    return np.broadcast_to(same, (len(rows), same.size))
 
 
 class Kernel(NamedTuple):
@@ -209,16 +215,20 @@ def _knowing(model: ModelAt, known: Any, curve: Array) -> ModelAt:
     return lambda inputs, frozen=False: curve if inputs is known else model(inputs, frozen)
 
 
-def with_median(sizes: Any, sums: Any) -> np.ndarray:
-    """The sums of `Kernel.measure`, after the median |r|. NumPy sorts ten times faster than XLA."""
-    ordered, sums = np.sort(sizes), np.asarray(sums)
+def with_median(sizes: Any, sums: Any) -> Any:
+    """The sums of `Kernel.measure`, after the median |r|.
+
+    On a CPU this is called outside compiled code, since NumPy sorts ten times faster than XLA.
+    """
+    xp: Any = jnp if isinstance(sizes, jax.core.Tracer) else np
+    ordered, sums = xp.sort(sizes), xp.asarray(sums)
     if not ordered.size:
-        return np.concatenate([sums[..., :1] * np.nan, sums], -1)
+        return xp.concatenate([sums[..., :1] * np.nan, sums], -1)
     # Points that are left out have zero residual, so they come first.
-    count = np.maximum(sums[..., 1:2], 1).astype(int)
-    middle = ordered.shape[-1] - count + (count - [1, 0]) // 2
-    median = np.take_along_axis(ordered, middle, -1).mean(-1, keepdims=True)
-    return np.concatenate([median, sums], -1)
+    count = xp.maximum(sums[..., 1:2], 1).astype(int)
+    middle = ordered.shape[-1] - count + (count - np.array([1, 0])) // 2
+    median = xp.take_along_axis(ordered, middle, -1).mean(-1, keepdims=True)
+    return xp.concatenate([median, sums], -1)
 
 
 def summarise(problem: LeastSquaresProblem, state: Any) -> Array:

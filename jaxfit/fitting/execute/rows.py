@@ -16,7 +16,7 @@ from jaxfit.drivers.tiles import map_tiled, run_tiled
 from jaxfit.fitting.checks import Scores
 from jaxfit.fitting.chunks import PerFit, at_row, for_each_row, map_chunks, power_of_two
 from jaxfit.fitting.data.dataset import Points
-from jaxfit.fitting.estimates import Estimates, packed_width
+from jaxfit.fitting.estimates import Estimates, bulk_columns, packed_width
 from jaxfit.fitting.execute.kernel import (
     Kernel,
     pack_controls,
@@ -26,6 +26,7 @@ from jaxfit.fitting.execute.kernel import (
 from jaxfit.fitting.execute.split import packed_estimates, solver_of
 from jaxfit.fitting.options import Executor, SolveOptions
 from jaxfit.fitting.problem import Problem
+from jaxfit.fitting.resident import Resident
 from jaxfit.solvers.residuals import Residuals, Tile
 from jaxfit.status import Status
 
@@ -72,15 +73,20 @@ class RowExecutor(ABC):
 
     def measure(self, options: SolveOptions, rows: np.ndarray, starts: np.ndarray) -> np.ndarray:
         out = np.empty((len(rows), 3 + options.noise.residual_sum_count))
-        self.map(_measurer, options._replace(careful=False), rows, starts, out, with_median)
+        finish = with_median if on_cpu() else np.asarray
+        self.map(_measurer, options._replace(careful=False), rows, starts, out, finish)
         return out
 
     def solve_with(
         self, build: Callable[..., Any], options: SolveOptions, rows: np.ndarray, starts: Any
     ) -> Estimates:
         """`run`, with the program that `build(kernel, tiling)` gives."""
-        found = Estimates.zeros(len(rows), len(self.problem.parameters.free))
-        found.status[~self.map(build, options, rows, starts, found.packed)] = Status.BAD_DATA
+        kind: Any = Estimates if on_cpu() else Resident
+        found = kind.zeros(len(rows), len(self.problem.parameters.free))
+        hold = None if on_cpu() else found.hold
+        if not (good := self.map(build, options, rows, starts, found.packed, hold=hold)).all():
+            found.blank(np.flatnonzero(~good), statuses_too=True)
+            found.status[~good] = Status.BAD_DATA
         return found
 
     def map(
@@ -91,6 +97,7 @@ class RowExecutor(ABC):
         starts: np.ndarray,
         out: np.ndarray,
         finish: Callable[..., np.ndarray] = np.asarray,
+        hold: Any = None,
     ) -> np.ndarray:
         """Fill `out` from a program of `Arguments`, with NaN for bad data. Say which were good."""
         problem, good = self.problem, np.ones(len(rows), bool)
@@ -107,8 +114,8 @@ class RowExecutor(ABC):
 
         program = build(kernel, tiling)
         size = _chunk_size(len(rows), tiling, options.careful, is_hot(program))
-        map_chunks(program, arguments, out, tiling.capacity, size=size, finish=finish)
-        out[~good] = np.nan
+        map_chunks(program, arguments, out, tiling.capacity, size=size, finish=finish, hold=hold)
+        out[np.flatnonzero(~good)] = np.nan
         return good
 
     def _tiling(self, fits: int, careful: bool) -> Tiling:
@@ -159,11 +166,23 @@ def solve_chunk(kernel: Kernel, tiling: Tiling, count: Array, arguments: Argumen
 
 
 def compiled_by_column(solve: Callable[..., Array], kernel: Kernel, tiling: Tiling) -> Any:
-    """Compile `solve`. An accelerator returns columns, as it transposes faster than its host."""
+    """Compile `solve`. An accelerator returns the bulk apart, and both by column, which is how
+    they are stored: it transposes faster than its host.
+    """
     if kernel.cpu:
         return compiled(solve, tiling.work)
-    program = compiled(lambda *arguments: solve(*arguments).T, tiling.work)
-    return lambda *arguments: fetched(program(*arguments)).T
+    bulk = bulk_columns(len(kernel.free))
+
+    def in_two(*arguments: Any) -> tuple[Array, Array]:
+        columns = solve(*arguments).T
+        return jnp.vstack([columns[: bulk.start], columns[bulk.stop :]]), columns[bulk]
+
+    def run(*arguments: Any) -> tuple[np.ndarray, Array]:
+        wanted, held = program(*arguments)
+        return fetched(wanted).T, held
+
+    program = compiled(in_two, tiling.work)
+    return run
 
 
 @cached
@@ -175,6 +194,9 @@ def _solver(kernel: Kernel, tiling: Tiling) -> Callable[..., Array]:
 
 
 @cached
-def _measurer(kernel: Kernel, tiling: Tiling) -> Callable[..., tuple[Array, Array]]:
-    program = for_each_row(lambda row: kernel.measure(*row), tiling.capacity, tiling.lanes)
-    return compiled(program, "bulk")
+def _measurer(kernel: Kernel, tiling: Tiling) -> Callable[..., Any]:
+    def measure(row: Arguments) -> Any:
+        measured = kernel.measure(*row)
+        return measured if kernel.cpu else with_median(*measured)
+
+    return compiled(for_each_row(measure, tiling.capacity, tiling.lanes), "bulk")

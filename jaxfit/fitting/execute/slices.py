@@ -6,10 +6,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jaxfit.backend.devices import on_all_cores, on_all_hosts, on_cpu, process_count, share_count
+from jaxfit.backend.devices import on_all_hosts, on_cpu, process_count, share_count
 from jaxfit.drivers.progress import progress, stage
 from jaxfit.fitting.estimates import Estimates
 from jaxfit.fitting.problem import Problem
+from jaxfit.fitting.resident import Resident
 
 _CPU_POINTS, _GPU_POINTS = 1 << 21, 1 << 27  # in a slice: for each core, and in all
 _LEAST_ROWS = 128  # for each core
@@ -24,21 +25,18 @@ def solve_slices(problem: Problem, solve: Callable[[Problem], Estimates]) -> Est
         with progress(count) as advance, stage(advance, count):
             return solve(problem.rows(slice(0, count)))
     edges = np.linspace(0, count, slices + 1).astype(int).tolist()
-    parts, whole = (
-        [slice(*ends) for ends in itertools.pairwise(edges)],
-        Estimates.zeros(count, size),
-    )
+    parts = [slice(*ends) for ends in itertools.pairwise(edges)]
+    whole = (Estimates if on_cpu() else Resident).zeros(count, size)
     with progress(count // process_count()) as advance:
 
-        def reported(part: slice) -> np.ndarray:
+        def reported(part: slice) -> Estimates:
             with stage(advance, part.stop - part.start):
                 found = solve(problem.rows(part))
             advance(0, int(np.count_nonzero(found.status)))
-            return found.buffer
+            return found
 
-        for part, buffer in zip(parts, on_all_hosts(reported, parts, map), strict=True):
-            pairs = zip(whole.buffer[part].T, buffer.T, strict=True)
-            on_all_cores(lambda pair: np.copyto(*pair), pairs)
+        for part, found in zip(parts, on_all_hosts(reported, parts, map), strict=True):
+            whole[part] = found
     return whole
 
 

@@ -93,7 +93,7 @@ class Poisson(Counts):
     def constant(self, y: Any, sqrt_weights: Any) -> Any:
         if sqrt_weights is not None:
             y = namespace(y).where((sqrt_weights > 0) & (y > 0) & (y < np.inf), y, 0)
-        return saturated(y).sum(-1)
+        return namespace(y).einsum("...i->...", saturated(y))  # quicker than `sum` on short rows
 
     def misfit(self, y: Array, sqrt_weights: Array | None, tuning: Array) -> Misfit:
         counts = jnp.abs(weighted(sqrt_weights, y.shape, y))
@@ -127,7 +127,8 @@ def saturated(counts: Any) -> Any:
 
     if not isinstance(counts, Array) and (largest := counts.max(initial=0)) < counts.size:
         whole = counts.astype(np.intp)
-        if np.array_equal(whole, counts):  # a table of the few values is quicker
+        # A table of the few values is quicker.
+        if counts.dtype.kind == "u" or np.array_equal(whole, counts):
             return exact(np.arange(float(largest) + 1))[whole]
     return exact(counts.astype(float))
 

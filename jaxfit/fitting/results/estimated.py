@@ -9,6 +9,7 @@ import numpy as np
 from jaxfit.criteria import Criteria, fingerprint
 from jaxfit.fitting.assembly import whole_noise
 from jaxfit.fitting.checks import LIMITS
+from jaxfit.fitting.chunks import by_column
 from jaxfit.fitting.data.dataset import Dataset
 from jaxfit.fitting.data.record import FitData, Record
 from jaxfit.fitting.estimates import Estimates
@@ -19,6 +20,11 @@ from jaxfit.fitting.strategy.findings import Findings
 from jaxfit.status import Status
 
 _OVERWHELMING = 5  # a score for structure
+
+
+@np.errstate(invalid="ignore")
+def _scale(out: np.ndarray, unit_stderr: np.ndarray, noise: np.ndarray) -> None:
+    np.multiply(unit_stderr, noise, out, where=unit_stderr != 0)
 
 
 class Errors(NamedTuple):
@@ -92,7 +98,7 @@ class Estimated(Criteria):
     @cached_property
     def stderr(self) -> dict[str, Any]:
         """Standard errors by name: infinite if undetermined, NaN on a bound, zero if fixed."""
-        return self._by_name(self._stderr)
+        return self._by_name(self._stderr, is_new=not self._errors_are_absolute)
 
     @cached_property
     def covariance(self) -> np.ndarray:
@@ -271,8 +277,9 @@ class Estimated(Criteria):
         unit = self._unit_stderr
         if self._errors_are_absolute:
             return unit
-        with np.errstate(invalid="ignore"):
-            return np.where(unit == 0, unit, unit * self._estimates.noise[:, None])
+        return by_column(
+            _scale, np.zeros(unit.shape, float, "F"), unit, self._estimates.noise[:, None]
+        )
 
     @property
     def _errors(self) -> Errors:
@@ -314,12 +321,13 @@ class Estimated(Criteria):
             values[~self._estimates.converged] = np.nan
         return values
 
-    def _by_name(self, values: np.ndarray) -> dict[str, Any]:
-        each = (
-            values.T.copy().reshape(len(self.names), *self._batch)
-            if self._batch
-            else values[0].tolist()
-        )
+    def _by_name(self, values: np.ndarray, is_new: bool = False) -> dict[str, Any]:
+        """The columns, which are copied unless nothing else holds them."""
+        if not self._batch:
+            return dict(zip(self.names, values[0].tolist(), strict=True))
+        if not is_new:
+            values = by_column(np.copyto, np.empty(values.shape, values.dtype, "F"), values)
+        each = values.T.reshape(len(self.names), *self._batch)
         return dict(zip(self.names, each, strict=True))
 
     def _shaped(self, value: Any, shape: tuple[int, ...] = ()) -> Any:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxfit.backend.devices import on_all_cores
 from jaxfit.fitting.checks import FAR_LOWER, LIMITS, Scores
 from jaxfit.fitting.estimates import Estimates, Glance, Origin
 from jaxfit.fitting.options import Executor, SolveOptions
@@ -26,6 +27,7 @@ from jaxfit.fitting.strategy.sampling import fit_from
 
 # With fewer points to spare than this, structure is hard to see, so a poor fit is itself a doubt.
 _FEW_POINTS, _LEAST_EXPLAINED = 30, 0.8
+_BLOCK = 1 << 16  # fits, whose scores stay in the cache
 _PLAIN = 5  # a score for structure
 _SLIGHT, _SAMPLE = 0.5, 4  # a severity; rows
 
@@ -50,16 +52,32 @@ def needs_search(executor: Executor, options: SolveOptions, glance: Glance) -> A
     return suspect & (_severity(problem, glance) > _experience_of(problem).excused)
 
 
+def _needing_search(executor: Executor, options: SolveOptions, found: Estimates) -> np.ndarray:
+    """`needs_search` for any number of fits, of which few are suspect."""
+    problem = executor.problem
+    points = np.broadcast_to(executor.likelihood_terms()[0], len(found))
+
+    def judge(first: int) -> np.ndarray:
+        block = slice(first, first + _BLOCK)
+        spare, scores = points[block] - len(problem.parameters.free), found.scores[block].T
+        return _is_suspect(Scores(*scores), spare, options)
+
+    suspect = np.concatenate(on_all_cores(judge, range(0, len(found) or 1, _BLOCK)))
+    if (some := np.flatnonzero(suspect)).size:
+        suspect[some] = _severity(problem, found[some].glance()) > _experience_of(problem).excused
+    return suspect
+
+
 def _explains_little(explained: Any, spare: Any) -> Any:
     poor = (explained < _LEAST_EXPLAINED) & (spare < _FEW_POINTS)
-    return poor | (explained * spare < FAR_LOWER * (1 - explained))
+    return poor | (explained * (spare + FAR_LOWER) < FAR_LOWER)
 
 
 def reconsider(
     executor: Executor, options: SolveOptions, found: Estimates, findings: Findings, always: bool
 ) -> None:
     """Search where a converged fit is in doubt, or `always`, and take what is clearly better."""
-    suspect = needs_search(executor, options, found.glance())
+    suspect = _needing_search(executor, options, found)
     anatomy, parameters = Anatomy.of(executor.problem), executor.problem.parameters
     # A row of a large batch got a lighter search than it would have had alone.
     searched = (found.origin == Origin.RESCUE) | (parameters.missing == parameters.free)

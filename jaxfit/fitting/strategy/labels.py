@@ -27,8 +27,9 @@ def follow_the_start(
     anatomy, start = Anatomy.of(executor.problem), parameters.start
     ends = found.x if len(anatomy.free) == start.shape[1] else parameters.with_free(start, found.x)
     changes: dict[Any, np.ndarray] = {}
-    if np.count_nonzero(flipped := (ends * np.sign(start) < 0) & anatomy.signed):
-        changes |= {i: flipped[:, i] for i in np.flatnonzero(flipped.any(0)).tolist()}
+    for i in np.flatnonzero(anatomy.signed).tolist():
+        if (flipped := ends[:, i] * np.sign(start[:, i]) < 0).any():
+            changes[i] = flipped
     for i in anatomy.angles:
         changes["turn", i] = abs(ends[:, i] - start[:, i]) > anatomy.turns[i] / 2
     for i, j in (exchange.key for exchange in anatomy.exchanges):

@@ -21,6 +21,7 @@ from jaxfit.solvers import LevenbergMarquardt
 from jaxfit.status import Status
 
 SearchMode = bool | Literal["auto"]
+_SURE_TO_NEED_REVIEW = 4096  # fits, among which chance always leaves some in doubt
 
 
 def estimate(
@@ -62,6 +63,8 @@ def _first_fit(executor: Executor, options: SolveOptions, findings: Findings) ->
 
 def _needs_review(executor: Executor, options: SolveOptions, found: Estimates) -> bool:
     """False if every fit converged near its given start, and left only noise."""
+    if len(found) > _SURE_TO_NEED_REVIEW:
+        return True
     glance, problem = found.glance(), executor.problem
     needs = Anatomy.of(problem).moved_far(columns(problem.parameters.start), glance.x)
     needs = needs | (glance.status != 0) | (glance.origin != 0)

@@ -233,7 +233,7 @@ def test_threads_keep_the_callers_precision():
 
 
 @pytest.mark.parametrize("loss", ["l2", "poisson"])
-def test_data_on_a_device_are_checked_there(monkeypatch, loss):
+def test_data_on_a_device_are_checked_there(monkeypatch, take_accelerator_route, loss):
     y = np.random.default_rng(0).poisson(300 * decays((300,), 0)).astype(float)
     y[1, 4], y[2, 5], y[3] = np.nan, np.inf, np.nan
     options = {"p0": [300, 1, 300], "loss": loss, "nan_policy": "omit"}
@@ -245,7 +245,7 @@ def test_data_on_a_device_are_checked_there(monkeypatch, loss):
 
     expected = fit(np)
     monkeypatch.setattr(columns, "_on_accelerator", lambda array: True)
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")  # for its tiles
+    take_accelerator_route()
     assert_same(fit(jnp), expected)
 
 
