@@ -15,7 +15,7 @@ def is_empty(table: SearchTable, rows: np.ndarray, residuals: np.ndarray) -> np.
     The windows show a feature that the curve has missed, and the curve one that is not smooth.
     """
     noise, roots = table.problem.data.noise, table.root_weights(rows)
-    y = np.nan_to_num(table.per_point(table.y[rows]))
+    y = np.nan_to_num(table.per_point(table.y)[rows])
     curve, weights = np.where(roots > 0, y + residuals / roots, 0), roots**2
     counted, points = not noise.takes_weights, np.count_nonzero(roots, axis=1)
 
@@ -30,7 +30,7 @@ def is_empty(table: SearchTable, rows: np.ndarray, residuals: np.ndarray) -> np.
     def is_chance(fall: np.ndarray) -> np.ndarray:
         # Among few points, even a curve that explains most of them would be no surprise.
         spare = np.maximum(points - len(table.anatomy.free), FAR_LOWER)
-        return fall < FAR_LOWER * (1 if counted else (null - fall) / spare)
+        return fall < (FAR_LOWER if counted else -null * np.expm1(-FAR_LOWER / spare))
 
     empty = is_chance(null - deviance(weights, y, curve).sum(1))
     masses, sums = (table.in_order(a, rows) for a in (weights, weights * (y - mean)))

@@ -13,6 +13,7 @@ from jaxfit.backend.tracing.program import Program
 from jaxfit.fitting.chunks import for_each_row
 from jaxfit.fitting.execute.rows import Tiling
 from jaxfit.fitting.noise.base import weighted
+from jaxfit.fitting.search.anatomy import Anatomy
 from jaxfit.linalg import matmul
 
 _LEAST_INDEPENDENT = 1e-10  # the part of a column that the earlier ones must leave
@@ -23,6 +24,14 @@ class Linear(NamedTuple):
 
     places: tuple[int, ...]
     offset: bool
+    plain: int = 0  # how many of the first have the same column for every candidate
+
+    @classmethod
+    def of(cls, anatomy: Anatomy) -> Linear:
+        linear, terms = set(anatomy.linear), anatomy.terms
+        shaped = linear.intersection(set().union(*(term for term in terms if term - linear)))
+        places = (*sorted(linear - shaped), *sorted(shaped))
+        return cls(places, any(map(linear.isdisjoint, terms)), len(linear - shaped))
 
 
 def _over_rows(program: Program, task: Callable[..., Array], tiling: Tiling) -> Any:
@@ -53,7 +62,10 @@ def screener(program: Program, tiling: Tiling, linear: Linear, shared: bool) -> 
     def best(model: Callable[..., Array], y: Array, candidates: Array, bounds: Any) -> Array:
         places = np.array(linear.places, int)
         vectors, scales, recipes = jax.vmap(lambda c: _orthogonal(model, linear, c))(candidates)
-        overlaps = [matmul(v, y) if shared else jnp.sum(v * y, 1) for v in vectors]
+        overlaps = [jnp.full(len(v), jnp.sum(v[0] * y)) for v in vectors[: linear.plain]]
+        overlaps += [
+            matmul(y, v.T) if shared else jnp.sum(v * y, 1) for v in vectors[linear.plain :]
+        ]
         cost = jnp.sum(vectors[-1] ** 2, 1) - 2 * overlaps[-1] if linear.offset else 0
         parts = list(zip(overlaps, scales, recipes, strict=False))
         cost -= sum(overlap**2 * scale for overlap, scale, _ in parts)

@@ -43,7 +43,7 @@ class Search:
             anatomy.parts_of(missing),
         )
         self.drawn = [i for i in missing if i not in self.linear]
-        self.solved = Linear(self.linear, any(t.isdisjoint(self.linear) for t in anatomy.terms))
+        self.solved = Linear.of(anatomy)
         self.periodic = any(self.roles[i].is_frequency for i in self.drawn)
         self.start = parameters.starts(self.rows)
         self.values, self.score = self.start.copy(), np.full(count, np.inf)
@@ -77,7 +77,9 @@ class Search:
             if rows.size:
                 signal = np.nan_to_num(self.table.residuals(rows, self.values[rows]))
                 enough = 0 if simple else 2 if len(self.rows) <= FEW_ROWS else len(self.parts) > 1
-                going = (idle[rows] < enough) | ~self._explained(rows, signal)
+                # Among many rows some show a weak pattern by chance. One idle round settles those.
+                limit = np.where(self.triage & (idle[rows] > 0), 3, 2)
+                going = (idle[rows] < enough) | ~self._explained(rows, signal, limit)
                 if self.triage and (left := np.flatnonzero(going)).size:
                     going[left] = ~self._is_empty(rows[left], signal[left])
                 rows, signal = rows[going], signal[going]
@@ -166,17 +168,17 @@ class Search:
         self.reached[better] = ends[best]
         self.steps[better] += ends.steps[best]
 
-    def _explained(self, rows: np.ndarray, residuals: np.ndarray) -> np.ndarray:
+    def _explained(self, rows: np.ndarray, residuals: np.ndarray, limit: Any) -> np.ndarray:
         """Whether each fit has converged, and left no pattern from one point to the next."""
         exact = np.linalg.norm(residuals, axis=1) <= 1e-12 * self.table.magnitude(rows)
-        return exact | self._white(rows, residuals, 2) & self.reached.converged[rows]
+        return exact | self._white(rows, residuals, limit) & self.reached.converged[rows]
 
     def _is_empty(self, rows: np.ndarray, residuals: np.ndarray) -> np.ndarray:
         # The candidates may all have missed the frequency of a tone.
         white = self._white(rows, residuals, 3) if self.periodic else True
         return white & is_empty(self.table, rows, residuals)
 
-    def _white(self, rows: np.ndarray, values: np.ndarray, limit: float) -> np.ndarray:
+    def _white(self, rows: np.ndarray, values: np.ndarray, limit: Any) -> np.ndarray:
         """Whether the score for a pattern from one point to the next is within `limit`."""
         squares, values = np.sum(values**2, 1), self.table.in_order(values, rows)
         likeness = np.einsum("ij,ij->i", values[:, 1:], values[:, :-1])
