@@ -28,6 +28,10 @@ ELEMENTWISE = (COMPARISONS | TRANSCENDENTAL).union(POWERS) | _names(
     imag integer_pow is_finite mul neg not or pow real round select_n sign stop_gradient sub
     faddeeva xor"""
 )
+# XLA writes these out as loops, with no call to a library.
+INLINE = (ELEMENTWISE | SUMS | LINEAR_MAPS) - {"cumsum", "fft"} | _names(
+    "custom_jvp_call iota jit split unstack"
+)
 FACTORISATIONS = _names("cholesky eig eigh geqp3 geqrf lu qr svd triangular_solve")
 # JAX cannot differentiate these in one mode or in both, by some operand or by all.
 PARTLY_DIFFERENTIABLE = _names(

@@ -137,9 +137,7 @@ def _chunk_size(count: int, tiling: Tiling, careful: bool, hot: bool) -> int:
     """Equal chunks, in a whole number of rounds over the cores. The interpreter uses only one."""
     if not on_cpu():
         return tiling.capacity  # a full chunk needs no padding
-    workers = min(
-        worker_count() if hot else 1, math.ceil(count / min(4 * tiling.lanes, tiling.capacity))
-    )
+    workers = min(worker_count() if hot else 1, math.ceil(count / tiling.lanes))
     size = math.ceil(count / (workers * math.ceil(count / (workers * tiling.capacity))))
     return min(size, 16 * tiling.lanes) if careful else size  # or Ctrl-C could wait for minutes
 

@@ -8,6 +8,8 @@ import numpy as np
 from jax import Array
 
 from jaxfit.backend.compile import cached, compiled
+from jaxfit.backend.tracing.jaxprs import equations
+from jaxfit.backend.tracing.primitives import INLINE
 from jaxfit.backend.tracing.reuse import padded_length
 from jaxfit.drivers.loop import run
 from jaxfit.fitting.chunks import PerFit
@@ -25,6 +27,8 @@ from jaxfit.fitting.problem import Problem
 from jaxfit.linalg import MOST_PAIRED_COLUMNS
 
 BLOCK = 1 << 12  # points whose columns stay in cache
+# Up to these sizes, one kernel is quicker than many: in points, and in the values of all arrays.
+_SMALL_POINTWISE, _SMALL_IN_ALL = 256, 1 << 13
 _ONE = np.ones(())
 
 
@@ -93,15 +97,19 @@ class SingleExecutor:
         if curve.pointwise:
             self.data = _table(self._columns(), y.size)
             self.length: int | None = self.data.shape[1]
+            self.small = self.data.shape[1] <= _SMALL_POINTWISE
         else:
             *inputs, y = (array.astype(float, copy=False) for array in (*inputs, y))
             self.data, self.length = Points([*inputs, *curve.captured], y, sqrt_weights), None
+            self.small = y.size + sum(a.size for a in self.data.inputs) <= _SMALL_IN_ALL
 
     def _solve(self, kernel: Kernel, vector: np.ndarray) -> Any:
-        return _solver(kernel, self.length)(vector, self.data)
+        return _solver(kernel, self.length, self.small)(vector, self.data)
 
     def _measure(self, kernel: Kernel, vector: np.ndarray) -> tuple[Any, Any]:
-        return _measurer(kernel)(vector, self.data)
+        both = np.asarray(_measurer(kernel, self.small)(vector, self.data))
+        edge = len(both) - 2 - kernel.noise.residual_sum_count
+        return both[:edge], both[edge:]
 
 
 def flat(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
@@ -123,7 +131,7 @@ def _table(columns: Sequence[np.ndarray], count: int) -> np.ndarray:
 
 
 @cached
-def _solver(kernel: Kernel, length: int | None) -> Callable[..., Array]:
+def _solver(kernel: Kernel, length: int | None, small: bool) -> Callable[..., Array]:
     def solve(vector: Array, data: Any) -> Array:
         settings, controls = kernel.split(vector)
         points = as_points(data) if length else data
@@ -132,17 +140,21 @@ def _solver(kernel: Kernel, length: int | None) -> Callable[..., Array]:
         packed = packed_estimates(problem, state)
         return jnp.concatenate([packed, kernel.scores(settings, controls, points, packed)])
 
-    if length is None:
-        return compiled(solve)
-    tiny = not kernel.careful and len(kernel.free) < MOST_PAIRED_COLUMNS and length <= 256
-    tiny = tiny and not kernel.program.calls_host
-    return compiled(solve, "tiny" if tiny else "plain" if length < BLOCK else "bulk")
+    if small and _suits_one_kernel(kernel):
+        return compiled(solve, "tiny")
+    return compiled(solve, "bulk" if length and length >= BLOCK else "plain")
 
 
 @cached
-def _measurer(kernel: Kernel) -> Callable[..., tuple[Array, Array]]:
-    def measure(vector: Array, data: Any) -> tuple[Array, Array]:
+def _measurer(kernel: Kernel, small: bool) -> Callable[..., Array]:
+    def measure(vector: Array, data: Any) -> Array:
         points = data if isinstance(data, Points) else as_points(data)
-        return kernel.measure(*kernel.split(vector), points)
+        return jnp.concatenate(kernel.measure(*kernel.split(vector), points))
 
-    return compiled(measure)
+    return compiled(measure, "tiny" if small and _suits_one_kernel(kernel) else "plain")
+
+
+def _suits_one_kernel(kernel: Kernel) -> bool:
+    """Whether nothing would call a library, which such a kernel cannot do."""
+    names = {equation.primitive.name for equation in equations(kernel.program.instructions)}
+    return not kernel.careful and len(kernel.free) < MOST_PAIRED_COLUMNS and names <= INLINE

@@ -68,7 +68,7 @@ class Covariance(_Correlated):
         if not np.isfinite(matrix).all() or not (matrix.diagonal() > 0).all():
             raise ValueError("the covariance matrix is not positive definite, or is not finite")
         new = type(self)(matrix)
-        if not np.allclose(correlation := new._correlation, correlation.T, 0, 1e-8):
+        if abs((correlation := new._correlation) - correlation.T).max(initial=0) > 1e-8:
             raise ValueError("the covariance matrix is not symmetric")
         return new
 

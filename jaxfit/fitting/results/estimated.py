@@ -24,7 +24,8 @@ _OVERWHELMING = 5  # a score for structure
 
 @np.errstate(invalid="ignore")
 def _scale(out: np.ndarray, unit_stderr: np.ndarray, noise: np.ndarray) -> None:
-    np.multiply(unit_stderr, noise, out, where=unit_stderr != 0)
+    np.multiply(unit_stderr, noise, out)
+    out[unit_stderr == 0] = 0
 
 
 class Errors(NamedTuple):
@@ -278,7 +279,7 @@ class Estimated(Criteria):
         if self._errors_are_absolute:
             return unit
         return by_column(
-            _scale, np.zeros(unit.shape, float, "F"), unit, self._estimates.noise[:, None]
+            _scale, np.empty(unit.shape, float, "F"), unit, self._estimates.noise[:, None]
         )
 
     @property

@@ -48,7 +48,7 @@ class Search:
         self.start = parameters.starts(self.rows)
         self.values, self.score = self.start.copy(), np.full(count, np.inf)
         self.reached = Estimates.failed(count, len(free), Status.NOT_FINITE)
-        self.steps, self.triage = np.zeros(count), triage
+        self.steps, self.triage, self.confirming = np.zeros(count), triage, False
 
         self.x = [table.per_point(array) for array in table.inputs]
         axes = [
@@ -79,7 +79,8 @@ class Search:
                 enough = 0 if simple else 2 if len(self.rows) <= FEW_ROWS else len(self.parts) > 1
                 # Among many rows some show a weak pattern by chance. One idle round settles those.
                 limit = np.where(self.triage & (idle[rows] > 0), 3, 2)
-                going = (idle[rows] < enough) | ~self._explained(rows, signal, limit)
+                explained = self._explained(rows, signal, limit)
+                going, self.confirming = (idle[rows] < enough) | ~explained, explained.all()
                 if self.triage and (left := np.flatnonzero(going)).size:
                     going[left] = ~self._is_empty(rows[left], signal[left])
                 rows, signal = rows[going], signal[going]
@@ -97,7 +98,8 @@ class Search:
         most, each = (
             (least, _PER_JOB // 4) if table.problem.curve.program.calls_host else (most, _PER_JOB)
         )
-        jobs = max(least, min(most, _JOBS_FOR_ALL // len(rows)))
+        # A round that only confirms a sound fit needs fewer candidates than one that must find it.
+        jobs = max(least, min(most // (4 if self.confirming else 1), _JOBS_FOR_ALL // len(rows)))
         held = np.delete(self.start, [*self.drawn, *self.linear], 1)
         shared = table.shares_all_but_y and (held == held[0]).all()
         if shared and signal is None and len(rows) > _MANY_ROWS and not self.periodic:
