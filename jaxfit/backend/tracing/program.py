@@ -15,13 +15,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxfit.backend.tracing.convolution import convolved, is_plain_correlation
 from jaxfit.backend.tracing.frozen import JITTED, is_library_source
 from jaxfit.backend.tracing.jaxprs import equations, hidden_rule, is_literal, jaxpr_key, params_key
 from jaxfit.backend.tracing.modes import Modes, is_inexact
 from jaxfit.backend.tracing.primitives import CONTROL_FLOW, PARTLY_DIFFERENTIABLE
 from jaxfit.backend.tracing.refusals import jaxpr_of
 from jaxfit.backend.tracing.reuse import Recent
-from jaxfit.backend.tracing.rules import FORWARD_RULES, correlation, is_plain_correlation
+from jaxfit.backend.tracing.rules import FORWARD_RULES
 
 
 class Slot(NamedTuple):
@@ -38,17 +39,12 @@ class Instruction(NamedTuple):
     operands: tuple[Slot, ...]
     results: tuple[int, ...]
 
-    def apply(self, operands: Sequence[Any], forward: bool = False, moving: Any = ()) -> Any:
-        """`moving` holds the slots that depend on a lone number, which is likely a parameter."""
+    def apply(self, operands: Sequence[Any], forward: bool = False) -> Any:
         primitive, params = self.primitive, self.params
         if primitive is lax.select_n_p:  # pointwise programs drop their broadcasts
             operands = jnp.broadcast_arrays(*operands)
         if forward and primitive in FORWARD_RULES and self.operands[0].dtype.kind == "f":
             return FORWARD_RULES[primitive](*operands)
-        convolves = primitive is lax.conv_general_dilated_p
-        if forward and convolves and is_plain_correlation(params, *operands):
-            fixed = [(slot.kind, slot.at) not in moving for slot in self.operands]
-            return correlation(operands[0], operands[1], params["padding"][0], fixed)
         if forward and "precision" in params and self.operands[0].dtype == np.float32:
             params = {**params, "precision": (lax.Precision.HIGHEST,) * 2}  # not TF32
         return primitive.bind(*operands, **primitive.get_bind_params(params))
@@ -110,8 +106,6 @@ class Program:
         results: dict[int, Any] = {}
         sources: dict[str, Any] = {"input": inputs, "scalar": scalars, "result": results}
 
-        moving = self._moving(inputs) if forward else ()
-
         def read(slot: Slot) -> Array:
             if slot.kind == "literal":
                 return np.asarray(slot.at, slot.dtype)  # type: ignore[return-value]
@@ -122,18 +116,13 @@ class Program:
             operands = [read(slot) for slot in instruction.operands]
             if bind:
                 answer = bind(instruction, operands)
+            elif forward and is_plain_correlation(instruction, operands):
+                answer = convolved(self, inputs, instruction, operands)
             else:
-                answer = instruction.apply(operands, forward, moving)
+                answer = instruction.apply(operands, forward)
             answers = answer if instruction.primitive.multiple_results else [answer]
             results.update(zip(instruction.results, answers, strict=True))
         return [jnp.asarray(read(slot)) for slot in self.outputs]
-
-    def _moving(self, inputs: Sequence[Any]) -> set[tuple[str, int]]:
-        moving = {("input", i) for i, value in enumerate(inputs) if not np.ndim(value)}
-        for instruction in self.instructions:
-            if any((slot.kind, slot.at) in moving for slot in instruction.operands):
-                moving.update(("result", at) for at in instruction.results)
-        return moving
 
 
 class Traced(NamedTuple):

@@ -82,6 +82,16 @@ def test_either_side_of_a_convolution_may_hold_the_parameter(mode, sizes, swappe
         spoilt[3] = 1
 
 
+@pytest.mark.parametrize(
+    "cut", [lambda a: a[:30], lambda a: a[5:41:2], lambda a: a[:9] + a[50:], lambda a: a[::-1][:9]]
+)
+def test_a_convolution_is_computed_as_far_as_it_is_read(cut):
+    first, second = np.random.default_rng(0).random((2, 30))
+    traced = trace(lambda gain, a, b: cut(jnp.convolve(a, gain * b)), 2.0, first, second)
+    replaced = jax.jit(lambda *inputs: traced.program(traced.scalars, inputs, forward=True)[0])
+    np.testing.assert_allclose(replaced(2.0, first, second), cut(2 * np.convolve(first, second)))
+
+
 def test_a_gap_in_a_convolved_signal_spoils_only_its_own_outputs():
     def filtered(x, gain, lag):
         return gain * np.convolve(x, np.exp(-np.arange(5) / lag))[: len(x)]
