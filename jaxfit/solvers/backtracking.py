@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxfit.arrays import select
 from jaxfit.solvers.objective import Objective, integer, slack
@@ -71,6 +71,7 @@ def advance(
     finite = jnp.isfinite(value) & jnp.isfinite(promise)
     accepted = finite & (first | enough | trusted) | (value == -np.inf)
     progress = accepted & ((fall > slack(value)) | (promise < 0.9 * state.least_promise))
+    accepted, progress = lax.optimization_barrier((accepted, progress))  # or each use recomputes
 
     moved = state._replace(
         x=state.trial,
@@ -90,6 +91,7 @@ def advance(
     room = problem.room(state.x, state.direction)
     shorter = jnp.where(room < state.length, jnp.maximum(shorter, room), shorter)
     state = select(accepted, moved, state._replace(length=shorter, rejections=state.rejections + 1))
+    state = lax.optimization_barrier(state)
     return state._replace(
         steps=state.steps + 1,
         trial=problem.move(state.x, state.direction, state.length),

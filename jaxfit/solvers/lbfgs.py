@@ -36,7 +36,7 @@ class LBFGS(Minimiser):
     Attributes:
         tolerance: Hand over when every |(Bg)ᵢ| ≤ tolerance·|xᵢ|, or is lost in rounding.
         max_steps: The most trials.
-        memory: How many pairs of gradients to keep.
+        memory: How many pairs of gradients to keep. With two for each parameter, B is kept whole.
         polish: None compiles sooner, but cannot tell a minimum from a saddle,
             or from a badly scaled valley.
 
@@ -54,7 +54,9 @@ class LBFGS(Minimiser):
     def init(self, problem: Objective, x: Array) -> SearchState:
         if self.memory < 1:
             raise ValueError(f"memory must be at least 1, not {self.memory}")
-        empty = jnp.zeros((min(self.memory, 2 * x.size), x.size), x.dtype)
+        if 2 * x.size <= self.memory:
+            return begin(problem, x, jnp.zeros((x.size, x.size), x.dtype))
+        empty = jnp.zeros((self.memory, x.size), x.dtype)
         return begin(problem, x, Memory(empty, empty, empty[:, 0]))
 
     def step(self, problem: Objective, state: SearchState) -> SearchState:
@@ -63,12 +65,15 @@ class LBFGS(Minimiser):
         change = jnp.where(free & (move != 0), gradient - state.gradient, 0)
         curved = jnp.sum(move * change) > -(epsilon(move) ** 0.5) * jnp.sum(move * state.gradient)
         curved &= jnp.any(move != 0)
-        memory, direction = learn(state.model, move, change, gradient)
+        move, change, curved = lax.optimization_barrier((move, change, curved))
+        update = learn if isinstance(state.model, Memory) else _learn_whole
+        memory, direction = update(state.model, move, change, gradient)
         # With no curvature to learn from, lengthen the stride until some appears.
         stride = jnp.where(jnp.any(move != 0), 4 * norm(move), unit(norm(state.extent)) / 10)
         downhill = -gradient / unit(norm(gradient)) * stride
         direction = jnp.where(free, jnp.where(curved, direction, downhill), 0)
         memory = select(curved, memory, state.model)
+        direction = lax.optimization_barrier(direction)
         state = advance(problem, state, value, gradient, memory, direction)
 
         short = negligible(state.direction, state.x, state.extent, self.tolerance)
@@ -97,3 +102,20 @@ def learn(memory: Memory, move: Array, change: Array, gradient: Array) -> tuple[
     vector, shares = lax.scan(remove, -gradient, memory, reverse=True, unroll=unroll)
     vector *= curvature / unit(jnp.sum(change * change))
     return memory, lax.scan(restore, vector, (memory, shares), unroll=unroll)[0]
+
+
+def _learn_whole(
+    inverse: Array, move: Array, change: Array, gradient: Array
+) -> tuple[Array, Array]:
+    """`learn` for B held as a matrix, which is zero before the first pair."""
+    curvature = jnp.sum(move * change)
+    first = ~inverse.any()
+    inverse = jnp.where(first, jnp.eye(move.size, dtype=move.dtype), inverse)
+    weight, image = jnp.where(curvature == 0, 0, 1 / curvature), jnp.sum(inverse * change, 1)
+    # The update soon shrinks a B that is too large, but is slow to enlarge one that is too small.
+    scale = curvature / unit(jnp.sum(change * image))
+    scale = lax.optimization_barrier(jnp.where(first, scale, jnp.maximum(scale, 1)))
+    inverse, image = scale * inverse, scale * image
+    half = weight * ((1 + weight * jnp.sum(change * image)) / 2 * move - image)
+    inverse = lax.optimization_barrier(inverse + move * half[:, None] + half * move[:, None])
+    return inverse, -jnp.sum(inverse * gradient, 1)

@@ -81,7 +81,7 @@ class Newton(Minimiser):
         x, old = state.trial, state.model.curvature
         extent = jnp.maximum(state.extent, jnp.abs(x))
         (value, free, gradient), product = with_hessian(problem, x, unit(extent))
-        new = Curvature.at(product, x, gradient, free, unit(extent))
+        new = lax.optimization_barrier(Curvature.at(product, x, gradient, free, unit(extent)))
         floor = 64 * epsilon(x) * extent
         still = jnp.abs(new.step) <= jnp.where(jnp.abs(x) <= floor, floor, 4 * epsilon(x) * abs(x))
         model = _Model(
@@ -103,7 +103,7 @@ class Newton(Minimiser):
         near = jnp.all(distance <= jnp.maximum(self.tolerance, 64 * epsilon(x)) * state.extent)
         close |= (state.idle >= _SETTLED) & (near | (promise <= slack(value)))
 
-        lowest, lower, flat = _probe(problem, state)
+        close, (lowest, lower, flat) = lax.optimization_barrier((close, _probe(problem, state)))
         stalled = (state.idle >= _STALLED) | (state.model.escapes >= _MOST_ESCAPES)
         status = self.status(
             *(state.steps, x, value),
