@@ -30,6 +30,7 @@ _SETTLED, _STALLED = 8, 60
 # A slope counts as level if it promises no more than this many rounding errors of ‖r‖².
 _LEVEL = 64
 _MOST_PINNINGS = 4
+_CLOSE = 1e-5  # standard errors, within which a large solve may stop
 _MOST_FAST_STEPS = 100
 
 
@@ -427,7 +428,7 @@ class Descent(ABC):
         # Heavy rows make the rounding look large, and it must excuse no error that matters.
         settled &= exact | (offset <= jnp.maximum(self.tolerance, eps**0.125) * noise)
         # Each step is dear, so stop once no other could lower the objective measurably.
-        settled |= (state.newton.offset**2 <= _slack(problem, state)) & (offset <= 1e-5 * noise)
+        settled |= (state.newton.offset**2 <= _slack(problem, state)) & (offset <= _CLOSE * noise)
         if problem.count > len(state.x):
             return settled
         # With no residual to spare there is no noise, and r may fall slowly for ever. It is enough
@@ -477,8 +478,9 @@ def _undamped_if_near(
     problem: LeastSquaresProblem, state: DescentState, free: Array, tolerance: float
 ) -> DescentState:
     """Until now `newton` is the damped solve, whose offset is smaller. That spares most others."""
-    needed = _is_near(problem, state, state.newton)
-    needed |= state.newton.offset * state.model.norms[-1] <= tolerance * _noise(problem, state)
+    offset, share = state.newton.offset * state.model.norms[-1], jnp.maximum(tolerance, _CLOSE)
+    needed = offset <= jnp.maximum(share * _noise(problem, state), rounding(problem, state))
+    needed |= _is_near(problem, state, state.newton) & (state.idle > 1)
     newton = only_when(needed, lambda model: model.undamped(free), state.newton, state.model)
     return state._replace(newton=newton)
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxfit.arrays import only_when
-from jaxfit.krylov import column_norms, probe
+from jaxfit.krylov import probe
 from jaxfit.linalg import norm
 from jaxfit.solvers.operators import Operator
 from jaxfit.status import Status
@@ -30,7 +30,7 @@ def judged(
     swamped = (4 * eps * norm(terms) > 1) | (norm(left) > scale)
     swamped &= norm(left) > eps**0.4 * scale
     # Beside heavy rows, the others can be too light to count.
-    rows = column_norms(lambda v: model.times(v * free), x.size, model.residual)
+    rows = model.row_norms(free)
     light = (rows < ridge**0.5) & (jnp.abs(left) > 500 * eps * rows * jnp.abs(terms).max())
     light &= rows > 0
 

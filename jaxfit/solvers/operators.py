@@ -59,6 +59,10 @@ class Operator(ABC):
         """Whether J is the Jacobian, as it is not if a pattern has missed some entries."""
         return True
 
+    def row_norms(self, free: Array) -> Array:
+        """Of J's `free` columns, roughly."""
+        return column_norms(lambda u: self.times(u * free), free.size, self.residual)
+
     def with_residual(self, residual: Array) -> Self:
         return replace(self, residual=residual, gradient=self.transposed(residual))
 

@@ -134,6 +134,9 @@ class Sparse(Operator):
     def transposed(self, residual: Array) -> Array:
         return _add_up(self.values * residual[:, None], self.columns, self.ranks.size)
 
+    def row_norms(self, free: Array) -> Array:
+        return norm(self.values * _read(free.astype(self.values.dtype), self.columns), 1)
+
     def invert(self, free: Array, ridge: Array, b: Array, tolerance: float) -> tuple[Array, Array]:
         like = jax.ShapeDtypeStruct(b.shape, b.dtype)
         found = call_host(_solve, like, self.values, self.columns, self.ranks, free, ridge, b)
@@ -168,9 +171,9 @@ def _solve(values: Any, columns: Any, ranks: Any, free: Any, ridge: Any, b: Any)
     entries = np.r_[values[used], np.sqrt(np.where(free, ridge, 1), dtype=float)]
     jacobian = sparse.csr_array((entries, np.r_[ranks[columns[used]], ranks], edges))
     try:
-        factor = splu(
-            (jacobian.T @ jacobian).tocsc(), "NATURAL", relax=4, panel_size=4, **_SYMMETRIC
-        )
+        # The product is symmetric, and transposing it is the quick way to sort its indices.
+        normal = (jacobian.T @ jacobian).tocsr().T
+        factor = splu(normal, "NATURAL", relax=4, panel_size=4, **_SYMMETRIC)
     except RuntimeError:  # a pivot was exactly zero, so the solver will damp more
         return b * np.nan
     return factor.solve(np.where(free, b, 0)[..., order].T.astype(float)).T[..., ranks]

@@ -78,7 +78,13 @@ def _locator(
         starts = np.maximum(np.minimum(indices, last).astype(np.intp), 0)
         return (starts @ steps + corners)[..., None] + offsets, (starts == indices).all(-1)
 
-    return rows, locate
+    def look_up(indices: Any) -> tuple[Any, Any]:
+        starts = np.clip(indices.astype(np.intp), 0, last[0])
+        return starts, (starts == indices)[..., 0]
+
+    # An index that is its own position, as in a vector, needs a third of the passes.
+    is_plain = steps.tolist() == [1] and offsets.size == 1 and not np.any(corners)
+    return rows, look_up if is_plain else locate
 
 
 def _windows_last(window_axes: Sequence[int], rank: int) -> list[int]:
@@ -125,7 +131,9 @@ def _scatter(equation: Any, dimension_numbers: Any, mode: Any, update_jaxpr: Any
         updates = updates.transpose(order).reshape(*positions.shape, rows[1])
         if drops and not fitted.all():
             positions, updates = positions[fitted], updates[fitted]
-        if combine:
+        if combine and rows[1] == 1:  # NumPy has a fast loop only for vectors
+            combine.at(matrix.reshape(-1), positions.ravel(), updates.ravel())
+        elif combine:
             combine.at(matrix, positions, updates)
         else:
             matrix[positions] = updates
