@@ -22,6 +22,7 @@ class Curvature(NamedTuple):
     values: Array  # (k,), ascending
     directions: Array  # (k, p), in the units of x
     step: Array  # (p,)
+    bold_step: Array  # (p,): one that also follows the slopes that may be only rounding
 
     @classmethod
     def at(cls, product: Product, x: Array, gradient: Array, free: Array, unit: Array) -> Self:
@@ -48,7 +49,9 @@ class Curvature(NamedTuple):
         floor = rank_tolerance(x.dtype) * jnp.max(jnp.abs(values))
         floor = jnp.where(floor > 0, floor, norm(gradient) / norm(2 * unit))
         lengths = jnp.where(real | jnp.isnan(slopes), slopes / jnp.fmax(jnp.abs(values), floor), 0)
-        return cls(jnp.sqrt(size), values, directions, -jnp.sum(lengths[:, None] * directions, 0))
+        bold = slopes / jnp.fmax(jnp.abs(values), floor * epsilon(x) / rank_tolerance(x.dtype))
+        steps = (-jnp.sum(each[:, None] * directions, 0) for each in (lengths, bold))
+        return cls(jnp.sqrt(size), values, directions, *steps)
 
     @classmethod
     def _iterated(cls, product: Product, gradient: Array, unit: Array, free: Array) -> Self:
@@ -79,13 +82,13 @@ class Curvature(NamedTuple):
         # Where the way curves down, go on along it in proportion to the step so far.
         onward = concave[0] / norm(concave[0] / unit) * jnp.maximum(norm(step / unit), 0.1)
         step += jnp.where(concave[0].any(), onward, 0)
-        return cls(jnp.sqrt(size), value[None], soft[None], step)
+        return cls(jnp.sqrt(size), value[None], soft[None], step, step)
 
     @classmethod
     def blank(cls, x: Array) -> Self:
         count = x.size if x.size <= MOST_DENSE_PARAMETERS else 1
         zero = jnp.zeros((count, x.size), x.dtype)
-        return cls(zero[0], zero[:, 0], zero, zero[0])
+        return cls(zero[0], zero[:, 0], zero, zero[0], zero[0])
 
     @property
     def indefinite(self) -> Array:

@@ -29,6 +29,9 @@ def judged(
     # On a fine grid the rounding of x swamps r, or no step explains any of it.
     swamped = (4 * eps * norm(terms) > 1) | (norm(left) > scale)
     swamped &= norm(left) > eps**0.4 * scale
+    if left.size >= x.size:
+        # A fit that counts as exact may leave enough of r to need a long move along them.
+        swamped |= (500 * eps * scale > 1) & (norm(left) > eps**0.4 * ridge**0.5 * norm(terms))
     # Beside heavy rows, the others can be too light to count.
     rows = model.row_norms(free)
     light = (rows < ridge**0.5) & (jnp.abs(left) > 500 * eps * rows * jnp.abs(terms).max())

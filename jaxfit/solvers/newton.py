@@ -151,9 +151,14 @@ def _probe(problem: Objective, state: SearchState) -> tuple[Array, Array, Array]
     # The longest move only shows whether the objective ever rises.
     lengths = np.outer([1, 0.1, epsilon(x) ** 0.2, epsilon(x) ** 0.4], [1, -1])
     wanted = x + lengths.astype(x.dtype)[..., None] * line
-    points = problem.clip(wanted)
+    # In a narrow valley, only values can tell a slope from the gradient's rounding error.
+    far = jnp.any(jnp.abs(curvature.bold_step) > epsilon(x) ** 0.5 * unit(state.extent))
+    bold = x + np.array([[[1], [1 / 8]]], x.dtype) * curvature.bold_step
+    points = problem.clip(jnp.vstack([wanted, bold]))
     values = jax.vmap(jax.vmap(problem.cost))(points)
-    rises, walled = (values > value + slack(value)).any(0), (points != wanted).any((0, 2))
+    values = values.at[-1].set(jnp.where(far, values[-1], np.inf))
+    rises = (values[:-1] > value + slack(value)).any(0)
+    walled = (points[:-1] != wanted).any((0, 2))
     level = jnp.sum((line * curvature.scale) ** 2) <= slack(value) / 64
     # A parameter with no effect anywhere is harmless, unless they are all like that.
     flat = jnp.where(

@@ -32,6 +32,7 @@ class Objective:
         l1: Weights c of shape (p,), if `function` is smooth but for Σcᵢ|xᵢ|.
         project: Maps x to the nearest point of the set that it must stay in.
         dear: The function reads so much data that a Hessian costs more than the search does.
+        halved: x is the (u, v) of `in_halves`.
     """
 
     function: Callable[[Array], Array]
@@ -44,6 +45,7 @@ class Objective:
     l1: Array | None = None
     project: Callable[[Array], Array] | None = None
     dear: bool = False
+    halved: bool = False
 
     def cost(self, x: Array) -> Array:
         """The function, with NaN as +∞ so that it loses every comparison."""
@@ -58,6 +60,8 @@ class Objective:
             lower, upper = self.bounds
             free = ~((x <= lower) & (gradient > 0) | (x >= upper) & (gradient < 0))
             free &= lower < upper
+        if self.halved:  # freeing both halves of one entry would only make H singular
+            free &= (x != 0) | (jnp.roll(x, x.size // 2) == 0)
         return value, free, jnp.where(free, gradient, 0)
 
     def in_halves(
@@ -85,7 +89,9 @@ class Objective:
         sides = self.bounds or (jnp.full_like(x, -np.inf), jnp.full_like(x, np.inf))
         low, high = map(halves, sides)
         bounds = jnp.append(low[0], high[1]), jnp.append(high[0], low[1])
-        problem = Objective(function, lambda z: self.unravel(join(z)), bounds, self.key)
+        problem = Objective(
+            function, lambda z: self.unravel(join(z)), bounds, self.key, halved=True
+        )
         return problem, halves(x).ravel(), join
 
     def clip(self, x: Array) -> Array:

@@ -352,3 +352,17 @@ def test_minimize_with_many_undetermined_parameters(dtype):
     left = y - A @ np.linalg.lstsq(A.astype(float), y, rcond=1e-5)[0]
     assert end.success and end.value == pytest.approx(left @ left, rel=1e-5)
     assert np.abs(end.x).max() < 1
+
+
+@thorough
+@pytest.mark.parametrize("jacobian", ["sparse", "matrix-free"])
+def test_an_exact_fit_in_float32_succeeds_only_at_its_answer(jacobian):
+    rng = np.random.default_rng(1)
+    left, right = (np.linalg.qr(rng.normal(size=(rows, 40)))[0] for rows in (60, 40))
+    answer, start = rng.uniform(0.2, 1, 40), np.zeros(40, "f4")
+    for digits in range(1, 9):
+        A = (left * np.logspace(0, digits, 40) @ right).astype("f4")
+        args = A, (A @ answer).astype("f4")
+        end = jf.least_squares(lambda x, A, y: A @ x - y, start, args, jacobian=jacobian)
+        assert end.success or digits > 3
+        assert not end.success or np.abs(end.x - answer).max() < 3e-3, digits

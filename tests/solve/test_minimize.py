@@ -144,3 +144,20 @@ def test_the_short_test_on_much_data_passes_only_a_minimum(extra, start, answer)
     )
     assert end.success and abs(end.x[0]) == pytest.approx(answer)
     np.testing.assert_allclose(end.x[1:], np.linalg.lstsq(A, y)[0], rtol=1e-8)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("weight", [None, 0.01])
+@pytest.mark.parametrize(("dtype", "most", "error"), [("f4", 7, 1e-3), ("f8", 14, 1e-6)])
+def test_a_slanting_valley_is_followed_to_its_end(weight, dtype, most, error):
+    rng = np.random.default_rng(1)
+    turn, centre = np.linalg.qr(rng.normal(size=(40, 40)))[0], rng.uniform(0.2, 1, 40).astype(dtype)
+
+    def objective(w, root):
+        return jnp.sum((root @ (w - centre)) ** 2) + (weight * jf.losses.l1(w) if weight else 1)
+
+    for digits in range(3, most + 1):
+        root = (np.logspace(0, digits / 2, 40)[:, None] * turn).astype(dtype)
+        shift = np.linalg.solve(root, np.linalg.solve(root.T, np.full(40, (weight or 0) / 2)))
+        end = jf.minimize(objective, np.zeros(40, dtype), (root,))
+        assert end.success and np.abs(end.x - centre + shift).max() < error, digits
