@@ -279,7 +279,7 @@ def _search(
         state, path = record(stepper, problem, state, rows)
     else:
         state, path = resume(stepper, problem, state), None
-    if isinstance(problem, LargeProblem):
+    if plan.squares:
         state = solver.vouched(problem, state)
     finish = polished_in_halves if plan.l1 else run_again_nearby if plan.projection else polished
     x, value, status = finish(solver, problem, state)

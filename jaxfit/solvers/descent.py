@@ -217,11 +217,18 @@ class Descent(ABC):
         return jnp.all(short & (model.norms[:-1] >= 1e-4 * state.scale))
 
     def vouched(self, problem: LeastSquaresProblem, state: DescentState) -> DescentState:
-        """The end of a large solve, whose success needs one more test."""
-        assert state.trail is not None
-        x, model, free = state.x, state.model, _free(problem, state, None)
-        grown = state.trail.grown(x, model) & (model.norms[-1] >= rounding(problem, state, ulps=64))
-        return state._replace(status=judged(state.status, model, x, state.newton.step, free, grown))
+        """The end of a solve, with the last tests of a success, which no step needs to repeat."""
+        if (trail := state.trail) is None:
+            return state
+        x, model, newton, status = state.x, state.model, state.newton, state.status
+        inexact = model.norms[-1] >= rounding(problem, state, ulps=64)
+        # Beside the noise of other residuals, a solve can stop before a column has quite faded.
+        fading = inexact & trail.fading(x, model, state.scale, newton, 1e-3)
+        status = jnp.where((status == Status.CONVERGED) & fading, np.int32(Status.RUNAWAY), status)
+        if state.is_large:
+            grown = trail.grown(x, model) & inexact
+            status = judged(status, model, x, newton.step, _free(problem, state, None), grown)
+        return state._replace(status=status)
 
     def _sizes(self, x: Array) -> Array:
         return jnp.maximum(jnp.abs(x), self.least_size) if self.least_size else jnp.abs(x)
@@ -399,9 +406,7 @@ class Descent(ABC):
         status = jnp.where(converged, jnp.where(*doubt, Status.CONVERGED), status)
         if trail is not None:
             ran_away = trail.ran_away(x, model, state.scale, newton, _on_bound(problem, x))
-            if state.is_large:  # which stops sooner
-                ran_away |= trail.fading(x, model, state.scale, newton, 1e-3)
-            else:
+            if not state.is_large:
                 ran_away |= stalled & flat & ~near & trail.leads_on(x, model, newton)
             ran_away &= size >= rounding(problem, state, ulps=64)  # an exact fit is a minimum
             status = jnp.where((converged | stalled) & ran_away, Status.RUNAWAY, status)

@@ -264,7 +264,9 @@ def beside_others(residual, start, jacobian):
     )
 
 
-@pytest.mark.parametrize("jacobian", [*FORMS, pytest.param("wide", marks=thorough)])
+@pytest.mark.parametrize(
+    "jacobian", [*FORMS, *(pytest.param(f, marks=thorough) for f in ("wide", "dense"))]
+)
 @pytest.mark.parametrize(
     ("residual", "start"),
     [
