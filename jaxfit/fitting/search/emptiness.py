@@ -30,9 +30,17 @@ def is_empty(table: SearchTable, rows: np.ndarray, residuals: np.ndarray) -> np.
     def is_chance(fall: np.ndarray) -> np.ndarray:
         # Among few points, even a curve that explains most of them would be no surprise.
         spare = np.maximum(points - len(table.anatomy.free), FAR_LOWER)
-        return fall < (FAR_LOWER if counted else -null * np.expm1(-FAR_LOWER / spare))
+        # A curve of several parts may so far have found only one of them.
+        share = np.minimum(-np.expm1(-FAR_LOWER / spare), 1 / (len(table.anatomy.parts) + 0.5))
+        return fall < (FAR_LOWER if counted else null * share)
 
     empty = is_chance(null - deviance(weights, y, curve).sum(1))
+    if noise.known_scale:  # the deviance of a few counts has a mean of up to 1.15
+        empty &= null < 1.2 * points + 5 * np.sqrt(2 * points)
+    if table.anatomy.opaque:  # it may be periodic, and the search cannot know
+        gaps = table.in_order(roots * (y - mean), rows)
+        strongest = abs(np.fft.rfft(gaps, 2 * table.length)).max(1)
+        empty &= is_chance(null * 2 * strongest**2 / (points * np.sum(gaps**2, 1)))
     masses, sums = (table.in_order(a, rows) for a in (weights, weights * (y - mean)))
     for width in 2 ** np.arange(table.length.bit_length() - 1):
         best = np.nan_to_num(sums**2 / (masses * (total - masses)), posinf=0).argmax(1)[:, None]

@@ -22,7 +22,11 @@ def suits_triage(problem: Problem) -> bool:
         return False
     noise = problem.data.noise
     plain = noise.pointwise and noise.independent and not (noise.is_tuned or noise.unmeasured)
-    return plain and Anatomy.of(problem).linear != problem.parameters.free
+    anatomy = Anatomy.of(problem)
+    shapes = [anatomy.roles[i] for i in anatomy.free if i not in anatomy.linear]
+    # A chirp or a chord that one round has missed looks like noise, however strong it is.
+    rates = sum(role.periodic and not (role.is_phase or role.is_location) for role in shapes)
+    return plain and bool(shapes) and rates < 2
 
 
 def mark_empty(executor: Executor, found: Estimates, rows: np.ndarray, starts: np.ndarray) -> None:

@@ -67,3 +67,32 @@ def test_a_few_counts_in_one_bin_of_a_dark_row_are_no_signal():
     np.testing.assert_allclose(result.params["m"][:50], 2, atol=0.4)
     assert np.isin(result.status[50:], [0, jf.Status.NO_SIGNAL]).mean() > 0.99
     assert np.median(result.steps[50:]) < 150
+
+
+def assert_no_row_is_worse_than_the_truth(result, y, truth):
+    assert result.success.all()
+    assert (result.rss < np.sum((y - truth) ** 2, 1) + 15).all()
+
+
+@pytest.mark.thorough
+def test_several_peaks_among_few_points_are_not_taken_for_noise():
+    rng, t = np.random.default_rng(5), np.linspace(0, 10, 20)
+    truth = sum(peak(t, 50, rng.uniform(m, m + 1.5, (150, 1)), 0.45, 0) for m in (1, 4.3, 7.5))
+    model = " + ".join(f"a{i}*exp(-(x - m{i})^2/(2*s^2))" for i in range(3))
+    y = rng.normal(truth)
+    assert_no_row_is_worse_than_the_truth(jf.fit_batch(model, t, y), y, truth)
+
+
+@pytest.mark.thorough
+def test_a_chirp_is_not_taken_for_noise():
+    rng = np.random.default_rng(6)
+    w, b, p = rng.uniform([4, 0.1, 0], [8, 0.5, 6], (150, 3)).T[..., None]
+    y = rng.normal(truth := 5 * np.sin(w * x + b * x**2 + p))
+    result = jf.fit_batch("a*sin(w*x + b*x^2 + p) + c", x, y, sigma=1)
+    assert_no_row_is_worse_than_the_truth(result, y, truth)
+
+
+def test_a_row_that_scatters_more_than_its_sigma_is_not_empty():
+    y = np.random.default_rng(7).normal(3, 1, (20, x.size))
+    assert jf.Status.NO_SIGNAL in jf.fit_batch(PEAK, x, y, START, sigma=1).status
+    assert jf.Status.NO_SIGNAL not in jf.fit_batch(PEAK, x, y, START, sigma=0.1).status
