@@ -16,6 +16,9 @@ LINEAR_MAPS = _names(
 )
 # Their operands have like units.
 COMPARISONS = _names("atan2 eq ge gt le lt max min ne rem")
+# The last bit of an operand can decide their value, or whether they have one.
+JUMPS = _names("ceil eq floor ge gt le lt ne rem round sign")
+PARTLY_DEFINED = _names("acos acosh asin atanh log pow rsqrt sqrt")
 PERIODIC = _names("cos sin tan")
 # Their operand has no unit.
 TRANSCENDENTAL = PERIODIC | _names(

@@ -19,10 +19,15 @@ from jaxfit.backend.tracing.convolution import convolved, is_plain_correlation
 from jaxfit.backend.tracing.frozen import JITTED, is_library_source
 from jaxfit.backend.tracing.jaxprs import equations, hidden_rule, is_literal, jaxpr_key, params_key
 from jaxfit.backend.tracing.modes import Modes, is_inexact
-from jaxfit.backend.tracing.primitives import CONTROL_FLOW, PARTLY_DIFFERENTIABLE
+from jaxfit.backend.tracing.primitives import (
+    CONTROL_FLOW,
+    JUMPS,
+    PARTLY_DEFINED,
+    PARTLY_DIFFERENTIABLE,
+)
 from jaxfit.backend.tracing.refusals import jaxpr_of
 from jaxfit.backend.tracing.reuse import Recent
-from jaxfit.backend.tracing.rules import FORWARD_RULES
+from jaxfit.backend.tracing.rules import EXACT_RULES, FORWARD_RULES
 
 
 class Slot(NamedTuple):
@@ -39,12 +44,14 @@ class Instruction(NamedTuple):
     operands: tuple[Slot, ...]
     results: tuple[int, ...]
 
-    def apply(self, operands: Sequence[Any], forward: bool = False) -> Any:
+    def apply(self, operands: Sequence[Any], forward: bool = False, exact: bool = False) -> Any:
+        """`exact` says that the last bit of the result matters."""
         primitive, params = self.primitive, self.params
         if primitive is lax.select_n_p:  # pointwise programs drop their broadcasts
             operands = jnp.broadcast_arrays(*operands)
-        if forward and primitive in FORWARD_RULES and self.operands[0].dtype.kind == "f":
-            return FORWARD_RULES[primitive](*operands)
+        rules = EXACT_RULES if exact else FORWARD_RULES
+        if forward and primitive in rules and self.operands[0].dtype.kind == "f":
+            return rules[primitive](*operands)
         if forward and "precision" in params and self.operands[0].dtype == np.float32:
             params = {**params, "precision": (lax.Precision.HIGHEST,) * 2}  # not TF32
         return primitive.bind(*operands, **primitive.get_bind_params(params))
@@ -106,6 +113,8 @@ class Program:
         results: dict[int, Any] = {}
         sources: dict[str, Any] = {"input": inputs, "scalar": scalars, "result": results}
 
+        exact = self._exact() if forward else set()
+
         def read(slot: Slot) -> Array:
             if slot.kind == "literal":
                 return np.asarray(slot.at, slot.dtype)  # type: ignore[return-value]
@@ -119,10 +128,25 @@ class Program:
             elif forward and is_plain_correlation(instruction, operands):
                 answer = convolved(self, inputs, instruction, operands)
             else:
-                answer = instruction.apply(operands, forward)
+                answer = instruction.apply(
+                    operands, forward, not exact.isdisjoint(instruction.results)
+                )
             answers = answer if instruction.primitive.multiple_results else [answer]
             results.update(zip(instruction.results, answers, strict=True))
         return [jnp.asarray(read(slot)) for slot in self.outputs]
+
+    def _exact(self) -> set[int]:
+        """The results that reach a jump, or a difference whose sign matters, as in √(a − b)."""
+        exact, signed = set[int](), set[int]()
+        for primitive, params, operands, results in reversed(self.instructions):
+            name, read = primitive.name, {slot.at for slot in operands if slot.kind == "result"}
+            jumps = name in JUMPS or np.dtype(params.get("new_dtype", float)).kind in "iub"
+            keeps_sign = not signed.isdisjoint(results)
+            if jumps or not exact.isdisjoint(results) or (keeps_sign and name in ("sub", "neg")):
+                exact |= read
+            elif keeps_sign or name in PARTLY_DEFINED:
+                signed |= read
+        return exact
 
 
 class Traced(NamedTuple):

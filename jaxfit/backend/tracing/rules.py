@@ -4,6 +4,7 @@ In (x/τ)^β at x = 0 the chain rule gives 0·∞. Here a base that does not mov
 nothing, and one that does keeps its infinite slope.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,15 +16,15 @@ from jax.custom_derivatives import SymbolicZero
 from jaxfit.backend.tracing.elementary import REPLACEMENTS, power
 
 
-@jax.custom_jvp
-def _power(base: Array, exponent: Array) -> Array:
-    # A lone power is cheap, and may be compared with data, so it keeps its last bit.
-    return (power if base.ndim or exponent.ndim else lax.pow_p.bind)(base, exponent)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _power(exact: bool, base: Array, exponent: Array) -> Array:
+    is_lone = not (base.ndim or exponent.ndim)  # and so is cheap in any form
+    return (lax.pow_p.bind if exact or is_lone else power)(base, exponent)
 
 
-def _power_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
+def _power_jvp(exact: bool, primals: tuple[Array, Array], tangents: Any) -> tuple[Array, Array]:
     (base, exponent), (base_dot, exponent_dot) = primals, tangents
-    value = _power(base, exponent)
+    value = _power(exact, base, exponent)
     tangent = jnp.zeros_like(value)
     if not isinstance(base_dot, SymbolicZero):
         at_zero = jnp.where(exponent > 1, 0, jnp.where(exponent == 1, 1, jnp.inf))
@@ -66,9 +67,12 @@ def _quotient_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tu
 _quotient.defjvp(_quotient_jvp, symbolic_zeros=True)
 
 
-FORWARD_RULES: dict[Any, Callable[..., Array]] = {
-    **REPLACEMENTS,
-    lax.pow_p: _power,
+# For values whose last bit matters. Our own formula gives 5^2.0 as a little more than 25.
+EXACT_RULES: dict[Any, Callable[..., Array]] = {
+    lax.pow_p: functools.partial(_power, True),
     lax.sqrt_p: _root,
     lax.div_p: _quotient,
+    lax.sin_p: REPLACEMENTS[lax.sin_p],
+    lax.cos_p: REPLACEMENTS[lax.cos_p],
 }
+FORWARD_RULES = REPLACEMENTS | EXACT_RULES | {lax.pow_p: functools.partial(_power, False)}

@@ -101,3 +101,19 @@ def test_a_gap_in_a_convolved_signal_spoils_only_its_own_outputs():
     y = filtered(x, 2, 3)
     fit = jf.fit(filtered, x, y, [1, 1], nan_policy="omit")
     np.testing.assert_allclose(fit.predict(x), y)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x, r: 1.0 * (x**2.0 <= r * r),
+        lambda x, r: jnp.floor(2.0**x / r) + (jnp.cbrt(x**3) + r).astype(int),
+        lambda x, r: jnp.sqrt(r**1.5 - jnp.minimum(x, r) ** 1.5),
+    ],
+)
+def test_a_power_keeps_its_last_bit_where_that_decides_the_model(model):
+    x = np.arange(1.0, 30)
+    traced = trace(model, x, np.float64(1))
+    replaced = jax.jit(lambda x, r: traced.program(np.array(traced.scalars), [x, r], True)[0])
+    for r in x:
+        np.testing.assert_allclose(replaced(x, r), model(*map(jnp.asarray, (x, r))), 1e-14)
