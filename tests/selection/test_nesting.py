@@ -77,6 +77,15 @@ def test_a_part_that_can_follow_the_noise_is_refused(model, start, fixed, names)
             nested_test(*fits)
 
 
+def test_a_part_whose_height_and_place_end_on_their_bounds_is_refused():
+    y = decays() - np.exp(-(((T - 7) / 1.5) ** 2))
+    options = {"fixed": {"width": 0.5}, "bounds": {"b": (0, None), "centre": (7, 7.5)}}
+    larger = jf.fit(f"{DECAY} + {PEAK}", T, y, START | {"b": 0, "centre": 7}, **options)
+    assert larger.at_bound["b"] and larger.at_bound["centre"]
+    with pytest.raises(ValueError, match="do not determine centre in"):
+        nested_test(jf.fit(DECAY, T, y, START), larger)
+
+
 def test_a_peak_in_a_known_place_is_tested():
     model, start = f"{DECAY} + {PEAK}", START | {"b": 0.1}
     fits = jf.fit(DECAY, T, decays(), START), jf.fit(model, T, decays(), start, fixed=PLACE)

@@ -44,7 +44,7 @@ def unidentified(larger: Fitted, smaller: object) -> list[str]:
         curve, x = smaller._curve_for(data.layout, data.x)
         curves = curve.evaluate(smaller._values[rows], at_rows(x, rows))
     # A part that was left out, or that shrank onto one point, is undetermined even as fitted.
-    loose = np.isinf(found.unit_stderr[rows][:, [*map(free.index, nonlinear)]])
+    loose = (np.isinf(found.unit_stderr) | _is_idle(larger))[rows][:, [*map(free.index, nonlinear)]]
     loose &= (_lost_rank(larger) > _lost_rank(smaller))[rows, None]
     loose |= _is_free(sample, rows, nonlinear, curves, starts) & ~np.isin(nonlinear, sample.breaks)
     if 2 * loose.any(1).sum() <= len(rows):
@@ -54,9 +54,14 @@ def unidentified(larger: Fitted, smaller: object) -> list[str]:
     return [name for name in every if name not in smaller.names] or every
 
 
+def _is_idle(result: Fitted) -> np.ndarray:
+    """Which parameters have no effect. A bound may hold one, which then has no error to show it."""
+    return result._estimates.column_norms == 0
+
+
 def _lost_rank(result: Fitted) -> np.ndarray:
     found = result._estimates
-    return (~np.isnan(found.unit_stderr)).sum(1) - found.rank
+    return (~np.isnan(found.unit_stderr) | _is_idle(result)).sum(1) - found.rank
 
 
 def _is_free(
