@@ -168,7 +168,13 @@ class _ScaleIteration:
             if not fits.size:
                 break
             precision = max(tolerance / 10, _FIRST_PRECISIONS.get(count, 0))
+            statistics = self.statistics[fits]
             found[fits] = self._fit(noise, fits, tolerance=precision, damping=1e-6)
+            # A foretold start may lie where the model has no value.
+            if (lost := found.status[fits] == Status.NOT_FINITE).any():
+                again = fits[lost]
+                self.starts[again], self.statistics[again] = last_end[again], statistics[lost]
+                found[again] = self._fit(noise, again, tolerance=precision, damping=1e-6)
             fits = fits[found.converged[fits]]
             now = scale[fits]
             gap = self._measured_scale(fits) - now

@@ -183,3 +183,12 @@ def test_a_robust_fit_with_sigma_far_from_its_start():
 def test_the_scale_settles_on_few_points():
     y = 1 + 2 * X[::5] + np.random.default_rng(0).normal(0, 0.05, (2000, 12))
     assert jf.fit_batch(LINE, X[::5], y, loss="bisquare").success.all()
+
+
+@pytest.mark.thorough
+@pytest.mark.filterwarnings("ignore::jaxfit.FitWarning")
+def test_a_robust_round_does_not_start_where_the_model_has_no_value():
+    rng, x = np.random.default_rng(0), np.linspace(0, 10, 14)
+    y = rng.normal(2 * np.sqrt(x + 0.003), np.where(rng.random((200, 14)) < 0.12, 3, 0.1))
+    result = jf.fit_batch("a*sqrt(x - m)", x, y, [1, -1], loss="bisquare", search=False)
+    assert jf.Status.NOT_FINITE not in result.status
