@@ -45,6 +45,7 @@ class Resident(Estimates):
 
     @property
     def bulk(self) -> np.ndarray:
+        chunks = self.chunks  # first, since another thread that has read them lets them go
         if self._fetched is None:
             bulk = np.empty((len(self), self.size * (self.size + 1)), float, "F")
             bulk[self.addresses == _NOWHERE] = np.nan
@@ -54,11 +55,11 @@ class Resident(Estimates):
                 first, end = np.searchsorted(ordered, [number, number + 1])
                 if (rows := order[first:end]).size:
                     places = self.addresses[rows] - (number << _ROW_BITS)
-                    bulk[rows] = fetched(self.chunks[number])[:, places].T
+                    bulk[rows] = fetched(chunks[number])[:, places].T
 
             ordered = numbers[order]
             with jax.enable_x64(True):
-                on_all_cores(fetch, self.chunks)
+                on_all_cores(fetch, chunks)
             self._fetched, self.chunks = bulk, {}
         return self._fetched
 

@@ -80,3 +80,9 @@ def test_any_edits_leave_what_they_would_on_the_host(seed):
                 plain[rows], held[rows] = plain[rows[::-1]], held[rows[::-1]]
         np.testing.assert_array_equal(held[rows].whole().buffer, plain[rows].buffer)
     np.testing.assert_array_equal(held.whole().buffer, plain.buffer)
+
+
+def test_a_failed_row_does_not_fetch_the_correlations_of_the_others(take_accelerator_route):
+    take_accelerator_route()
+    result = fit(np.where(np.arange(90)[:, None] == 7, np.nan, COUNTS))
+    assert result.success.sum() == 89 and result._estimates._fetched is None

@@ -79,7 +79,10 @@ class Local:
 
 def _is_stuck(found: Estimates) -> np.ndarray:
     """On a bound where its slope vanishes, as c in c² at zero, a parameter may be at a maximum."""
-    return np.isnan(found.unit_stderr) & (found.column_norms == 0) & found.converged[:, None]
+    stuck = np.isnan(found.unit_stderr) & found.converged[:, None]
+    rows = np.flatnonzero(stuck.any(1))  # the norms of the others can stay on an accelerator
+    stuck[rows] &= found[rows].column_norms == 0
+    return stuck
 
 
 def _careful(options: SolveOptions) -> SolveOptions:
