@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxfit.backend.devices import on_all_cores
 from jaxfit.fitting.chunks import PerFit, take
 from jaxfit.fitting.estimates import Estimates
 from jaxfit.fitting.noise import LEAST_SQUARES
@@ -108,15 +109,17 @@ class Search:
             candidates = self._drawn(draws, scales, self.start[:1], False)
             return np.stack([table.screen(rows, self.solved, c)[:, 1:] for c in candidates], 1)
 
-        draws, found = Draws(number, jobs, each, size), []
+        draws = Draws(number, jobs, each, size)
         scales = self.scales.rows(rows)._replace(hints=self._hints(rows, signal))
-        for block in np.array_split(np.arange(len(rows)), -(-len(rows) * jobs // _JOBS_FOR_ALL)):
-            candidates = self._drawn(
-                draws, scales.rows(block), self.values[rows[block]], number > 0
-            )
-            found.append(
-                table.screen(np.repeat(rows[block], jobs), self.solved, PerFit(candidates))
-            )
+
+        @np.errstate(all="ignore")
+        def screened(block: np.ndarray) -> np.ndarray:
+            drawn = self._drawn(draws, scales.rows(block), self.values[rows[block]], number > 0)
+            return table.screen(np.repeat(rows[block], jobs), self.solved, PerFit(drawn))
+
+        blocks = np.array_split(np.arange(len(rows)), -(-len(rows) * jobs // _JOBS_FOR_ALL))
+        # Drawing takes a third of the time, so many blocks share the cores whole.
+        found = on_all_cores(screened, blocks) if blocks[2:] else [*map(screened, blocks)]
         # Neighbouring jobs redraw the same parameters, so the finalists stay diverse.
         group = min(4, jobs) if len(self.drawn) < 3 or jobs <= 16 else 2
         best: Any = np.concatenate(found).reshape(len(rows), jobs, -1)[:, : jobs - jobs % group]
