@@ -157,3 +157,12 @@ def test_under_strict_promotion():
             jax.config.update(name, value)
     np.testing.assert_allclose(slopes, [[2, 0]] * 3, atol=1e-5)
     np.testing.assert_allclose(fits.params["a"], rows[:, 1])
+
+
+@pytest.mark.mode("compile")
+def test_a_callback_in_a_compiled_model_works_in_float64():
+    def model(x, a):
+        return a * jax.pure_callback(np.sin, x, x, vmap_method="broadcast_all")
+
+    x = np.linspace(1, 2, 40)
+    assert jf.fit(model, x, np.pi * np.sin(x), [1]).params["a"] == pytest.approx(np.pi, 1e-13)

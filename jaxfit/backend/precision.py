@@ -16,6 +16,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax._src import api, dtypes
+from jax._src.interpreters.mlir import ModuleContext
 
 from jaxfit.arrays import is_float64_on, is_strict, leniently
 from jaxfit.backend.compile import is_eager
@@ -43,6 +44,7 @@ def in_float64[F: Callable[..., Any]](function: F) -> F:
         if is_float64_on():
             return function(*args, **named)
         _mend_conversion()
+        _mend_callbacks()
         with jax.enable_x64(True):
             return function(*args, **named)
 
@@ -170,3 +172,18 @@ def _mend_conversion() -> None:
         return converted
 
     dtypes.canonicalize_value = api.canonicalize_value = convert  # type: ignore[attr-defined]
+
+
+@functools.cache
+def _mend_callbacks() -> None:
+    """Make the callbacks of a program that is compiled in the scope run in it too.
+
+    XLA calls them from its own threads, where JAX would round all that goes in and comes out.
+    """
+    add = ModuleContext.add_host_callback
+
+    def add_in_scope(context: Any, callback: Any) -> None:
+        is_wide = is_float64_on() and inspect.isfunction(callback)
+        add(context, in_float64(callback) if is_wide else callback)
+
+    ModuleContext.add_host_callback = add_in_scope  # type: ignore[assignment, method-assign]

@@ -124,7 +124,7 @@ class RowExecutor(ABC):
             # Every thread may have a chunk on the device.
             each = 16 * (length * (free + 3) + 8 * free**2) * core_count() * (1 + 3 * careful)
             most = min(_GPU_ROWS, power_of_two(free_memory() / each))
-            capacity = min(most, 1 << max(8, -(-(fits // worker_count()).bit_length() // 3) * 3))
+            capacity = min(most, 1 << max(9, -(-(fits // worker_count()).bit_length() // 3) * 3))
             return Tiling(length, capacity, capacity, self.work)
         lanes = min(4 if careful else 128, power_of_two(_TILE_POINTS / length))
         capacity = max(lanes, min(4096, power_of_two(_CHUNK_POINTS / length)))
@@ -136,7 +136,7 @@ class RowExecutor(ABC):
 def _chunk_size(count: int, tiling: Tiling, careful: bool, hot: bool) -> int:
     """Equal chunks, in a whole number of rounds over the cores. The interpreter uses only one."""
     if not on_cpu():
-        return tiling.capacity  # a full chunk needs no padding
+        return min(tiling.capacity, math.ceil(count / worker_count()))
     workers = min(worker_count() if hot else 1, math.ceil(count / tiling.lanes))
     size = math.ceil(count / (workers * math.ceil(count / (workers * tiling.capacity))))
     return min(size, 16 * tiling.lanes) if careful else size  # or Ctrl-C could wait for minutes

@@ -22,6 +22,7 @@ _LEAST_JOBS = 1, 1, 2, 16  # for a row, by the number of parameters to draw
 _MOST_JOBS, _JOBS_FOR_ALL = 128, 1024  # in one round: for a row, and for a small batch
 FEW_ROWS, _MANY_ROWS = 16, 256
 _MOST_ROUNDS = 24
+_ARRIVALS = 4  # finalists that reach one minimum, after which a lower one is unlikely
 _DESCENT = SolveOptions(LEAST_SQUARES, max_steps=40, tolerance=1e-3)
 
 
@@ -50,6 +51,8 @@ class Search:
         self.values, self.score = self.start.copy(), np.full(count, np.inf)
         self.reached = Estimates.failed(count, len(free), Status.NOT_FINITE)
         self.steps, self.triage, self.confirming = np.zeros(count), triage, False
+        self.arrivals = np.zeros(count)  # the finalists that have reached each best point
+        self.effort = 1.0  # of the last round, as a part of that for a lone fit
 
         self.x = [table.per_point(array) for array in table.inputs]
         axes = [
@@ -67,21 +70,23 @@ class Search:
         idle = np.zeros(len(self.rows), int)
         simple = len(self.drawn) <= 1 and not self.periodic
         patience = 0 if not self.drawn else 1 if simple else 2 + len(self.parts)
-        signal = None
+        is_thorough, signal = self.periodic or len(self.rows) <= FEW_ROWS, None
         for number in range(_MOST_ROUNDS):
             if not rows.size:
                 break
             before = self.score[rows]
             self._descend(rows, self._screen(rows, number, signal))
             idle[rows] = np.where(self.score[rows] < before * (1 - 1e-4), 0, idle[rows] + 1)
-            rows = rows[idle[rows] < patience]
+            lucky = self._is_lucky(rows, idle[rows])
+            rows, lucky = (a[lucky | (idle[rows] < patience)] for a in (rows, lucky))
             if rows.size:
                 signal = np.nan_to_num(self.table.residuals(rows, self.values[rows]))
-                enough = 0 if simple else 2 if len(self.rows) <= FEW_ROWS else len(self.parts) > 1
+                enough = 0 if simple else 2 if is_thorough else len(self.parts) > 1
                 # Among many rows some show a weak pattern by chance. One idle round settles those.
                 limit = np.where(self.triage & (idle[rows] > 0), 3, 2)
                 explained = self._explained(rows, signal, limit)
-                going, self.confirming = (idle[rows] < enough) | ~explained, explained.all()
+                going = lucky | (idle[rows] < enough) | ~explained
+                self.confirming = (explained & ~lucky).all()
                 if self.triage and (left := np.flatnonzero(going)).size:
                     going[left] = ~self._is_empty(rows[left], signal[left])
                 rows, signal = rows[going], signal[going]
@@ -90,6 +95,14 @@ class Search:
         self.values[found] = conventions.apply(self.scales.rows(found).axes)
         self.exchangeable = conventions.exchangeable
         self.reached.steps = self.steps
+
+    def _is_lucky(self, rows: np.ndarray, idle: np.ndarray) -> np.ndarray:
+        """Whether few finalists have reached a best minimum, so that a lower one may be unseen.
+
+        A periodic model has very many minima, and a wrong one can leave what looks like noise. So
+        a row of a batch may then take as many candidates as a lone fit would.
+        """
+        return self.periodic & (self.arrivals[rows] < _ARRIVALS) & (idle * self.effort < 2)
 
     def _screen(self, rows: np.ndarray, number: int, signal: np.ndarray | None) -> np.ndarray:
         """The most promising candidates of each row: shape (rows, finalists, parameters)."""
@@ -101,6 +114,7 @@ class Search:
         )
         # A round that only confirms a sound fit needs fewer candidates than one that must find it.
         jobs = max(least, min(most // (4 if self.confirming else 1), _JOBS_FOR_ALL // len(rows)))
+        self.effort = jobs / most
         held = np.delete(self.start, [*self.drawn, *self.linear], 1)
         shared = table.shares_all_but_y and (held == held[0]).all()
         if shared and signal is None and len(rows) > _MANY_ROWS and not self.periodic:
@@ -169,7 +183,9 @@ class Search:
         best = order[np.flatnonzero(np.diff(owners[order], prepend=-1))]
         best = best[score[best] < self.score[owners[best]] * (1 - 1e-7)]
         better = owners[best]
+        self.arrivals[better] *= score[best] > self.score[better] * (1 - 1e-4)
         self.values[better], self.score[better] = starts[best], score[best]
+        np.add.at(self.arrivals, owners, score < self.score[owners] * (1 + 1e-4))
         self.reached[better] = ends[best]
         self.steps[better] += ends.steps[best]
 

@@ -166,3 +166,14 @@ def test_a_model_that_reads_an_array_of_its_own():
     gain = 1 + X / 50
     found = jf.fit(lambda x, a, k: a * np.exp(-k * x) * gain, X, 2 * np.exp(-X / 20) * gain)
     assert found.params == pytest.approx({"a": 2, "k": 0.05})
+
+
+@pytest.mark.thorough
+def test_a_batch_finds_plane_waves_on_scattered_points():
+    """A wrong wave leaves residuals that look like noise, in any order of such points."""
+    rng = np.random.default_rng(0)
+    (u, v), (k, q, p) = rng.uniform(0, 10, (2, 100)), rng.uniform(0.3, 2.5, (3, 100, 1))
+    noise = rng.normal(size=(100, 100))
+    y = 4 * np.sin(k * u + q * v + p) + noise
+    result = jf.fit_batch("a*sin(k*u + q*v + p) + c", {"u": u, "v": v}, y)
+    assert np.mean(result.rss < np.sum(noise**2, 1)) > 0.95
