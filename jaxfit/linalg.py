@@ -256,7 +256,9 @@ class Triangle(NamedTuple):
         work, dropped, whitener, removed = repeat(size, eliminate, start)
         inverse = matmul(whitener.T, whitener)
         # An entry of a null vector counts if it exceeds what rounding could put there.
-        involved = jnp.abs(work[:-1, -size:]) > tolerance * jnp.sqrt(diagonal(inverse))
+        # A large one always counts, since then the parameter has next to no digits of its own.
+        least = jnp.minimum(tolerance * jnp.sqrt(diagonal(inverse)), 0.01)
+        involved = jnp.abs(work[:-1, -size:]) > least
         dependent = jnp.any(involved & dropped[:, None], 0)
         rank = jnp.sum(free & ~dropped, dtype=dtype)
         return Solved(work[-1, -size:], inverse, jnp.sqrt(removed), rank, dependent)

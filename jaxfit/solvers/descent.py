@@ -214,6 +214,8 @@ class Descent(ABC):
         offset = state.newton.offset * model.norms[-1]
         short &= offset <= jnp.maximum(1e-4, 100 * self.tolerance) * _noise(problem, state)
         short |= move <= eps**0.6 * jnp.maximum(size, eps**0.3 * jnp.abs(start))
+        # Far from the origin any step is short for x, so it must be so for the way travelled too.
+        short &= (move <= 3e-3 * jnp.abs(state.x - start) + 16 * eps * size) | (state.steps <= 2)
         return jnp.all(short & (model.norms[:-1] >= 1e-4 * state.scale))
 
     def vouched(self, problem: LeastSquaresProblem, state: DescentState) -> DescentState:
@@ -223,7 +225,7 @@ class Descent(ABC):
         x, model, newton, status = state.x, state.model, state.newton, state.status
         inexact = model.norms[-1] >= rounding(problem, state, ulps=64)
         # Beside the noise of other residuals, a solve can stop before a column has quite faded.
-        fading = inexact & trail.fading(x, model, state.scale, newton, 1e-3)
+        fading = inexact & trail.fading(x, model, newton, 1e-3)
         status = jnp.where((status == Status.CONVERGED) & fading, np.int32(Status.RUNAWAY), status)
         if state.is_large:
             grown = trail.grown(x, model) & inexact
@@ -376,7 +378,9 @@ class Descent(ABC):
         trail = state.trail and state.trail.after_step(x, model, newton, problem.count)
         if trail is not None and state.is_large:
             converged = self._ends_large(problem, state, converged)
-            converged &= (idle >= _SETTLED) | ~trail.fading(x, model, state.scale, newton, 0.5)
+            # Follow a fading column until it is plain whether it leads anywhere.
+            unclear = trail.fading(x, model, newton, 0.5) & ~trail.fading(x, model, newton, 1e-7)
+            converged &= (idle >= _SETTLED) | ~unclear
             doubt = jnp.all(model.norms[:-1] == 0) & (size > 0), Status.PLATEAU
         elif trail is not None:
             # Where J is singular at a minimum, ‖Pr‖ stays large as the gradient vanishes.

@@ -29,6 +29,8 @@ class Trail(NamedTuple):
     """What a solve remembers of its path."""
 
     reach: Array  # (p,): the largest |x| that a gain in the objective has justified
+    anchor: Array  # (p,): x at the last gain in which its own step had a part
+    anchor_norms: Array  # (p,): those of the columns there
     turning_point: Array  # (p,): where a short move last turned the undamped step round, or NaN
     norm: Array  # ‖r‖ at the last point
     rank: Array  # the highest that J has had
@@ -36,7 +38,9 @@ class Trail(NamedTuple):
     @classmethod
     def start(cls, x: Array) -> Self:
         zero = jnp.zeros_like(x[0])
-        return cls(jnp.abs(x), jnp.full_like(x, jnp.nan), zero + jnp.inf, zero)
+        return cls(
+            jnp.abs(x), x, jnp.zeros_like(x), jnp.full_like(x, jnp.nan), zero + jnp.inf, zero
+        )
 
     def after_trial(self, old: Visit, new: Visit) -> Self:
         """Note where the Gauss–Newton steps from two close points lead in opposite directions."""
@@ -61,7 +65,14 @@ class Trail(NamedTuple):
         reach = jnp.where(
             gained & matters | (self.reach == 0), jnp.maximum(self.reach, size), self.reach
         )
-        return self._replace(reach=reach, norm=norm, rank=jnp.maximum(self.rank, newton.rank))
+        anchored = gained & (newton.step**2 * count > _LEAST_GAIN) | (self.anchor_norms == 0)
+        return self._replace(
+            reach=reach,
+            anchor=jnp.where(anchored, x, self.anchor),
+            anchor_norms=jnp.where(anchored, model.norms[:-1], self.anchor_norms),
+            norm=norm,
+            rank=jnp.maximum(self.rank, newton.rank),
+        )
 
     def at_extremum(self, x: Array, model: Linearisation, scale: Array) -> Array:
         """The parameters whose column vanishes at a turning point, as that of x² + 1 does."""
@@ -75,6 +86,7 @@ class Trail(NamedTuple):
         """Whether a parameter has outgrown its reach, and has no finite best value here."""
         norms, size, eps = model.norms[:-1], jnp.abs(x), jnp.finfo(x.dtype).eps
         faded = (norms <= eps**0.5 * scale) & ~self.at_extremum(x, model, scale)
+        faded &= ~self._has_arrived(x, model, newton) | newton.dependent | (newton.offset > 1e-3)
         # Several parameters can run away together, each undoing the effect of the others.
         effect = size * norms / model.norms[-1]
         loose = (newton.dependent | (jnp.abs(newton.step) > effect / 10)) & (effect > 1e-3)
@@ -84,13 +96,13 @@ class Trail(NamedTuple):
         limit = jnp.where(on_bound.any(), _MOST_GROWTH, limit)
         return jnp.any((faded | loose) & ~on_bound & (size > limit * self.reach))
 
-    def fading(
-        self, x: Array, model: Linearisation, scale: Array, newton: Solved, share: float
-    ) -> Array:
-        """Whether a parameter is led on beyond its reach, with a `share` of its column left."""
-        norms = model.norms[:-1]
-        outwards = newton.step * jnp.sign(x) > 1e-3 * jnp.abs(x) * norms / model.norms[-1]
-        return jnp.any(outwards & (jnp.abs(x) > self.reach) & (norms < share * scale))
+    def fading(self, x: Array, model: Linearisation, newton: Solved, share: float) -> Array:
+        """Whether a parameter is led on from its anchor, with a `share` of its column left."""
+        norms, size, drift = model.norms[:-1], model.norms[-1], x - self.anchor
+        onwards = (newton.step * drift > 0) & ~self._has_arrived(x, model, newton)
+        onwards &= jnp.abs(drift) * self.anchor_norms > jnp.finfo(x.dtype).eps ** 0.6 * size
+        faded = (norms < share * self.anchor_norms) & ~self._is_near(x, self.turning_point)
+        return jnp.any(onwards & faded)
 
     def grown(self, x: Array, model: Linearisation) -> Array:
         """The parameters that matter, and have far outgrown their reach."""
@@ -102,6 +114,14 @@ class Trail(NamedTuple):
         long = jnp.abs(newton.step) > jnp.abs(x) * model.norms[:-1] / model.norms[-1] / 10
         long &= jnp.abs(newton.step) > 1
         return long.any() & ~jnp.any(long & self._is_near(x, self.turning_point))
+
+    def _has_arrived(self, x: Array, model: Linearisation, newton: Solved) -> Array:
+        """The parameters whose step is next to nothing, beside the way from their anchor.
+
+        Near the root of a residual such as x⁴ the column fades, but so does the step.
+        """
+        way = jnp.abs(x - self.anchor) * model.norms[:-1] / model.norms[-1]
+        return jnp.abs(newton.step) < way / 80
 
     def _is_near(self, x: Array, other: Array) -> Array:
         return jnp.abs(x - other) <= jnp.finfo(x.dtype).eps ** 0.2 * self.reach

@@ -158,3 +158,42 @@ def test_a_fading_parameter_beside_noise_is_not_left_to_the_fast_setting(centre)
 
     starts = np.tile([centre + 1.0, 0], (2, 3, 1))
     assert np.all(jax.vmap(jax.vmap(solve))(starts).status == jf.Status.RUNAWAY)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("jacobian", ["dense", "sparse"])
+@pytest.mark.parametrize(
+    ("residual", "finite"),
+    [
+        (lambda d: jnp.exp(-d - 2), False),
+        (lambda d: jnp.exp(-((d + 2) ** 2)), False),
+        (lambda d: d**2, True),
+        (lambda d: d**4, True),
+    ],
+)
+def test_a_fading_column_is_judged_alike_at_any_origin(residual, finite, jacobian):
+    def beside_noise(p, centre):
+        return residual(p[0] - centre), p[1] - 1, p[1] + 1
+
+    for centre in *np.float32([1, -30]), *np.float64([1, -100, 1e7, -1e7]):
+        start = np.array([centre - 1, 0], centre.dtype)
+        end = jf.least_squares(beside_noise, start, (np.array(centre),), jacobian=jacobian)
+        assert end.status == (jf.Status.CONVERGED if finite else jf.Status.RUNAWAY), centre
+        assert not finite or abs(end.x[0] - centre) < 0.1
+
+
+@pytest.mark.thorough
+def test_standard_errors_show_what_float32_cannot_place():
+    rng = np.random.default_rng(1)
+    left, right = (np.linalg.qr(rng.normal(size=(rows, 40)))[0] for rows in (60, 40))
+    answer = rng.uniform(0.2, 1, 40)
+
+    def residual(x, A, y):
+        return A @ x - y
+
+    for decades in 5, 6, 7, 8, 10:
+        A = (left * np.logspace(0, decades, 40) @ right).astype("f4")
+        args = A, (A @ answer).astype("f4")
+        end = jf.least_squares(residual, np.zeros(40, "f4"), args)
+        errors = jf.uncertainty.standard_errors(residual, end, args)
+        assert end.success and np.all(np.abs(end.x - answer) < 4 * errors), decades
