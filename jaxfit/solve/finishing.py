@@ -1,6 +1,5 @@
 """Judging the end of a proximal solve, where Newton's test does not apply as it stands."""
 
-import dataclasses
 import functools
 from typing import Any
 
@@ -27,8 +26,7 @@ def polished_in_halves(solver: Solver, problem: Objective, state: Any) -> End:
     """`polished` for an objective with ℓ1 terms, which are smooth in the two halves of x."""
     units = jnp.ones_like(state.x)
     if 2 * units.size > MOST_DENSE_PARAMETERS:  # then Newton's method cannot find its own units
-        unbounded = dataclasses.replace(problem, bounds=None)
-        units = balancing_units(with_hessian(unbounded, state.x, unit(state.extent))[1], units)
+        units = balancing_units(with_hessian(problem, state.x, unit(state.extent))[1], units)
     halves, z, join = problem.in_halves(state.x, units)
     end = polished(solver, halves, state._replace(x=z, extent=jnp.tile(state.extent / units, 2)))
     return end._replace(x=join(end.x))
@@ -64,13 +62,14 @@ def _refined_on_set(problem: Any, state: Any) -> tuple[End, Array]:
     end, eps = End(state.x, state.value, state.status), epsilon(state.x)
     try:
         newton_step = traced_once(functools.partial(_step_on_set, problem, state.length))
-        jax.eval_shape(newton_step, state.x)
+        jax.eval_shape(newton_step, state.x, state.value)
     except TypeError, ValueError, NotImplementedError:  # the projection has no derivative
         return end, jnp.array(False)
 
     def refine(carry: tuple[End, Array, Array, Array]) -> tuple[End, Array, Array, Array]:
-        (x, value, _), last_promise, count, _ = carry
-        step, promise = newton_step(x)
+        (x, value, status), last_promise, count, tries = carry
+        # A slope that is only rounding may hold x on an edge, so look at both sides of that too.
+        step, promise = newton_step(x, jnp.array([0, 1, -1], x.dtype)[tries])
         lengths = 4.0 ** jnp.array([0, -1, -2, -3, -5, 1, 2, 3], x.dtype)
         points = lax.map(problem.project, x + lengths[:, None] * step)
         values, size = lax.map(problem.cost, points), jnp.abs(x).max()
@@ -78,34 +77,46 @@ def _refined_on_set(problem: Any, state: Any) -> tuple[End, Array]:
         # A constant term can hide the decrease. Then the step counts, unless the ridge made it.
         curved = promise * state.length > 1.2 * eps * jnp.sum(step * step)
         trusted = curved & (promise < 0.9 * last_promise) & (values[0] <= value + slack(value))
+        trusted &= tries == 0
         best = jnp.where(lower, values.argmin(), 0)
         moves = (lower | trusted) & (jnp.abs(points[best] - x).max() > 64 * eps * size)
         far = (jnp.abs(step).max() > eps**0.4 * size) & (curved | (promise > 64 * slack(value)))
-        status = jnp.where(moves | far, Status.ILL_CONDITIONED, Status.CONVERGED).astype(np.int32)
+        status = jnp.where(tries == 0, np.int32(Status.CONVERGED), status)
+        status = jnp.where(moves | far & (tries == 0), np.int32(Status.ILL_CONDITIONED), status)
         end = select(moves, End(points[best], values[best], status), End(x, value, status))
-        return end, promise, count + 1, moves & (count < _MOST_REFINEMENTS)
+        promise = jnp.where(tries == 0, promise, last_promise)
+        return end, promise, count + moves, jnp.where(moves, 0, tries + 1)
 
-    start = end, jnp.full_like(end.value, np.inf), integer(0), end.status == Status.CONVERGED
-    end, promise, *_ = lax.while_loop(lambda carry: carry[-1], refine, start)
+    def unfinished(carry: tuple[End, Array, Array, Array]) -> Array:
+        _, _, count, tries = carry
+        return (state.status == Status.CONVERGED) & (count <= _MOST_REFINEMENTS) & (tries < 3)
+
+    start = end, jnp.full_like(end.value, np.inf), integer(0), integer(0)
+    end, promise, *_ = lax.while_loop(unfinished, refine, start)
     return end, ~jnp.isnan(promise)
 
 
-def _step_on_set(problem: Any, length: Array, x: Array) -> tuple[Array, Array]:
+def _step_on_set(problem: Any, length: Array, x: Array, side: Array) -> tuple[Array, Array]:
     """Newton's step for x = P(x − length·g), and the decrease that it promises, or NaN.
 
     With M the derivative of P, which is symmetric, the step is Mu, and u minimises a quadratic.
+    A `side` of ±1 takes M a rounding error away, and gives a step only if M is different there.
     """
-    (_, _, gradient), product = with_hessian(problem, x, unit(jnp.abs(x).max()))
+    (_, gradient), product = with_hessian(problem, x, unit(jnp.abs(x).max()))
 
-    def along_set(v: Array) -> Array:
-        return jax.jvp(problem.project, (x - length * gradient,), (v,))[1]
+    eps, anywhere = epsilon(x), probe(0, x.size, x.dtype)
+
+    def along_set(v: Array, side: Array | int = side) -> Array:
+        shift = side * 8 * eps * jnp.abs(x).max() * anywhere
+        return jax.jvp(problem.project, (x - length * gradient + shift,), (v,))[1]
 
     def times(u: Array) -> Array:
         step = along_set(u)
         return along_set(u - step + length * product(step)) + eps * u
 
-    eps, slope = epsilon(x), along_set(length * gradient)
-    step = along_set(conjugate_gradients(times, -slope, eps**0.55).solution)
+    wanted = (side == 0) | (jnp.abs(along_set(anywhere) - along_set(anywhere, 0)).max() > 0.01)
+    slope = along_set(length * gradient) * wanted
+    step = along_set(conjugate_gradients(times, -slope, eps**0.9).solution)
     # A projection that searches for its answer can have a derivative that is not its own.
     step = jnp.where(jnp.abs(slope).max() <= eps**0.5 * jnp.abs(x).max(), step, np.nan)
     return step, -jnp.sum(slope * step) / length

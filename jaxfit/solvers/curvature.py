@@ -1,5 +1,6 @@
 """The Hessian as eigenpairs, on parameters scaled so that its diagonal is one."""
 
+import functools
 from typing import NamedTuple, Self
 
 import jax
@@ -9,7 +10,7 @@ from jax import Array, lax
 
 from jaxfit.krylov import Product, column_norms, conjugate_gradients, probe
 from jaxfit.linalg import diagonal, norm, rank_tolerance
-from jaxfit.solvers.objective import epsilon
+from jaxfit.solvers.objective import Objective, epsilon
 
 MOST_DENSE_PARAMETERS = 256
 _MOST_PRODUCTS_AT_ONCE = 16  # each holds a copy of every intermediate array
@@ -23,17 +24,48 @@ class Curvature(NamedTuple):
     directions: Array  # (k, p), in the units of x
     step: Array  # (p,)
     bold_step: Array  # (p,): one that also follows the slopes that may be only rounding
+    hidden_gain: Array  # the least decrease that is on offer where rounding hides the curvature
 
     @classmethod
-    def at(cls, product: Product, x: Array, gradient: Array, free: Array, unit: Array) -> Self:
+    def at(
+        cls, problem: Objective, product: Product, x: Array, gradient: Array, unit: Array
+    ) -> Self:
         """From `product`, which multiplies by H. `unit` bounds the step where H is zero."""
+        free = problem.free(x, gradient)
         if x.size > MOST_DENSE_PARAMETERS:
+            gradient = jnp.where(free, gradient, 0)
             return cls._iterated(
                 lambda v: jnp.where(free, product(v * free), 0), gradient, unit, free
             )
         hessian = _matrix_of(product, x)
         # |x|^1.5 has no finite curvature at its minimum. Values decide such a case.
-        hessian = jnp.where(free & free[:, None] & jnp.isfinite(hessian), hessian, 0)
+        hessian = jnp.where(jnp.isfinite(hessian), hessian, 0)
+        decomposed = functools.partial(cls._decomposed, hessian, x, gradient, unit)
+        found = decomposed(free)
+        if (bounds := problem.bounds) is None:
+            return found
+
+        def release(carry: tuple[Array, Array, Self]) -> tuple[Array, Array, Self]:
+            loose, *_ = carry
+            wider = decomposed(free | loose)
+            outwards = jnp.where(x <= bounds[0], wider.bold_step < 0, wider.bold_step > 0)
+            return loose & ~outwards, jnp.any(loose & outwards), wider
+
+        # A slope that rounding x could cause is no proof that its bound holds. Try without such
+        # bounds, and put back those that the step would cross.
+        margin = 4 * epsilon(x) * jnp.sum(jnp.abs(hessian * x), 1)
+        loose = problem.free(x, gradient, margin) & ~free
+        *_, wider = lax.while_loop(lambda carry: carry[1], release, (loose, loose.any(), found))
+        return found._replace(bold_step=wider.bold_step, hidden_gain=wider.hidden_gain)
+
+    @classmethod
+    def _decomposed(
+        cls, hessian: Array, x: Array, gradient: Array, unit: Array, free: Array
+    ) -> Self:
+        hessian, gradient = (
+            jnp.where(free & free[:, None], hessian, 0),
+            jnp.where(free, gradient, 0),
+        )
         size, widest = jnp.abs(diagonal(hessian)), jnp.max(jnp.abs(hessian), 1)
         size = jnp.where(size > 0, size, widest)
         stand_in = jnp.where(size > 0, 0, jnp.abs(gradient) / (2 * unit))
@@ -51,7 +83,8 @@ class Curvature(NamedTuple):
         lengths = jnp.where(real | jnp.isnan(slopes), slopes / jnp.fmax(jnp.abs(values), floor), 0)
         bold = slopes / jnp.fmax(jnp.abs(values), floor * epsilon(x) / rank_tolerance(x.dtype))
         steps = (-jnp.sum(each[:, None] * directions, 0) for each in (lengths, bold))
-        return cls(jnp.sqrt(size), values, directions, *steps)
+        gain = jnp.sum(jnp.where(jnp.abs(values) < floor, slopes * bold, 0))
+        return cls(jnp.sqrt(size), values, directions, *steps, hidden_gain=gain)
 
     @classmethod
     def _iterated(cls, product: Product, gradient: Array, unit: Array, free: Array) -> Self:
@@ -76,24 +109,29 @@ class Curvature(NamedTuple):
         ridges = jnp.array([eps, eps**0.5], gradient.dtype)
         (step, soft), concave = lax.map(solve, (jnp.stack([-gradient, anywhere]), ridges))
         bent = concave[1].any()
-        soft = jnp.where(bent, concave[1], soft)
+        # A parameter with no curvature adds nothing to that direction, but would dwarf it.
+        soft = jnp.where(bent, concave[1] * (size > 0), soft)
         soft /= jnp.where(soft.any(), norm(soft * jnp.sqrt(weights)), 1)
         value = jnp.where(bent, jnp.sum(soft * product(soft)), 1)
         # Where the way curves down, go on along it in proportion to the step so far.
         onward = concave[0] / norm(concave[0] / unit) * jnp.maximum(norm(step / unit), 0.1)
         step += jnp.where(concave[0].any(), onward, 0)
-        return cls(jnp.sqrt(size), value[None], soft[None], step, step)
+        return cls(jnp.sqrt(size), value[None], soft[None], step, step, jnp.zeros_like(value))
 
     @classmethod
     def blank(cls, x: Array) -> Self:
         count = x.size if x.size <= MOST_DENSE_PARAMETERS else 1
         zero = jnp.zeros((count, x.size), x.dtype)
-        return cls(zero[0], zero[:, 0], zero, zero[0], zero[0])
+        return cls(zero[0], zero[:, 0], zero, zero[0], zero[0], zero[0, 0])
 
     @property
     def indefinite(self) -> Array:
         """Clearly so: just off a curved valley of minima, an eigenvalue is slightly negative."""
         return self.values[0] < -(epsilon(self.values) ** 0.25) * jnp.maximum(self.values[-1], 1)
+
+    def rounding(self, x: Array) -> Array:
+        """How much rounding x can raise the objective, which is all that an exact fit leaves."""
+        return (4 * epsilon(x) * norm(self.scale * x)) ** 2
 
     def softest(self, unit: Array) -> Array:
         """The direction that rises least over a move of one `unit`, at that length."""

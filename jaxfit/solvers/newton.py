@@ -61,7 +61,9 @@ class Newton(Minimiser):
         settle while that has a part of negative curvature, and any soft part makes the step long.
         """
         eps, extent = epsilon(x), jnp.maximum(jnp.abs(x), problem.extent)
-        (value, free, gradient), product = with_hessian(problem, x, unit(extent))
+        (value, gradient), product = with_hessian(problem, x, unit(extent))
+        free = problem.free(x, gradient)
+        gradient = jnp.where(free, gradient, 0)
         anywhere = jnp.sin(jnp.arange(1, x.size + 1, dtype=x.dtype) ** 1.5) * free
         push = anywhere / norm(anywhere) - gradient / unit(norm(gradient))
         found = conjugate_gradients(
@@ -80,8 +82,9 @@ class Newton(Minimiser):
     def step(self, problem: Objective, state: SearchState) -> SearchState:
         x, old = state.trial, state.model.curvature
         extent = jnp.maximum(state.extent, jnp.abs(x))
-        (value, free, gradient), product = with_hessian(problem, x, unit(extent))
-        new = lax.optimization_barrier(Curvature.at(product, x, gradient, free, unit(extent)))
+        (value, gradient), product = with_hessian(problem, x, unit(extent))
+        new = lax.optimization_barrier(Curvature.at(problem, product, x, gradient, unit(extent)))
+        gradient = jnp.where(problem.free(x, gradient), gradient, 0)
         floor = 64 * epsilon(x) * extent
         still = jnp.abs(new.step) <= jnp.where(jnp.abs(x) <= floor, floor, 4 * epsilon(x) * abs(x))
         model = _Model(
@@ -105,10 +108,15 @@ class Newton(Minimiser):
 
         close, (lowest, lower, flat) = lax.optimization_barrier((close, _probe(problem, state)))
         stalled = (state.idle >= _STALLED) | (state.model.escapes >= _MOST_ESCAPES)
+        # Values can show a way along a very narrow valley, unless a bound lies across the probe.
+        narrow = curvature.hidden_gain > epsilon(x) ** 0.6 * jnp.abs(value)
+        narrow &= jnp.abs(value) + curvature.hidden_gain > curvature.rounding(x)
+        narrow &= problem.bounds is not None
         status = self.status(
             *(state.steps, x, value),
             (stalled, Status.STALLED),
             (close & ~lower & curvature.indefinite, Status.SADDLE),
+            (close & ~lower & narrow, Status.ILL_CONDITIONED),
             (close & ~lower & flat, Status.PLATEAU),
             (close & ~lower, Status.CONVERGED),
         )
@@ -123,7 +131,7 @@ class Newton(Minimiser):
 
 
 def with_hessian(problem: Objective, x: Array, size: Array) -> tuple[Any, Callable[..., Array]]:
-    """`problem.slope(x)`, and a function that multiplies by the Hessian there."""
+    """The value and the gradient at x, and a function that multiplies by the Hessian there."""
 
     def differenced(v: Array) -> Array:
         length = epsilon(x) ** (1 / 3) / unit(jnp.max(jnp.abs(v) / size))
@@ -131,14 +139,14 @@ def with_hessian(problem: Objective, x: Array, size: Array) -> tuple[Any, Callab
         return (gradients[0] - gradients[1]) / (2 * length)
 
     try:
-        slope, linear = jax.linearize(problem.slope, x)
+        slope, linear = jax.linearize(jax.value_and_grad(problem.function), x)
     except TypeError, ValueError, NotImplementedError:
         # A callback may give only first derivatives. If it gives none, this raises again.
-        return problem.slope(x), differenced
+        return jax.value_and_grad(problem.function)(x), differenced
     # A custom_vjp has no forward mode, but complains only when it is compiled.
     if "custom_lin" in str(jax.make_jaxpr(linear)(x)):
         return slope, differenced
-    return slope, lambda v: linear(v)[2]
+    return slope, lambda v: linear(v)[1]
 
 
 def _probe(problem: Objective, state: SearchState) -> tuple[Array, Array, Array]:
@@ -153,7 +161,8 @@ def _probe(problem: Objective, state: SearchState) -> tuple[Array, Array, Array]
     wanted = x + lengths.astype(x.dtype)[..., None] * line
     # In a narrow valley, only values can tell a slope from the gradient's rounding error.
     far = jnp.any(jnp.abs(curvature.bold_step) > epsilon(x) ** 0.5 * unit(state.extent))
-    bold = x + np.array([[[1], [1 / 8]]], x.dtype) * curvature.bold_step
+    shorter = jnp.minimum(1 / 8, problem.room(x, curvature.bold_step))
+    bold = jnp.stack([x + curvature.bold_step, problem.move(x, curvature.bold_step, shorter)])[None]
     points = problem.clip(jnp.vstack([wanted, bold]))
     values = jax.vmap(jax.vmap(problem.cost))(points)
     values = values.at[-1].set(jnp.where(far, values[-1], np.inf))
@@ -169,5 +178,6 @@ def _probe(problem: Objective, state: SearchState) -> tuple[Array, Array, Array]
     lowest = points[1:].reshape(-1, x.size)[values[1:].argmin()]
     # A lower value that did not survive being evaluated again was rounding error.
     refuted = (state.rejections >= 2) & ~state.gradient.any()
-    margin = jnp.where(refuted, epsilon(x) ** 0.5 * jnp.abs(value), slack(value))
+    noise = epsilon(x) ** 0.5 * jnp.abs(value) + curvature.rounding(x)
+    margin = jnp.where(refuted, noise, slack(value))
     return lowest, values[1:].min() < value - margin, flat

@@ -55,14 +55,21 @@ class Objective:
     def slope(self, x: Array) -> tuple[Array, Array, Array]:
         """The value, which parameters no bound holds, and the gradient for those."""
         value, gradient = jax.value_and_grad(self.function)(x)
-        free = jnp.ones(x.shape, bool)
-        if self.bounds is not None:
-            lower, upper = self.bounds
-            free = ~((x <= lower) & (gradient > 0) | (x >= upper) & (gradient < 0))
-            free &= lower < upper
-        if self.halved:  # freeing both halves of one entry would only make H singular
-            free &= (x != 0) | (jnp.roll(x, x.size // 2) == 0)
+        free = self.free(x, gradient)
         return value, free, jnp.where(free, gradient, 0)
+
+    def free(self, x: Array, gradient: Array, margin: Array | None = None) -> Array:
+        """The parameters that no bound holds, with a slope of more than any `margin`."""
+        free, least = jnp.ones(x.shape, bool), 0 if margin is None else margin
+        if self.halved:  # freeing both halves of one entry would only make H singular
+            free = (x != 0) | (jnp.roll(x, x.size // 2) == 0)
+            if margin is not None:
+                least = jnp.where(gradient > jnp.roll(gradient, x.size // 2), 0, margin)
+        if self.bounds is None:
+            return free
+        lower, upper = self.bounds
+        held = (x <= lower) & (gradient > least) | (x >= upper) & (gradient < -least)
+        return free & ~held & (lower < upper)
 
     def in_halves(
         self, x: Array, units: Array

@@ -161,3 +161,48 @@ def test_a_slanting_valley_is_followed_to_its_end(weight, dtype, most, error):
         shift = np.linalg.solve(root, np.linalg.solve(root.T, np.full(40, (weight or 0) / 2)))
         end = jf.minimize(objective, np.zeros(40, dtype), (root,))
         assert end.success and np.abs(end.x - centre + shift).max() < error, digits
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("size", [3, 40])
+@pytest.mark.parametrize(
+    ("weight", "options"),
+    [
+        (0.01, {}),
+        (0, {"bounds": (0, None), "solver": jf.solvers.Newton()}),
+        (0, {"solver": jf.solvers.Proximal(lambda w: jnp.maximum(w, 0), max_steps=10_000)}),
+    ],
+    ids=["l1", "bounds", "projection"],
+)
+def test_a_valley_too_narrow_for_float32_succeeds_only_at_its_end(weight, options, size):
+    def objective(w, root, centre):
+        return jnp.sum((root @ (w - centre)) ** 2) + (weight * jf.losses.l1(w) if weight else 1)
+
+    for seed, digits in np.ndindex(4, 11):
+        rng = np.random.default_rng(seed)
+        turn, centre = np.linalg.qr(rng.normal(size=(size, size)))[0], rng.uniform(0.2, 1, size)
+        root = np.logspace(0, digits / 2, size)[:, None] * turn
+        args = root.astype("f4"), centre.astype("f4")
+        end = jf.minimize(objective, np.zeros(size, "f4"), args, **options)
+        assert end.success or digits > 6, (seed, digits)
+        assert not end.success or np.abs(end.x - centre).max() < 0.05, (seed, digits)
+
+
+@pytest.mark.thorough
+def test_an_exact_fit_on_bounds_with_parameters_to_spare():
+    for seed in range(12):
+        rng = np.random.default_rng(seed)
+        A = rng.normal(size=(20, 40))
+        args = A, A @ (rng.uniform(size=40) * (rng.uniform(size=40) < 0.3))
+        end = jf.minimize(
+            lambda w, A, y: jnp.sum((A @ w - y) ** 2), np.zeros(40), args, bounds=(0, None)
+        )
+        assert end.success and end.value < 1e-24, seed
+
+
+@pytest.mark.thorough
+def test_a_parameter_without_curvature_hides_no_way_down_among_many():
+    end = jf.minimize(
+        lambda w: 0.01 * (w[0] ** 2 - 1) ** 2 + w[1] ** 4 + jnp.sum((w[2:] - 1) ** 2), np.zeros(300)
+    )
+    assert end.success and abs(end.x[0]) == pytest.approx(1)
