@@ -82,9 +82,9 @@ class Curvature(NamedTuple):
         floor = jnp.where(floor > 0, floor, norm(gradient) / norm(2 * unit))
         lengths = jnp.where(real | jnp.isnan(slopes), slopes / jnp.fmax(jnp.abs(values), floor), 0)
         bold = slopes / jnp.fmax(jnp.abs(values), floor * epsilon(x) / rank_tolerance(x.dtype))
-        steps = (-jnp.sum(each[:, None] * directions, 0) for each in (lengths, bold))
+        step, bold_step = (-jnp.sum(each[:, None] * directions, 0) for each in (lengths, bold))
         gain = jnp.sum(jnp.where(jnp.abs(values) < floor, slopes * bold, 0))
-        return cls(jnp.sqrt(size), values, directions, *steps, hidden_gain=gain)
+        return cls(jnp.sqrt(size), values, directions, step, bold_step, gain)
 
     @classmethod
     def _iterated(cls, product: Product, gradient: Array, unit: Array, free: Array) -> Self:

@@ -379,7 +379,7 @@ class Descent(ABC):
         if trail is not None and state.is_large:
             converged = self._ends_large(problem, state, converged)
             # Follow a fading column until it is plain whether it leads anywhere.
-            unclear = trail.fading(x, model, newton, 0.5) & ~trail.fading(x, model, newton, 1e-7)
+            unclear = trail.fading(x, model, newton, 0.5) & ~trail.fading(x, model, newton, 1e-6)
             converged &= (idle >= _SETTLED) | ~unclear
             doubt = jnp.all(model.norms[:-1] == 0) & (size > 0), Status.PLATEAU
         elif trail is not None:

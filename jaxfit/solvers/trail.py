@@ -100,7 +100,11 @@ class Trail(NamedTuple):
         """Whether a parameter is led on from its anchor, with a `share` of its column left."""
         norms, size, drift = model.norms[:-1], model.norms[-1], x - self.anchor
         onwards = (newton.step * drift > 0) & ~self._has_arrived(x, model, newton)
-        onwards &= jnp.abs(drift) * self.anchor_norms > jnp.finfo(x.dtype).eps ** 0.6 * size
+        # A drift is only rounding if it is lost both in x and in r.
+        length = jnp.fmin(
+            jnp.where(self.anchor == 0, 1, abs(self.anchor)), size / self.anchor_norms
+        )
+        onwards &= jnp.abs(drift) > jnp.finfo(x.dtype).eps ** 0.6 * length
         faded = (norms < share * self.anchor_norms) & ~self._is_near(x, self.turning_point)
         return jnp.any(onwards & faded)
 
