@@ -27,7 +27,8 @@ def test_sound_fits_pass(kind, points):
     if kind == "outliers":
         options["loss"] = "huber"
     elif kind == "binomial":
-        y, start = rng.binomial(40, peak(x, 0.8, 0.1), shape), [0.8, 5, 0.8, 0.1]
+        # A curve that reached a probability of one would fail, which is not what this tests.
+        y, start = rng.binomial(40, peak(x, 0.6, 0.1), shape), [0.6, 5, 0.8, 0.1]
         options = {"noise": jf.noise.Binomial(40), "bounds": {"c": (0, 1)}}
     elif kind != "gaussian":
         start = [80, 5, 0.8, 0.05 if kind == "sparse" else 30]

@@ -140,8 +140,9 @@ def test_a_pair_works_or_is_refused(pair):
     assert np.all(abs(result.params["k"] - RATE) < 4 * result.stderr["k"])
     wald = np.array(result.confidence_intervals()["k"])
     methods = {"profile": "huber" not in pair, "bootstrap": "shared" not in pair}
+    count = 1000 if "AR1" in pair else 200  # an estimated correlation gives long tails
     for method in filter(methods.get, methods):
-        ends = result.confidence_intervals(method=method, count=200)["k"]
+        ends = result.confidence_intervals(method=method, count=count)["k"]
         np.testing.assert_allclose(ends, wald, atol=0.5 * np.diff(wald, axis=0).max())
     part = result["0"] if "joint" in pair else result
     low, high = part.band(X[:3])

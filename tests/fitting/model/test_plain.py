@@ -204,15 +204,8 @@ def with_diffrax(x, a, k):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize(
-    "model",
-    [
-        with_a_scan,
-        with_a_nested_solve,
-        with_a_rule,
-        pytest.param(with_diffrax, marks=pytest.mark.thorough),
-    ],
-)
+@pytest.mark.x64
+@pytest.mark.parametrize("model", [with_a_scan, with_a_nested_solve, with_a_rule, with_diffrax])
 def test_a_repeated_fit_compiles_nothing_and_is_not_stale(model, compilations, monkeypatch):
     y = np.array(model(X, *TRUTH))
     first = jf.fit(model, X, y, START)

@@ -147,8 +147,8 @@ def test_a_lower_minimum_of_a_wave_is_reported():
     x = np.linspace(0, 6, 12)
     y = np.sin(2 * x) + 0.3 * noise()
     with pytest.raises(ValueError, match="lower minimum"):
-        ends(jf.fit("a*sin(w*x)", x, y, [0.2, 3.3], sigma=3), method="profile")
-    maps = jf.fit_batch("a*sin(w*x)", x, [y, y], [1, [2, 3.3]], sigma=[[0.3], [3]])
+        ends(jf.fit("a*sin(w*x)", x, y, [0.2, 3.3], sigma=3, search=False), method="profile")
+    maps = jf.fit_batch("a*sin(w*x)", x, [y, y], [1, [2, 3.3]], sigma=[[0.3], [3]], search=False)
     with pytest.warns(jf.FitWarning, match=r"1 fits are NaN.*at \[1\]"):
         found = ends(maps, method="profile")
     assert np.isfinite(found[..., 0]).all() and np.isnan(found[..., 1]).all()
