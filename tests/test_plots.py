@@ -300,6 +300,7 @@ def test_bad_input_is_named(descent):
         plots.maps(jf.fit(DECAY, X, Y, START))
 
 
+@pytest.mark.filterwarnings("ignore::jaxfit.FitWarning")  # a dark pixel may have no minimum
 def test_dark_pixels_do_not_take_the_colours_of_a_map():
     rates = np.linspace(0.5, 1.5, 100).reshape(10, 10)
     heights = np.where(np.arange(10) < 4, 0.003, 3)[:, None]
