@@ -105,6 +105,9 @@ class Trail(NamedTuple):
             jnp.where(self.anchor == 0, 1, abs(self.anchor)), size / self.anchor_norms
         )
         onwards &= jnp.abs(drift) > jnp.finfo(x.dtype).eps ** 0.6 * length
+        if newton.inverse is None and model.residual.size < x.size:  # type: ignore[union-attr]
+            # Spare parameters may idle, as a network's do. One that runs away is what r waits for.
+            onwards &= jnp.abs(model.gradient) > 0.1 * newton.offset
         faded = (norms < share * self.anchor_norms) & ~self._is_near(x, self.turning_point)
         return jnp.any(onwards & faded)
 

@@ -282,6 +282,26 @@ def test_a_minimum_at_infinity(residual, start, jacobian):
 
 
 @thorough
+@pytest.mark.parametrize("noise", [0, 0.1])
+def test_a_minimum_at_infinity_among_spare_parameters(noise):
+    A = np.random.default_rng(0).normal(size=(20, 300))
+
+    def residual(x):
+        return A @ x[1:] - 1, x[1] - noise, x[1] + noise, jnp.tanh(x[0]) - 2
+
+    assert not jf.least_squares(residual, np.zeros(301)).success
+
+
+@thorough
+def test_a_network_whose_units_saturate_is_no_runaway():
+    from benchmarks.sparse import network
+
+    problem = network()
+    end = jf.least_squares(problem.residual, problem.start)
+    assert end.success and end.value < 1e-8
+
+
+@thorough
 @pytest.mark.parametrize("jacobian", ["sparse", "matrix-free", "wide"])
 def test_a_distant_minimum_is_no_runaway(jacobian):
     end = beside_others(lambda p: p[0] * T / (p[1] + T) - 300 * T / (200 + T), [1, 1], jacobian)
