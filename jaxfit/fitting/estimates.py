@@ -176,9 +176,9 @@ class Estimates:
         """Blank what the failed fits found, so that it cannot pass for an answer."""
         self.blank(np.flatnonzero(self.status))
 
-    def blank(self, rows: np.ndarray, statuses_too: bool = False) -> None:
+    def blank(self, rows: np.ndarray) -> None:
         """Put NaN for all that was found for `rows`."""
-        self.packed[rows, 0 if statuses_too else _NORM :] = np.nan
+        self.packed[rows, _NORM:] = np.nan
 
     def replace(self, rows: np.ndarray, retried: Estimates, wanted: Any = slice(None)) -> None:
         """Take the `wanted` ones of the `retried` fits of `rows`, counting the steps of both."""

@@ -93,8 +93,8 @@ class Resident(Estimates):
             used = np.unique_values(self.addresses >> _ROW_BITS).tolist()
             self.chunks = {number: self.chunks[number] for number in used if number in self.chunks}
 
-    def blank(self, rows: np.ndarray, statuses_too: bool = False) -> None:
-        super().blank(rows, statuses_too)
+    def blank(self, rows: np.ndarray) -> None:
+        super().blank(rows)
         self.addresses[rows] = _NOWHERE
         if self._fetched is not None:
             self._fetched[rows] = np.nan

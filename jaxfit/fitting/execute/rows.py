@@ -85,7 +85,7 @@ class RowExecutor(ABC):
         found = kind.zeros(len(rows), len(self.problem.parameters.free))
         hold = None if on_cpu() else found.hold
         if not (good := self.map(build, options, rows, starts, found.packed, hold=hold)).all():
-            found.blank(np.flatnonzero(~good), statuses_too=True)
+            found.blank(np.flatnonzero(~good))
             found.status[~good] = Status.BAD_DATA
         return found
 
