@@ -25,6 +25,7 @@ class Curvature(NamedTuple):
     step: Array  # (p,)
     bold_step: Array  # (p,): one that also follows the slopes that may be only rounding
     hidden_gain: Array  # the least decrease that is on offer where rounding hides the curvature
+    singular: Array  # whether it hides any, among parameters that no bound surely holds
 
     @classmethod
     def at(
@@ -56,7 +57,9 @@ class Curvature(NamedTuple):
         margin = 4 * epsilon(x) * jnp.sum(jnp.abs(hessian * x), 1)
         loose = problem.free(x, gradient, margin) & ~free
         *_, wider = lax.while_loop(lambda carry: carry[1], release, (loose, loose.any(), found))
-        return found._replace(bold_step=wider.bold_step, hidden_gain=wider.hidden_gain)
+        return wider._replace(
+            scale=found.scale, values=found.values, directions=found.directions, step=found.step
+        )
 
     @classmethod
     def _decomposed(
@@ -84,7 +87,8 @@ class Curvature(NamedTuple):
         bold = slopes / jnp.fmax(jnp.abs(values), floor * epsilon(x) / rank_tolerance(x.dtype))
         step, bold_step = (-jnp.sum(each[:, None] * directions, 0) for each in (lengths, bold))
         gain = jnp.sum(jnp.where(jnp.abs(values) < floor, slopes * bold, 0))
-        return cls(jnp.sqrt(size), values, directions, step, bold_step, gain)
+        singular = jnp.sum(values < 2 * epsilon(x) * values[-1]) > jnp.sum(free & (scale == 0))
+        return cls(jnp.sqrt(size), values, directions, step, bold_step, gain, singular)
 
     @classmethod
     def _iterated(cls, product: Product, gradient: Array, unit: Array, free: Array) -> Self:
@@ -116,13 +120,14 @@ class Curvature(NamedTuple):
         # Where the way curves down, go on along it in proportion to the step so far.
         onward = concave[0] / norm(concave[0] / unit) * jnp.maximum(norm(step / unit), 0.1)
         step += jnp.where(concave[0].any(), onward, 0)
-        return cls(jnp.sqrt(size), value[None], soft[None], step, step, jnp.zeros_like(value))
+        gain, singular = jnp.zeros_like(value), jnp.array(False)
+        return cls(jnp.sqrt(size), value[None], soft[None], step, step, gain, singular)
 
     @classmethod
     def blank(cls, x: Array) -> Self:
         count = x.size if x.size <= MOST_DENSE_PARAMETERS else 1
         zero = jnp.zeros((count, x.size), x.dtype)
-        return cls(zero[0], zero[:, 0], zero, zero[0], zero[0], zero[0, 0])
+        return cls(zero[0], zero[:, 0], zero, zero[0], zero[0], zero[0, 0], jnp.array(False))
 
     @property
     def indefinite(self) -> Array:

@@ -112,6 +112,7 @@ class Newton(Minimiser):
         narrow = curvature.hidden_gain > epsilon(x) ** 0.6 * jnp.abs(value)
         narrow &= jnp.abs(value) + curvature.hidden_gain > curvature.rounding(x)
         narrow &= problem.bounds is not None
+        narrow |= curvature.singular & hides_a_slope(value, curvature.rounding(x))
         status = self.status(
             *(state.steps, x, value),
             (stalled, Status.STALLED),
@@ -128,6 +129,15 @@ class Newton(Minimiser):
             model=state.model._replace(escapes=state.model.escapes + 1),
         )
         return select(close & lower, escape, state)._replace(status=status)
+
+
+def hides_a_slope(value: Array, rounding: Array) -> Array:
+    """Whether the `rounding` of the objective is too coarse to show that a valley is level.
+
+    Where the Hessian is singular, only values can show that. An exact fit has nothing to gain.
+    """
+    size, eps = jnp.abs(value), epsilon(value)
+    return (rounding < eps**0.15 * size) & (rounding > eps**0.55 * size)
 
 
 def with_hessian(problem: Objective, x: Array, size: Array) -> tuple[Any, Callable[..., Array]]:
@@ -177,7 +187,7 @@ def _probe(problem: Objective, state: SearchState) -> tuple[Array, Array, Array]
     )
     lowest = points[1:].reshape(-1, x.size)[values[1:].argmin()]
     # A lower value that did not survive being evaluated again was rounding error.
-    refuted = (state.rejections >= 2) & ~state.gradient.any()
+    refuted = (state.rejections >= 2) & ~state.gradient.any() | (state.idle >= _STALLED // 2)
     noise = epsilon(x) ** 0.5 * jnp.abs(value) + curvature.rounding(x)
     margin = jnp.where(refuted, noise, slack(value))
     return lowest, values[1:].min() < value - margin, flat

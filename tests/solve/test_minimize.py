@@ -168,17 +168,18 @@ def test_a_slanting_valley_is_followed_to_its_end(weight, dtype, most, error):
 @pytest.mark.parametrize(
     ("weight", "options"),
     [
+        (0, {}),
         (0.01, {}),
         (0, {"bounds": (0, None), "solver": jf.solvers.Newton()}),
         (0, {"solver": jf.solvers.Proximal(lambda w: jnp.maximum(w, 0), max_steps=10_000)}),
     ],
-    ids=["l1", "bounds", "projection"],
+    ids=["free", "l1", "bounds", "projection"],
 )
 def test_a_valley_too_narrow_for_float32_succeeds_only_at_its_end(weight, options, size):
     def objective(w, root, centre):
         return jnp.sum((root @ (w - centre)) ** 2) + (weight * jf.losses.l1(w) if weight else 1)
 
-    for seed, digits in np.ndindex(4, 11):
+    for seed, digits in np.ndindex(8, 12):
         rng = np.random.default_rng(seed)
         turn, centre = np.linalg.qr(rng.normal(size=(size, size)))[0], rng.uniform(0.2, 1, size)
         root = np.logspace(0, digits / 2, size)[:, None] * turn
@@ -186,6 +187,20 @@ def test_a_valley_too_narrow_for_float32_succeeds_only_at_its_end(weight, option
         end = jf.minimize(objective, np.zeros(size, "f4"), args, **options)
         assert end.success or digits > 6, (seed, digits)
         assert not end.success or np.abs(end.x - centre).max() < 0.05, (seed, digits)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("noise", [0, 1e-2])
+def test_a_level_valley_is_a_minimum(dtype, noise):
+    for seed in range(8):
+        rng = np.random.default_rng(seed)
+        A = rng.normal(size=(30, 5))[:, [0, 1, 2, 3, 4, 0]]
+        y = A @ rng.uniform(1, 2, 6) + noise * rng.normal(size=30)
+        args = A.astype(dtype), y.astype(dtype)
+        end = jf.minimize(lambda w, A, y: jnp.sum((A @ w - y) ** 2), np.zeros(6, dtype), args)
+        assert end.success, seed
+        np.testing.assert_allclose(A @ end.x, A @ np.linalg.lstsq(A, y)[0], atol=1e-4)
 
 
 @pytest.mark.thorough
