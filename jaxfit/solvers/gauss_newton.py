@@ -6,7 +6,8 @@ from jax import Array
 
 from jaxfit.arrays import pytree_class
 from jaxfit.linalg import Linearisation, Solved
-from jaxfit.solvers.descent import Descent, DescentState
+from jaxfit.solvers.descent import Descent
+from jaxfit.solvers.descent_state import DescentState
 from jaxfit.solvers.protocol import LeastSquaresProblem
 
 

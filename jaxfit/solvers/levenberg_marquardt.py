@@ -7,7 +7,8 @@ from jax import Array
 
 from jaxfit.arrays import pytree_class
 from jaxfit.linalg import Linearisation, Solved
-from jaxfit.solvers.descent import Descent, DescentState, damping_weights, step_unit
+from jaxfit.solvers.descent import Descent
+from jaxfit.solvers.descent_state import DescentState, damping_weights, step_unit
 
 
 @pytree_class

@@ -7,7 +7,8 @@ from jax import Array, lax
 
 from jaxfit.arrays import pytree_class
 from jaxfit.linalg import Linearisation, Solved, norm
-from jaxfit.solvers.descent import Descent, DescentState, damping_weights
+from jaxfit.solvers.descent import Descent
+from jaxfit.solvers.descent_state import DescentState, damping_weights
 
 
 @pytree_class

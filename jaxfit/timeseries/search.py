@@ -20,7 +20,7 @@ from jaxfit.backend.compile import fused
 from jaxfit.backend.devices import on_cpu
 from jaxfit.drivers.tiles import run_tiled
 from jaxfit.linalg import Gram, total
-from jaxfit.solvers.descent import DescentState
+from jaxfit.solvers.descent_state import DescentState
 from jaxfit.solvers.levenberg_marquardt import LevenbergMarquardt
 from jaxfit.solvers.residuals import ProblemDefaults
 from jaxfit.status import Status

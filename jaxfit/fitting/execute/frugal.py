@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxfit.arrays import only_when
-from jaxfit.solvers.descent import DescentState, rounding
+from jaxfit.solvers.descent_state import DescentState, rounding
 from jaxfit.solvers.residuals import Residuals
 
 _FAR = 0.1  # standard errors

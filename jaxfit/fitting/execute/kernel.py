@@ -19,7 +19,7 @@ from jaxfit.fitting.noise.base import ModelAt, Noise, weighted
 from jaxfit.fitting.options import SolveOptions
 from jaxfit.fitting.problem import Problem
 from jaxfit.linalg import Triangle
-from jaxfit.solvers.descent import DescentState, rounding
+from jaxfit.solvers.descent_state import DescentState, rounding
 from jaxfit.solvers.protocol import LeastSquaresProblem, Solver
 from jaxfit.solvers.residuals import Residuals
 from jaxfit.status import Status
