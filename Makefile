@@ -48,7 +48,9 @@ bench: $(VENV)/with-bench
 	$(BIN)/python -m compileall -q jaxfit benchmarks
 	$(BIN)/python -m benchmarks $(ONLY)
 
+# An environment made by too old a Python would stay, and spoil every later try.
 $(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 14) or sys.exit("jaxfit needs Python 3.14 or later: name one, as in make demo PYTHON=python3.14")'
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/with-%: pyproject.toml | $(BIN)/python

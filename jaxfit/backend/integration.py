@@ -47,7 +47,7 @@ def import_diffrax() -> Any:
         import diffrax
     except ModuleNotFoundError as error:
         raise ImportError(
-            "differential equations need diffrax: pip install diffrax optimistix"
+            "differential equations need the ode extra: in your clone, run pip install '.[ode]'"
         ) from error
     return diffrax
 
