@@ -120,10 +120,12 @@ def _fit(
     posed = Posed(traced._replace(frame=frame, labels=labels), parameters, data)
     searched = search is not False and bool(parameters.missing and unknown_starts(posed.problem()))
     if searched:
-        posed = posed._replace(parameters=_with_starts(parameters, members, sets))
+        parameters, steps = _with_starts(parameters, members, sets)
+        posed = posed._replace(parameters=parameters)
     result = solved(posed, search)
     if searched:
         result._estimates.origin = Origin.SEARCH
+        result._estimates.steps += steps
     return vouched(result, posed)
 
 
@@ -231,14 +233,15 @@ def _shares(members: Sequence[Member], parameters: ParameterMap) -> list[tuple[i
 
 def _with_starts(
     parameters: ParameterMap, members: Sequence[Member], sets: list[Posed]
-) -> ParameterMap:
-    """Each missing start, from whichever set determines it best when fitted alone.
+) -> tuple[ParameterMap, np.ndarray]:
+    """Each missing start, from the set that determines it best alone, and the steps of those fits.
 
     A set starts from what the earlier ones found, so that they all label their parts alike.
     """
     rows = np.arange(np.prod(sets[0].data.batch, dtype=int))
     start, (low, high) = parameters.starts(rows).copy(), parameters.limits(rows)
     errors = np.where(np.isin(np.arange(start.shape[1]), parameters.missing), np.inf, 0) + 0 * start
+    steps = np.zeros(len(rows))
     for member, posed in zip(members, sets, strict=True):
         pairs = [(i, n) for i, n in enumerate(member.joint_names) if n in parameters.names]
         own, places = [i for i, _ in pairs], [parameters.names.index(n) for _, n in pairs]
@@ -251,6 +254,7 @@ def _with_starts(
         starts = starts.clip(*posed.parameters.limits(rows))
         mapped = posed.parameters._replace(start=starts, missing=tuple(sorted(missing)))
         alone = _alone(posed._replace(parameters=mapped))
+        steps += np.nan_to_num(alone._estimates.steps)
         # An estimate on a bound has no error, but is a better start than none.
         error = np.nan_to_num(alone._stderr[:, own], nan=1e300, posinf=np.inf)
         better = alone._estimates.converged[:, None] & (error > 0) & (error < errors[:, places])
@@ -259,7 +263,7 @@ def _with_starts(
         for i in np.flatnonzero((found := np.isfinite(errors)).any(0)):
             start[~found[:, i], i] = np.median(start[found[:, i], i])
     still = np.flatnonzero(np.isinf(errors).all(0)).tolist()
-    return parameters._replace(start=start.clip(low, high), missing=tuple(still))
+    return parameters._replace(start=start.clip(low, high), missing=tuple(still)), steps
 
 
 def _alone(posed: Posed) -> FitResult:

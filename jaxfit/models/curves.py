@@ -61,7 +61,7 @@ def stretched_exponential(prefix: str = "") -> Model:
     """
     # The power is kept away from zero, where its slope is infinite.
     formula = "amplitude*where(x == 0, 1, exp(-(x/tau + (x == 0))^beta))"
-    return curve("stretched_exponential", formula, prefix)
+    return curve("stretched_exponential", formula, prefix, caption="amplitude*exp(-(x/tau)^beta)")
 
 
 def power_law(prefix: str = "") -> Model:
@@ -86,9 +86,19 @@ def damped_sine(prefix: str = "") -> Model:
 
 
 def curve(
-    name: str, formula: str, prefix: str, bounds: Bounds | None = None, **derived: str
+    name: str,
+    formula: str,
+    prefix: str,
+    bounds: Bounds | None = None,
+    caption: str = "",
+    **derived: str,
 ) -> Model:
-    """A model of the library, with its usual `bounds`, and formulas for what a fit also reports."""
+    """A model of the library, with its usual `bounds`, and formulas for what a fit also reports.
+
+    A report shows the `caption` in place of a formula whose guards would hide its meaning.
+    """
     variables = ("x", "y") if "y" in (expression := Expression(formula)).names else ("x",)
-    form = Formula(expression, variables, bounds=bounds or {}, derived=tuple(derived.items()))
+    form = Formula(
+        expression, variables, bounds=bounds or {}, derived=tuple(derived.items()), caption=caption
+    )
     return Model(form, prefix=prefix, name=name)

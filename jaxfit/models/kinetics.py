@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from jaxfit.backend.integration import import_diffrax
 from jaxfit.fitting.model import Model
 from jaxfit.fitting.model.expression import Expression
+from jaxfit.fitting.model.forms import Formula
 
 
 def ode(
@@ -44,7 +45,10 @@ def ode(
     def written(formulas: Mapping[str, str | float]) -> str:
         return ", ".join(f"{name}: {Expression(str(f)).text}" for name, f in formulas.items())
 
-    formula = f"ode(x, {{{written(rates)}}}, {{{written(initial)}}}, {', '.join(observed)})"
-    if "t" in (model := Model(formula, name="ode", variables="x")).parameters:
+    outputs = ", ".join(observed)
+    expression = Expression(f"ode(x, {{{written(rates)}}}, {{{written(initial)}}}, {outputs})")
+    if "t" in expression.names:
         raise ValueError("t would be fitted as a parameter: call the time x")
-    return Model(model, prefix=prefix)
+    states = tuple((name, str(rate), str(initial[name])) for name, rate in rates.items())
+    caption = f"[{outputs}]" if observed[1:] else outputs
+    return Model(Formula(expression, ("x",), "ode", caption=caption, states=states), prefix=prefix)

@@ -28,7 +28,8 @@ def logistic(prefix: str = "") -> Model:
 
     It is at half height at the centre, and falls if the rate is negative.
     """
-    return curve("logistic", "amplitude*expit(rate*(x - centre))", prefix)
+    caption = "amplitude/(1 + exp(-rate*(x - centre)))"
+    return curve("logistic", "amplitude*expit(rate*(x - centre))", prefix, caption=caption)
 
 
 def gompertz(prefix: str = "") -> Model:
@@ -37,7 +38,8 @@ def gompertz(prefix: str = "") -> Model:
     It is steepest at the centre, at 1/e of the amplitude, and falls if the rate is negative.
     """
     # The inner exponential would overflow, and leave no slope, long after the curve is zero.
-    return curve("gompertz", "amplitude*exp(-exp(minimum(-rate*(x - centre), 50)))", prefix)
+    formula = "amplitude*exp(-exp(minimum(-rate*(x - centre), 50)))"
+    return curve("gompertz", formula, prefix, caption="amplitude*exp(-exp(-rate*(x - centre)))")
 
 
 def weibull(prefix: str = "") -> Model:
@@ -46,7 +48,8 @@ def weibull(prefix: str = "") -> Model:
     It is defined for x ≥ 0, and falls if the shape is negative.
     """
     rise = "-expm1(-exp(minimum(log(x/scale + (x == 0))*shape, 50)))"
-    return curve("weibull", f"amplitude*where(abs(x) > 0, {rise}, shape < 0)", prefix)
+    formula = f"amplitude*where(abs(x) > 0, {rise}, shape < 0)"
+    return curve("weibull", formula, prefix, caption="amplitude*(1 - exp(-(x/scale)^shape))")
 
 
 def dose_response(prefix: str = "", *, asymmetric: bool = False) -> Model:
@@ -63,10 +66,13 @@ def dose_response(prefix: str = "", *, asymmetric: bool = False) -> Model:
         [10, 100, 3, -2]
     """
     odds = "log(x/ec50 + (x == 0))*hill"
-    share = f"expit({odds} - log(expm1(log(2)/asymmetry)))^asymmetry"
-    share, bounds = (share, {"asymmetry": POSITIVE}) if asymmetric else (f"expit({odds})", {})
+    share, divisor, bounds = f"expit({odds})", "(1 + (ec50/x)^hill)", {}
+    if asymmetric:
+        share = f"expit({odds} - log(expm1(log(2)/asymmetry)))^asymmetry"
+        divisor = "(1 + (2^(1/asymmetry) - 1)*(ec50/x)^hill)^asymmetry"
+        bounds = {"asymmetry": POSITIVE}
     formula = f"bottom + (top - bottom)*where(abs(x) > 0, {share}, hill < 0)"
-    return curve("dose_response", formula, prefix, bounds)
+    return curve("dose_response", formula, prefix, bounds, f"bottom + (top - bottom)/{divisor}")
 
 
 def hill(prefix: str = "") -> Model:
@@ -76,7 +82,7 @@ def hill(prefix: str = "") -> Model:
     """
     # Through the logarithm no power overflows. At zero it takes its limit.
     formula = "amplitude*where(x == 0, n < 0, expit(n*log(x/k + (x == 0))))"
-    return curve("hill", formula, prefix)
+    return curve("hill", formula, prefix, caption="amplitude*x^n/(k^n + x^n)")
 
 
 def michaelis_menten(prefix: str = "") -> Model:

@@ -128,3 +128,11 @@ def test_a_ratio_is_the_same_whether_it_is_tied_or_derived():
     p0 = {"a": 1, "k_0": 1, "ratio": 1}
     tied = jf.fit_joint(sets, p0, separate="k", tied={"k_1": "ratio*k_0"})
     assert (tied.params["ratio"], tied.stderr["ratio"]) == pytest.approx(derived, rel=1e-4)
+
+
+def test_the_report_counts_every_step_and_shows_no_misfit_that_is_one_by_construction():
+    sets = experiments()
+    joint = jf.fit_joint(sets, separate=["a", "k"])
+    assert joint.steps >= sum(jf.fit(each.model, each.x, each.y).steps for each in sets) > 0
+    assert "reduced" not in str(joint)
+    assert "reduced" in str(jf.fit_joint(experiments(sigmas=(0.05, 30)), separate="a"))

@@ -116,3 +116,10 @@ def test_a_stiff_system_may_grow_far_beyond_its_start():
     model = jf.models.ode({"A": "r*A", "B": "k*(A - B)"}, initial={"A": 1, "B": 0}, observe="B")
     x = np.linspace(1, 20, 5)
     np.testing.assert_allclose(model(x, r=1.0, k=1e4), np.exp(x) / (1 + 1e-4), 1e-6)
+
+
+@pytest.mark.thorough
+def test_a_report_lists_the_equations():
+    model = ode({"A": "-dA*A"}, {"A": "a0"}, "A/2", prefix="p_") + "c"
+    report = str(jf.fit(model, X, Y[0, 0], [1, 4, 0]))
+    assert report.startswith("Model: A/2 + c\n  d(A)/dx = -p_dA*A, with A(0) = p_a0\nConverged")

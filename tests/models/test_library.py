@@ -1,4 +1,5 @@
 import pickle
+import re
 
 import jax
 import jax.numpy as jnp
@@ -202,3 +203,23 @@ def test_a_pseudo_voigt_stays_a_mixture_unless_told_otherwise():
     assert free.params["p_fraction"] == pytest.approx(1.3)
     assert jf.fit(model, X, y, start, fixed={"p_fraction": 1.3}).rss < 1e-20
     assert jf.curve_fit(model, X, y, start)[0][3] == pytest.approx(1.3)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        *(getattr(models, name)("p_") for name in ("hill", "logistic", "gompertz", "weibull")),
+        models.stretched_exponential() + models.constant(),
+        models.dose_response("p_"),
+        models.dose_response(asymmetric=True),
+    ],
+)
+def test_a_report_shows_the_curve_without_its_guards(model, tmp_path):
+    values = dict(zip(model.parameters, [2, 1.3, 2.4, 0.8, 1.7], strict=False))
+    y = np.asarray(model(X[1:], **values))
+    free = model.parameters[0]
+    result = jf.fit(model, X[1:], y, fixed={n: v for n, v in values.items() if n != free})
+    result.save(tmp_path / "fit")
+    shown = str(jf.load(tmp_path / "fit")).splitlines()[0].removeprefix("Model: ")
+    assert not {"where", "expit", "minimum"} & {*re.findall(r"\w+", shown)}
+    np.testing.assert_allclose(jf.Model(shown)(X[1:], **values), y, rtol=1e-5, atol=1e-6)

@@ -98,7 +98,7 @@ class Expression:
 
     def prefixed(self, prefix: str, names: Collection[str]) -> Expression:
         """The same formula with `prefix` before each of `names`."""
-        return Expression(_NAME.sub(lambda word: prefix * (word[0] in names) + word[0], self.text))
+        return Expression(prefixed(self.text, prefix, names))
 
     def _build(self, node: ast.expr, depth: int) -> Evaluate:
         if depth > DEEPEST:
@@ -210,6 +210,11 @@ class Expression:
 
     def _spell(self, node: ast.expr) -> str:
         return re.sub(r"(?<![\w.])_(\d+)", lambda m: self._words[int(m[1])], ast.unparse(node))
+
+
+def prefixed(text: str, prefix: str, names: Collection[str]) -> str:
+    """`text`, with `prefix` before each of `names`."""
+    return _NAME.sub(lambda word: prefix * (word[0] in names) + word[0], text)
 
 
 def _function(name: str, count: int) -> Callable[..., Any]:

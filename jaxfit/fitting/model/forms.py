@@ -18,7 +18,7 @@ import numpy as np
 from jaxfit.arrays import is_traced
 from jaxfit.backend.tracing.frozen import frozen
 from jaxfit.backend.tracing.snapshot import SIZED, UNKNOWN, snapshot
-from jaxfit.fitting.model.expression import Expression
+from jaxfit.fitting.model.expression import Expression, prefixed
 
 # How x was given: None for one array, the length of a tuple, or a mapping's keys.
 Layout = None | int | tuple[str, ...]
@@ -60,6 +60,8 @@ class Formula:
     name: str = ""
     bounds: dict[str, tuple[float, float]] = dataclasses.field(default_factory=dict)
     derived: tuple[tuple[str, str], ...] = ()  # the name and formula of what a fit also reports
+    caption: str = ""  # what a report shows, if the expression is written only to compute well
+    states: tuple[tuple[str, str, str], ...] = ()  # of an ODE: each name, rate and initial value
 
     def __str__(self) -> str:
         return " ".join(self.expression.text.split())
@@ -70,14 +72,15 @@ class Formula:
 
     def prefixed(self, prefix: str) -> Formula:
         names = self.parameters(None)
+        renamed = functools.partial(prefixed, prefix=prefix, names=names)
         return Formula(
             self.expression.prefixed(prefix, names),
             self.variables,
             self.name and prefix + self.name,
             {prefix + name: pair for name, pair in self.bounds.items()},
-            tuple(
-                (prefix + n, Expression(t).prefixed(prefix, names).text) for n, t in self.derived
-            ),
+            tuple((prefix + name, renamed(text)) for name, text in self.derived),
+            renamed(self.caption),
+            tuple((name, renamed(rate), renamed(start)) for name, rate, start in self.states),
         )
 
     def reads(self, key: str, parameters: Collection[str] = ()) -> bool:

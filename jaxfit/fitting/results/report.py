@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxfit.fitting.model import Model
+from jaxfit.fitting.model.forms import Formula, leaves
 from jaxfit.fitting.noise import LEAST_SQUARES
 from jaxfit.fitting.results import remarks
 from jaxfit.fitting.results.derived import derived, formulas
@@ -58,9 +60,21 @@ def failure_counts(status: np.ndarray) -> Iterator[str]:
         yield f"{np.sum(status == code):,} {kind.name} (first at index {first}): {kind.advice}"
 
 
-def _parts(result: Fitted) -> Iterator[str | _Grid]:
+def _model(result: Fitted) -> Iterator[str]:
+    """The model as a textbook would write it, and then any differential equations."""
+    text, states = str(model := result._traced.model), list[tuple[str, str, str]]()
+    for leaf in leaves(model._form) if isinstance(model, Model) else ():  # or it was lost
+        if isinstance(leaf, Formula) and leaf.caption:
+            text = text.replace(str(leaf), leaf.caption)
+            states += leaf.states
     loss = "" if result.loss == LEAST_SQUARES.name else f", with the {result.loss} loss"
-    yield f"Model: {result._traced.model}{loss}"
+    yield f"Model: {text}{loss}"
+    for name, rate, start in dict.fromkeys(states):
+        yield f"  d({name})/dx = {rate}, with {name}(0) = {start}"
+
+
+def _parts(result: Fitted) -> Iterator[str | _Grid]:
+    yield from _model(result)
     if isinstance(layout := result._record.kept.layout, tuple) and layout != ("x",):
         yield f"Variables: {', '.join(map(str, layout))}"
     if reason := result._traced.untraced:
@@ -72,16 +86,15 @@ def _parts(result: Fitted) -> Iterator[str | _Grid]:
 
 
 def _single_parts(result: Fitted) -> Iterator[str | _Grid]:
+    steps = f"{result.steps} step{'s' * (result.steps != 1)}"
     if not result.success:
-        yield f"NOT CONVERGED after {result.steps} steps: {result.status.advice}."
+        yield f"NOT CONVERGED after {steps}: {result.status.advice}."
         yield _Grid(
             ("parameter", "last value"), [(n, f"{v:.6g}") for n, v in result.params.items()]
         )
         return
-    yield (
-        f"Converged in {result.steps} steps, on {result.points:,} points "
-        f"with {result.dof:,} degrees of freedom."
-    )
+    size = f"{result.points:,} points with {result.dof:,} degrees of freedom"
+    yield f"Converged in {steps}, on {size}."
     yield from remarks.on_origins(result)
     rows = [_row(result, name) for name in result.names]
     rows += [(name, *_measured(*pair), "derived") for name, pair in _derived(result).items()]
@@ -107,13 +120,13 @@ def _single_parts(result: Fitted) -> Iterator[str | _Grid]:
 def _statistics(result: Fitted) -> Iterator[str]:
     rss, dof, noise, detail = result.rss, result.dof, result._noise, ""
     if dof and noise.is_likelihood:
-        known = noise.known_scale or bool(result.datasets)
         detail = (
             f" (reduced {rss / dof:.4g})"
-            if known
+            if noise.known_scale
             else f" (residual std. dev. {math.sqrt(rss / dof):.4g})"
         )
-    if noise.misfit_name:
+    # A data set that is scaled by its own residuals has a reduced misfit of 1, however bad the fit.
+    if noise.misfit_name and (noise.known_scale or len(result.datasets) < 2):
         yield f"{noise.misfit_name} {rss:.6g}{detail}"
     if math.isnan(result.log_likelihood):
         yield f"No log-likelihood, AIC or BIC: the {result.loss} loss is not taken as a likelihood."
