@@ -221,9 +221,17 @@ def _finish(
 
 
 def _variances(hessian: Array, jacobian: Array, free: Array) -> Array:
-    """The diagonal of J·H⁻¹·Jᵀ on the free parameters; infinite unless H is positive definite."""
-    held = ~free | ~free[:, None]
-    factor = jnp.linalg.cholesky(jnp.where(held, jnp.eye(len(free), dtype=hessian.dtype), hessian))
+    """The diagonal of J·H⁻¹·Jᵀ on the free parameters; infinite unless H is positive definite.
+
+    It eliminates by hand, since on one core jaxlib 0.12 cannot run this program's calls of LAPACK.
+    """
+
+    def eliminate(rows: Array, k: Array) -> tuple[Array, Array]:
+        row = rows[k] / jnp.sqrt(rows[k, k])
+        return rows - row[:size, None] * row, row[size:] ** 2
+
+    size, held = len(free), ~free | ~free[:, None]
+    hessian = jnp.where(held, jnp.eye(size, dtype=hessian.dtype), hessian)
     jacobian = jnp.where(free, jacobian, 0)
-    variances = jnp.sum(jax.scipy.linalg.solve_triangular(factor, jacobian.T, lower=True) ** 2, 0)
+    variances = lax.scan(eliminate, jnp.hstack([hessian, jacobian.T]), jnp.arange(size))[1].sum(0)
     return jnp.where(jnp.isnan(variances), jnp.where(jacobian.any(1), jnp.inf, 0), variances)

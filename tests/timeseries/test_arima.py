@@ -1,4 +1,7 @@
 import itertools
+import os
+import subprocess
+import sys
 import warnings
 
 import jax
@@ -305,3 +308,18 @@ def test_one_kernel_may_have_a_result_large_enough_to_divide_among_threads():
     x = np.arange(1e5)
     found = jax.jit(lambda x: compile.fused(kernel, x))(x)
     np.testing.assert_allclose(found, kernel(x))
+
+
+@pytest.mark.thorough
+@pytest.mark.skipif(sys.platform != "linux", reason="sets the affinity")
+def test_a_compiled_fit_runs_on_one_core():
+    program = """import os
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+import numpy as np, jaxfit as jf
+y = np.random.default_rng(0).normal(size=100)
+print(jf.timeseries.select_order(y, [(p, 0, 0) for p in (1, 2, 3)]).fits.success.all())"""
+    environment = os.environ | {"JAXFIT_MODE": "compile"}
+    done = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, env=environment
+    )
+    assert done.stdout.strip() == "True", done.stderr
