@@ -51,6 +51,7 @@ def page(
     if not 0 < len(chosen) <= _MOST_PANELS:
         raise ValueError(f"a page takes from 1 to {_MOST_PANELS} rows, not {len(chosen):,}")
     each = panels(axes, len(chosen), "rows")
+    whole_figure = axes is None or isinstance(axes, FigureBase)
     for ax, (row, why) in zip(each, chosen.items(), strict=True):
         fits.fit(result[np.unravel_index(row, shape)], ax, **options)
         label, remark = (
@@ -58,8 +59,15 @@ def page(
             ", ".join(filter(None, [why, doubts[row]])),
         )
         ax.set_title(label[:30] + f": {remark}" * bool(remark), fontsize="medium", **PLAIN)
-        if (legend := ax.get_legend()) and ax is not each[0]:
+        if (legend := ax.get_legend()) and (whole_figure or ax is not each[0]):
             legend.remove()
+    if whole_figure:  # in so small a panel, the legend would hide the curve
+        handles, names = max(
+            (ax.get_legend_handles_labels() for ax in each), key=lambda p: len(p[0])
+        )
+        above = each[0].figure.legend(handles, names, loc="outside upper center", ncols=3)
+        for text in above.get_texts():
+            text.set(**PLAIN)
     return each
 
 
