@@ -208,7 +208,7 @@ def fit(
         if plot or save:
             fits.label(result, table, [*variables.values()], roles.fitted, points)
         results[choice.text], each[choice.text] = result, found
-        report += [] if json else output.report(found, result, bool(out))
+        report += [] if json else output.report(found, choice.model, result, bool(out))
     if choices[1:]:
         ranking, found = fits.compared(each)
         report.append(f"\n{ranking}")

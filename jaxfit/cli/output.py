@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 
 from jaxfit.cli.text import abridged, printable
+from jaxfit.fitting.model import Model
+from jaxfit.fitting.model.forms import captioned
 from jaxfit.fitting.results import export
 from jaxfit.fitting.results.drafts import whole
 from jaxfit.status import Status
@@ -114,12 +116,12 @@ def save_figure(path: Path, result: Any) -> None:
         figure.savefig(draft, dpi=150)
 
 
-def report(found: dict[str, Any], result: Any, shorten: bool) -> Iterator[str]:
+def report(found: dict[str, Any], model: Model, result: Any, shorten: bool) -> Iterator[str]:
     """Which names were taken for columns and which for parameters, and then the estimates."""
     variables = [f"{name} = column {column!r}" for name, column in found["variables"].items()]
     yield f"\nVariables: {', '.join(variables) or 'none'}\nParameters: {', '.join(found['params'])}"
     if "groups" in found:
-        yield f"Model: {found['model']}"
+        yield f"Model: {captioned(model._form)}"
         if found["shared"]:
             yield f"Shared by all groups: {', '.join(found['shared'])}"
         yield f"{found['success'].sum():,} of {found['success'].size:,} fits converged.\n"

@@ -15,7 +15,7 @@ from jaxfit.fitting.data.labels import Labels
 from jaxfit.fitting.data.outputs import Outputs, without_gaps
 from jaxfit.fitting.data.variables import variables
 from jaxfit.fitting.model import Curve, Layout, Model, Shape, Untraceable, as_model, broadcasts
-from jaxfit.fitting.model.forms import Combination
+from jaxfit.fitting.model.forms import Combination, formulas_in
 from jaxfit.fitting.noise import choose_noise
 from jaxfit.fitting.opaque import opaque_curve
 from jaxfit.fitting.parameters import ParameterMap, declared_names, parameter_map
@@ -150,12 +150,15 @@ def pose(
         _require_constant(curve, inputs, traced.shapes, own, batched)
     weighting = weighting_column(noise, sigma, weights, shape, lazy, curve.complex)
     data = Dataset(inputs, measured, weighting, noise, nan_policy == "omit", layout, batch)
+    if any(formula.takes_doses for formula in formulas_in(model._form)):
+        _require_doses(data)
     if curve.complex or (batched and len(own) > 1):
         data = _flattened(data, Outputs(own, curve.complex))
     if sigma_x is not None or not noise.pointwise:
         data = with_auxiliary(data, curve, sigma_x)
     if type(y) is not np.ndarray or type(x) is not np.ndarray:
         labels = Labels.of(*given, layout, dimensions, batch)
+        _require_order(model, labels.outputs)
         traced = traced._replace(dimensions=dimensions, labels=labels)
     return Posed(traced, parameters, data)
 
@@ -209,6 +212,30 @@ def _flattened(data: Dataset, outputs: Outputs) -> Dataset:
     return data._replace(y=y, weighting=weighting, outputs=outputs)
 
 
+def _require_doses(data: Dataset) -> None:
+    """Logarithms of doses would be fitted closely, with parameters that mean nothing."""
+    doses = data.x[data.layout.index("x") if isinstance(data.layout, tuple) else 0].values
+    if not (isinstance(doses, np.ndarray) and (negative := doses < 0).any()):
+        return
+    if (negative & data.used()).any(-1).all():
+        raise ValueError(
+            "x has negative values, but the model takes the doses themselves: "
+            "if these are their logarithms, give 10^x"
+        )
+
+
+def _require_order(model: Model, rows: tuple[str, ...]) -> None:
+    """Refuse a y whose `rows` are labelled as the model's outputs, but in another order."""
+    for outputs in (formula.outputs for formula in formulas_in(model._form)):
+        if len(rows) == len(outputs) and any(
+            row != output and row in outputs for row, output in zip(rows, outputs, strict=True)
+        ):
+            raise ValueError(
+                f"y has the rows {', '.join(rows)}, but the model gives {', '.join(outputs)}: "
+                "put them in one order, as observe can"
+            )
+
+
 def _require_constant(curve: Curve, inputs: Any, shapes: Any, wanted: Shape, batched: bool) -> None:
     """Refuse any other output that would only broadcast against y."""
     if curve.shape in ((), (1,)) and all(broadcasts(shape, wanted) for shape in shapes):
@@ -219,6 +246,8 @@ def _require_constant(curve: Curve, inputs: Any, shapes: Any, wanted: Shape, bat
         if batched
         else "flatten a column with .ravel(), or for many curves use fit_batch"
     )
+    if not batched and curve.shape[curve.complex :] == wanted[::-1]:
+        remedy = "transpose y, so that it has a row for each output"
     raise ShapeError(
         f"the model returns shape {curve.shape[curve.complex :]} for {given}, but y has shape "
         f"{wanted} for one fit: {remedy}"

@@ -51,4 +51,5 @@ def ode(
         raise ValueError("t would be fitted as a parameter: call the time x")
     states = tuple((name, str(rate), str(initial[name])) for name, rate in rates.items())
     caption = f"[{outputs}]" if observed[1:] else outputs
-    return Model(Formula(expression, ("x",), "ode", caption=caption, states=states), prefix=prefix)
+    form = Formula(expression, ("x",), "ode", caption=caption, states=states, outputs=(*observed,))
+    return Model(form, prefix=prefix)

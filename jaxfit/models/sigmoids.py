@@ -1,7 +1,9 @@
 """Steps, and curves of growth and of response to a dose."""
 
 from jaxfit.fitting.model import Model
-from jaxfit.models.curves import POSITIVE, curve
+from jaxfit.fitting.model.expression import Expression
+from jaxfit.fitting.model.forms import Formula
+from jaxfit.models.curves import POSITIVE, Bounds, curve
 
 _STEPS = {
     "erf": "erfc(-(x - centre)/width)/2",
@@ -72,7 +74,8 @@ def dose_response(prefix: str = "", *, asymmetric: bool = False) -> Model:
         divisor = "(1 + (2^(1/asymmetry) - 1)*(ec50/x)^hill)^asymmetry"
         bounds = {"asymmetry": POSITIVE}
     formula = f"bottom + (top - bottom)*where(abs(x) > 0, {share}, hill < 0)"
-    return curve("dose_response", formula, prefix, bounds, f"bottom + (top - bottom)/{divisor}")
+    caption = f"bottom + (top - bottom)/{divisor}"
+    return _of_doses("dose_response", formula, prefix, bounds, caption)
 
 
 def hill(prefix: str = "") -> Model:
@@ -82,9 +85,14 @@ def hill(prefix: str = "") -> Model:
     """
     # Through the logarithm no power overflows. At zero it takes its limit.
     formula = "amplitude*where(x == 0, n < 0, expit(n*log(x/k + (x == 0))))"
-    return curve("hill", formula, prefix, caption="amplitude*x^n/(k^n + x^n)")
+    return _of_doses("hill", formula, prefix, {}, "amplitude*x^n/(k^n + x^n)")
 
 
 def michaelis_menten(prefix: str = "") -> Model:
     """A saturating rate: vmax·x/(km + x)."""
     return curve("michaelis_menten", "vmax*x/(km + x)", prefix)
+
+
+def _of_doses(name: str, formula: str, prefix: str, bounds: Bounds, caption: str) -> Model:
+    form = Formula(Expression(formula), ("x",), name, bounds, caption=caption, takes_doses=True)
+    return Model(form, prefix=prefix)

@@ -2,6 +2,7 @@ import pickle
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import integrate, optimize
 
@@ -123,3 +124,11 @@ def test_a_report_lists_the_equations():
     model = ode({"A": "-dA*A"}, {"A": "a0"}, "A/2", prefix="p_") + "c"
     report = str(jf.fit(model, X, Y[0, 0], [1, 4, 0]))
     assert report.startswith("Model: A/2 + c\n  d(A)/dx = -p_dA*A, with A(0) = p_a0\nConverged")
+
+
+def test_a_table_in_another_order_than_the_states_is_refused():
+    table = pd.DataFrame({"B": Y[0, 1], "A": Y[0, 0]})
+    with pytest.raises(ValueError, match="transpose y"):
+        jf.fit(CHAIN, X, table)
+    with pytest.raises(ValueError, match="rows B, A, but the model gives A, B"):
+        jf.fit(CHAIN, X, table.T)

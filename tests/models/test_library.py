@@ -223,3 +223,22 @@ def test_a_report_shows_the_curve_without_its_guards(model, tmp_path):
     shown = str(jf.load(tmp_path / "fit")).splitlines()[0].removeprefix("Model: ")
     assert not {"where", "expit", "minimum"} & {*re.findall(r"\w+", shown)}
     np.testing.assert_allclose(jf.Model(shown)(X[1:], **values), y, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("model", [models.dose_response("p_"), models.hill() + "c"])
+@pytest.mark.parametrize("logs", [np.linspace(-9, -5, 9), np.linspace(-2, 2, 9)])
+def test_logarithms_of_doses_are_refused(model, logs):
+    y = 1 + 100 / (1 + 10 ** (logs.mean() - logs))
+    with pytest.raises(ValueError, match="logarithms"):
+        jf.fit(model, logs, y)
+    with pytest.raises(ValueError, match="logarithms"):
+        jf.fit_batch(model, {"x": logs}, [y, y])
+
+
+def test_a_negative_dose_that_is_left_out_or_in_one_row_spoils_no_other_fit():
+    y, spoilt = 100 * X / (2 + X), np.r_[-1, X[1:]]
+    result = jf.fit(models.hill(), spoilt, y, [90, 1, 1], weights=spoilt > 0)
+    assert result.params["k"] == pytest.approx(2)
+    with pytest.warns(jf.FitWarning):
+        batch = jf.fit_batch(models.hill(), [spoilt, X], [y, y], [90, 1, 1], search=False)
+    assert batch.success.tolist() == [False, True]

@@ -62,6 +62,8 @@ class Formula:
     derived: tuple[tuple[str, str], ...] = ()  # the name and formula of what a fit also reports
     caption: str = ""  # what a report shows, if the expression is written only to compute well
     states: tuple[tuple[str, str, str], ...] = ()  # of an ODE: each name, rate and initial value
+    outputs: tuple[str, ...] = ()  # of an ODE: what each row observes
+    takes_doses: bool = False  # then a negative x is a mistake, though the formula may have a value
 
     def __str__(self) -> str:
         return " ".join(self.expression.text.split())
@@ -73,14 +75,16 @@ class Formula:
     def prefixed(self, prefix: str) -> Formula:
         names = self.parameters(None)
         renamed = functools.partial(prefixed, prefix=prefix, names=names)
-        return Formula(
-            self.expression.prefixed(prefix, names),
-            self.variables,
-            self.name and prefix + self.name,
-            {prefix + name: pair for name, pair in self.bounds.items()},
-            tuple((prefix + name, renamed(text)) for name, text in self.derived),
-            renamed(self.caption),
-            tuple((name, renamed(rate), renamed(start)) for name, rate, start in self.states),
+        return dataclasses.replace(
+            self,
+            expression=self.expression.prefixed(prefix, names),
+            name=self.name and prefix + self.name,
+            bounds={prefix + name: pair for name, pair in self.bounds.items()},
+            derived=tuple((prefix + name, renamed(text)) for name, text in self.derived),
+            caption=renamed(self.caption),
+            states=tuple(
+                (name, renamed(rate), renamed(start)) for name, rate, start in self.states
+            ),
         )
 
     def reads(self, key: str, parameters: Collection[str] = ()) -> bool:
@@ -301,6 +305,18 @@ def leaves(form: Form) -> list[Formula | Function]:
     if isinstance(form, Combination):
         return [leaf for part in form.parts for leaf in leaves(part)]
     return [form]
+
+
+def formulas_in(form: Form) -> list[Formula]:
+    return [leaf for leaf in leaves(form) if isinstance(leaf, Formula)]
+
+
+def captioned(form: Form) -> str:
+    """`form` as a textbook would write it."""
+    text = str(form)
+    for formula in formulas_in(form):
+        text = text.replace(str(formula), formula.caption or str(formula))
+    return text
 
 
 def with_functions(form: Form, functions: Iterator[Function]) -> Form:

@@ -28,6 +28,7 @@ from jaxfit.fitting.model.forms import (
     Function,
     Layout,
     arranged,
+    formulas_in,
     leaves,
     real_parts,
     with_functions,
@@ -152,7 +153,7 @@ class Model:
     @property
     def expressions(self) -> list[Expression]:
         """The formulas in it."""
-        return [leaf.expression for leaf in leaves(self._form) if isinstance(leaf, Formula)]
+        return [formula.expression for formula in formulas_in(self._form)]
 
     @property
     def has_functions(self) -> bool:

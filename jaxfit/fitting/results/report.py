@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxfit.fitting.model import Model
-from jaxfit.fitting.model.forms import Formula, leaves
+from jaxfit.fitting.model.forms import captioned, formulas_in
 from jaxfit.fitting.noise import LEAST_SQUARES
 from jaxfit.fitting.results import remarks
 from jaxfit.fitting.results.derived import derived, formulas
@@ -62,13 +62,12 @@ def failure_counts(status: np.ndarray) -> Iterator[str]:
 
 def _model(result: Fitted) -> Iterator[str]:
     """The model as a textbook would write it, and then any differential equations."""
-    text, states = str(model := result._traced.model), list[tuple[str, str, str]]()
-    for leaf in leaves(model._form) if isinstance(model, Model) else ():  # or it was lost
-        if isinstance(leaf, Formula) and leaf.caption:
-            text = text.replace(str(leaf), leaf.caption)
-            states += leaf.states
     loss = "" if result.loss == LEAST_SQUARES.name else f", with the {result.loss} loss"
-    yield f"Model: {text}{loss}"
+    if not isinstance(model := result._traced.model, Model):  # only its text was saved
+        yield f"Model: {model}{loss}"
+        return
+    yield f"Model: {captioned(model._form)}{loss}"
+    states = (state for formula in formulas_in(model._form) for state in formula.states)
     for name, rate, start in dict.fromkeys(states):
         yield f"  d({name})/dx = {rate}, with {name}(0) = {start}"
 
