@@ -45,7 +45,7 @@ _REMEMBERED_VALUES, _MOST_REMEMBERED = 1 << 22, 1 << 13
 _WILD, _TIMED_CALLS = 100, 32
 # A wild call is cut short after so many seconds, and so many times the usual duration.
 _TOO_LONG, _TOO_LONG_IN_A_SEARCH = (1, 100), (0.03, 10)
-_TOO_QUICK_FOR_A_SOLVER = 1e-4  # seconds
+_TOO_QUICK_FOR_A_SOLVER = CALL_OVERHEAD = 1e-4  # seconds
 _living: weakref.WeakValueDictionary[int, Opaque] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
@@ -93,6 +93,7 @@ class Opaque:
         shape: Of its output.
         bounds: The lower and the upper bounds, of shape (2, parameters). No difference crosses
             one, and a parameter whose bounds are equal has a slope of zero.
+        seconds: The time that its calls have taken, each with `CALL_OVERHEAD`.
     """
 
     def __init__(
@@ -104,7 +105,7 @@ class Opaque:
         self.function, self.shape, self.bounds = function, output.shape, bounds
         self._durations = deque([time.perf_counter() - began], _TIMED_CALLS)
         self._ration: Ration | None = None
-        self._searched = False
+        self._searched, self.seconds = False, 0.0
         self._tame = _WILD * np.where(first.parameters == 0, 1, abs(first.parameters))
         self._number, self._lock, self._latest = next(_numbers), threading.RLock(), first
         capacity = _REMEMBERED_VALUES // (output.size * bounds.shape[1] + 1)
@@ -232,6 +233,7 @@ class Opaque:
                 output[...] = np.nan
             finally:
                 _guessing.now = before
+                self.seconds += time.perf_counter() - began + CALL_OVERHEAD
         if ration:
             ration.advance(1)
         return output.ravel()

@@ -1,22 +1,22 @@
 """The search for a model that JAX cannot trace, whose calls may be slow and have no known roles."""
 
 import contextlib
-import time
+import itertools
 from collections.abc import Callable
 
 import numpy as np
 
-from jaxfit.backend.tracing.opaque import Ration
+from jaxfit.backend.tracing.opaque import CALL_OVERHEAD, Ration
 from jaxfit.backend.tracing.roles import Role
 from jaxfit.drivers.progress import progress
 from jaxfit.fitting.chunks import power_of_two, take
 from jaxfit.fitting.search.candidates import Draws, hints
+from jaxfit.fitting.search.frequencies import NAMINGS, plain_tones
 from jaxfit.fitting.search.search import Search
 from jaxfit.fitting.search.table import SearchTable
 
 # The budget is the longer of these seconds, and the time that this many fits of each row take.
 _SECONDS_WITHOUT_START, _SECONDS_WITH_START, _FITS, _STEPS_IN_A_FIT = 10, 2, 10, 10
-_CALL_OVERHEAD = 1e-4  # seconds
 _LEAST_CANDIDATES, _MOST_CANDIDATES, _MOST_FINALISTS = 32, 512, 8
 _STRAIGHT = 1e-5  # the most that a linear parameter may bend the curve, as a part of its effect
 
@@ -32,21 +32,27 @@ class OpaqueSearch(Search):
         self.amplitudes: list[int] = []
         self.seconds = _SECONDS_WITHOUT_START if parameters.missing else _SECONDS_WITH_START
         self.calls = _FITS * _STEPS_IN_A_FIT * (2 * len(parameters.free) + 1) * len(self.rows)
-        self.began = time.perf_counter()
+        self.began = self.opaque.seconds
 
     def run(self, rows: np.ndarray) -> None:
         with progress(None, desc="Searching for a start", unit=" calls") as advance:
             self.advance: Callable[[int], None] = advance
             super().run(rows)
+            with self._until(max(self._spent(), 1) + 1):
+                self._leave_aliases(rows[self.score[rows] < np.inf])
+
+    @property
+    def _shapes(self) -> list[int]:
+        return [i for i in self.drawn if i not in self.amplitudes]
 
     @property
     def _call_seconds(self) -> float:
-        return self.opaque.seconds_per_call + _CALL_OVERHEAD
+        return self.opaque.seconds_per_call + CALL_OVERHEAD
 
     def _spent(self) -> float:
-        """The share of the budget that has gone."""
+        """The share of the budget that the calls have taken. A pause to compile takes none."""
         budget = max(self.seconds, self.calls * self._call_seconds)
-        return (time.perf_counter() - self.began) / budget
+        return (self.opaque.seconds - self.began) / budget
 
     def _until(self, share: float) -> contextlib.AbstractContextManager[None]:
         """The model has no value once this `share` of the budget has gone."""
@@ -63,12 +69,14 @@ class OpaqueSearch(Search):
         # A power of two keeps a slightly different timing from changing the answer.
         count = power_of_two(max(self.calls, self.seconds / self._call_seconds) / len(rows) / 32)
         count = min(max(count, _LEAST_CANDIDATES), _MOST_CANDIDATES)
+        if not number:
+            with self._until((1 + spent) / 2):
+                trials = self._candidates(rows[:1], count, number, signal)
+                self.amplitudes = self._find_amplitudes(rows[0], trials[0])
         candidates = self._candidates(rows, count, number, signal)
         # All rows take turns, so that each has had some candidates when the time is up.
         owners, flat = np.tile(rows, count), np.concatenate(candidates.swapaxes(0, 1))
         with self._until((1 + spent) / 2):
-            if not number:
-                self.amplitudes = self._find_amplitudes(rows[0], candidates[0])
             blocks = np.array_split(np.arange(len(flat)), max(count // 32, len(flat) // 256))
             cost = np.concatenate([self._project(owners[b], flat, b) for b in blocks])
         # Each group of candidates has its own finalist, so that the finalists stay diverse.
@@ -92,8 +100,8 @@ class OpaqueSearch(Search):
         low, high = parameters.limits(rows)
         # Every other candidate keeps some values, but never all of those that are not amplitudes.
         keeps = (rng.random((count, base.shape[1])) < 0.6) & (np.arange(count) % 2 == 0)[:, None]
-        if number and (shapes := [i for i in self.drawn if i not in self.amplitudes]):
-            keeps[np.arange(count), rng.choice(shapes, count)] = False
+        if number and self._shapes:
+            keeps[np.arange(count), rng.choice(self._shapes, count)] = False
         for i in self.drawn:
             values = [draws.values(i, role, scales) for role in self.guesses]
             each = np.array(np.broadcast_arrays(*values, candidates[..., i])[:-1])
@@ -105,7 +113,40 @@ class OpaqueSearch(Search):
                 near = (base[:, i, None] * 10**spread).clip(low[:, i, None], high[:, i, None])
                 drawn = np.where(keeps[:, i], near, drawn)
             candidates[..., i] = drawn
+        # Each parameter has its turn as the strongest tone, in the candidates that are all new.
+        # Fewer than two cycles are as likely a peak or a trend.
+        rates = [plain_tones(x, signal, least_cycles=2)[:, 0] for x in axes if x is not None]
+        named = [naming.value(rate) for rate in rates for naming in NAMINGS]
+        turns = itertools.cycle(itertools.product(named, self._shapes))
+        for k, (value, i) in zip(range(1, count, 2), turns, strict=False):
+            value = value.clip(low[:, i], high[:, i])
+            np.copyto(candidates[:, k, i], value, where=np.isfinite(value))
         return candidates
+
+    def _leave_aliases(self, rows: np.ndarray) -> None:
+        """On an even grid, take the lowest of the frequencies that give the same curve."""
+        for x, axis in zip(self.x, self.scales.rows(rows).axes, strict=True):
+            if x is None or not rows.size:
+                continue
+            curve = self.table.centred(self.table.curve(rows, self.values[rows]), rows)
+            seen = plain_tones(take(x, rows), curve, least_cycles=0)
+            for i, naming in itertools.product(self._shapes, NAMINGS):
+                value = naming.lowest_alias(self.values[rows, i], axis, seen)
+                low, high = (side[:, i] for side in self.table.problem.parameters.limits(rows))
+                if (chosen := (low <= value) & (value <= high)).any():
+                    self._take_if_level(rows[chosen], i, value[chosen])
+
+    def _take_if_level(self, rows: np.ndarray, i: int, value: np.ndarray) -> None:
+        """Solve again with parameter `i` at this `value`, and keep the ends that are no worse."""
+        starts, parameters = self.values[rows], self.table.problem.parameters
+        starts[:, i] = value
+        # It is held at first, or it would wander while the phase is wrong.
+        holding = self.options._replace(held=np.arange(starts.shape[1])[None] == i)
+        starts = parameters.with_free(starts, self.table.run(holding, rows, starts).x)
+        ends = self.table.run(self.options, rows, starts)
+        level = ends.norm <= self.score[rows] * (1 + 0.01 / self.table.length)
+        self.values[rows[level]] = parameters.with_free(starts, ends.x)[level]
+        self.reached[rows[level]] = ends[level]
 
     def _find_amplitudes(self, row: int, candidates: np.ndarray) -> list[int]:
         """The parameters along which, all together, the curve is straight at several points."""

@@ -205,7 +205,7 @@ class Search:
         likeness = np.einsum("ij,ij->i", values[:, 1:], values[:, :-1])
         points = np.count_nonzero(values, axis=1)
         white = likeness * np.sqrt(points) <= limit * squares
-        if self.periodic:  # a missed tone need not be smooth
-            strongest = abs(np.fft.rfft(values)).max(1)
+        if self.periodic or self.table.anatomy.opaque:  # a missed tone need not be smooth
+            strongest = abs(np.fft.rfft(values, 2 * values.shape[1])).max(1)
             white &= strongest**2 <= (np.log(points + 1) + 2 * limit) * squares
         return white

@@ -11,7 +11,6 @@ import pytest
 
 import jaxfit as jf
 from jaxfit.backend.tracing import opaque
-from jaxfit.fitting.search import opaque as opaque_search
 
 X = np.linspace(0.1, 6, 40)
 Y = 2 * np.exp(-0.7 * X) + np.random.default_rng(0).normal(0, 0.02, 40)
@@ -23,8 +22,7 @@ def clock(monkeypatch):
     """A clock that only the model moves, so that no test depends on the machine's speed."""
     clock = types.SimpleNamespace(now=0.0)
     clock.perf_counter = lambda: clock.now
-    for module in opaque, opaque_search:
-        monkeypatch.setattr(module, "time", clock)
+    monkeypatch.setattr(opaque, "time", clock)
     return clock
 
 
@@ -77,3 +75,31 @@ def test_an_endless_call_is_cut_short(clock):
 
     assert jf.fit(model, X, Y).params == pytest.approx(EXPECTED, rel=0.02)
     assert next(cut) > 0 and sys.gettrace() is None
+
+
+TONES = {
+    "rate": (lambda x, a, w, p, c: a * np.sin(float(w) * x + p) + c, 3, lambda rate: rate),
+    "frequency": (
+        lambda x, a, w, p, c: a * np.sin(math.tau * float(w) * x + p) + c,
+        0.5,
+        lambda rate: rate / math.tau,
+    ),
+    "period": (
+        lambda x, a, w, p, c: a * np.sin(math.tau * x / float(w) + p) + c,
+        2,
+        lambda rate: math.tau / rate,
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    "form",
+    ["rate", *(pytest.param(f, marks=pytest.mark.thorough) for f in ("frequency", "period"))],
+)
+def test_tones_are_found_from_a_wrong_start_and_are_no_aliases(form, clock):
+    model, start, named = TONES[form]
+    rng, x = np.random.default_rng(1), np.linspace(0, 10, 72)
+    sizes, rates, phases = rng.uniform([2, 2, 0], [6, 20, 6], (20, 3)).T[..., None]
+    y = sizes * np.sin(rates * x + phases) + rng.normal(size=(20, 72))
+    result = jf.fit_batch(model, x, y, [1, start, 0, 0])
+    np.testing.assert_allclose(abs(result.params["w"]), named(rates[:, 0]), rtol=0.1)

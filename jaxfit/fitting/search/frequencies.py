@@ -1,0 +1,40 @@
+"""Tones in the data, for a model that cannot be read to learn which parameter is a frequency."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxfit.fitting.search.candidates import Axis, tones
+
+
+def plain_tones(x: np.ndarray, signal: np.ndarray, least_cycles: float) -> np.ndarray:
+    """The angular rates in each row of `signal`, from the strongest down, and NaN for weak ones."""
+    rates, powers = tones(np.broadcast_to(x, signal.shape), signal)
+    weak = ~(powers > (np.log(signal.shape[1]) + 3) * np.sum(signal**2, 1, keepdims=True))
+    slow = rates * (np.fmax.reduce(x, 1) - np.fmin.reduce(x, 1))[:, None] < least_cycles * math.tau
+    return np.take_along_axis(np.where(weak | slow, np.nan, rates), np.argsort(-powers), 1)
+
+
+class Naming(NamedTuple):
+    """A parameter that stands for the angular rate ω as (ω/unit)^power."""
+
+    unit: float
+    power: int
+
+    def value(self, rate: np.ndarray) -> np.ndarray:
+        return (rate / self.unit) ** self.power
+
+    def lowest_alias(self, value: np.ndarray, axis: Axis, seen: np.ndarray) -> np.ndarray:
+        """Each `value` folded below the Nyquist frequency, if that gives one of the rates `seen`.
+
+        It is NaN otherwise, and where there is nothing to fold.
+        """
+        rate, nyquist = self.unit * abs(value) ** self.power, np.pi / axis.gap[:, 0]
+        folded = abs((rate + nyquist) % (2 * nyquist) - nyquist)
+        is_seen = (abs(seen - folded[:, None]) * axis.span < math.tau).any(1)
+        return np.where((rate > nyquist) & is_seen, np.copysign(self.value(folded), value), np.nan)
+
+
+# An angular rate, a frequency, a period, and the length of one radian.
+NAMINGS = Naming(1, 1), Naming(math.tau, 1), Naming(math.tau, -1), Naming(1, -1)
