@@ -25,6 +25,7 @@ from jaxfit.backend.interpreter.control import Exhausted, Meter
 from jaxfit.backend.interpreter.rules import Unsupported, dtype_of, require
 from jaxfit.backend.interpreter.translate import Block, to_host
 from jaxfit.backend.tracing.jaxprs import equations
+from jaxfit.backend.tracing.primitives import CALLBACKS
 
 Mode = Literal["auto", "interpret", "compile"]
 
@@ -104,7 +105,7 @@ class _Account:
 
     def __init__(self, jaxpr: Any) -> None:
         names = [equation.primitive.name for equation in equations(jaxpr.eqns)]
-        self.block, self.calls_back = Block(jaxpr), "pure_callback" in names
+        self.block, self.calls_back = Block(jaxpr), not CALLBACKS.isdisjoint(names)
         self.budget = _BUDGET + _BUDGET_PER_EQUATION * len(names)
         if jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
             self.budget *= _SHARE_IF_STORED

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 from jax.dtypes import canonicalize_dtype
 
+from jaxfit.backend.callbacks import InPlace
 from jaxfit.backend.interpreter.rules import dtype_of, require
 
 # A call back into Python is no faster from compiled code, and the hand-off makes it slower.
@@ -121,5 +122,24 @@ def _callback(equation: Any, translated: Translator) -> Callable[..., Any]:
     return call
 
 
+def _in_place(equation: Any, translated: Translator) -> Callable[..., Any]:
+    """Only for our own callbacks, since another may need what XLA tells it of the call."""
+    wanted = [(var.aval.shape, dtype_of(var)) for var in equation.outvars]
+    require(isinstance(callback := equation.params["callback"], InPlace), equation)
+
+    def call(meter: Meter, *operands: Any) -> Any:
+        callback(None, outputs := [np.empty(*each) for each in wanted], *operands)
+        return outputs
+
+    return call
+
+
 # Each takes an equation and a translator, and gives a function of a meter and the operands.
-CONTROL = {"while": _while, "scan": _scan, "cond": _cond, "jit": _call, "pure_callback": _callback}
+CONTROL = {
+    "while": _while,
+    "scan": _scan,
+    "cond": _cond,
+    "jit": _call,
+    "pure_callback": _callback,
+    "buffer_callback": _in_place,
+}

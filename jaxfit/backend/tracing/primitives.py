@@ -36,9 +36,10 @@ INLINE = (ELEMENTWISE | SUMS | LINEAR_MAPS) - {"cumsum", "fft"} | _names(
     "custom_jvp_call iota jit split unstack"
 )
 FACTORISATIONS = _names("cholesky eig eigh geqp3 geqrf lu qr svd triangular_solve")
+CALLBACKS = _names("buffer_callback pure_callback")
 # JAX cannot differentiate these in one mode or in both, by some operand or by all.
-PARTLY_DIFFERENTIABLE = _names(
+PARTLY_DIFFERENTIABLE = CALLBACKS | _names(
     """eig ffi_call geqp3 geqrf hessenberg householder_product io_callback nextafter polygamma
-    pure_callback reduce_window regularized_incomplete_beta schur tridiagonal while zeta"""
+    reduce_window regularized_incomplete_beta schur tridiagonal while zeta"""
 )
 CONTROL_FLOW = _names("cond scan while")

@@ -20,6 +20,7 @@ from jaxfit.backend.tracing.frozen import JITTED, is_library_source
 from jaxfit.backend.tracing.jaxprs import equations, hidden_rule, is_literal, jaxpr_key, params_key
 from jaxfit.backend.tracing.modes import Modes, is_inexact
 from jaxfit.backend.tracing.primitives import (
+    CALLBACKS,
     CONTROL_FLOW,
     JUMPS,
     PARTLY_DEFINED,
@@ -92,7 +93,7 @@ class Program:
     @functools.cached_property
     def calls_host(self) -> bool:
         """Whether it calls out to Python, which makes each evaluation dear."""
-        return any(e.primitive.name == "pure_callback" for e in equations(self.instructions))
+        return any(e.primitive.name in CALLBACKS for e in equations(self.instructions))
 
     def __hash__(self) -> int:
         return self._hash

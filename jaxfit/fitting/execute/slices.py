@@ -7,6 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from jaxfit.backend.devices import on_all_hosts, on_cpu, process_count, share_count
+from jaxfit.backend.tracing.primitives import CALLBACKS
 from jaxfit.drivers.progress import progress, stage
 from jaxfit.fitting.estimates import Estimates
 from jaxfit.fitting.problem import Problem
@@ -14,7 +15,7 @@ from jaxfit.fitting.resident import Resident
 
 _CPU_POINTS, _GPU_POINTS = 1 << 21, 1 << 27  # in a slice: for each core, and in all
 _LEAST_ROWS = 128  # for each core
-_OPEN_ENDED = ("pure_callback", "scan", "while")
+_OPEN_ENDED = CALLBACKS | {"scan", "while"}
 
 
 def solve_slices(problem: Problem, solve: Callable[[Problem], Estimates]) -> Estimates:
