@@ -16,7 +16,7 @@ from jaxfit.backend.devices import fetched, on_all_cores, on_cpu, put
 from jaxfit.drivers.progress import within
 from jaxfit.drivers.tiles import map_tiled
 
-_LEAST_THREADED = 1 << 14  # rows
+LEAST_THREADED = 1 << 14  # rows
 _MOST_VALUES = 1 << 22  # in one temporary array on the host
 
 
@@ -83,13 +83,13 @@ def map_chunks(
     *,
     size: int | None = None,
     finish: Callable[..., np.ndarray] = np.asarray,
-    hold: Callable[[slice, Any], None] | None = None,
+    store: Callable[[slice, Any], None] | None = None,
 ) -> np.ndarray:
     """Fill the rows of `out`, `size` at a time, with `program(count, arguments(rows))`.
 
     Each `PerFit` argument is padded to `capacity` rows, so one compilation serves every count.
-    `finish` turns the arrays that the program returns into the rows. If there is a `hold`, it gets
-    the last of those arrays instead, which is not fetched.
+    `finish` turns the arrays that the program returns into the rows. If there is a `store`, it
+    gets them instead, as they are.
     """
     report, counts = within.get(), []
 
@@ -97,10 +97,11 @@ def map_chunks(
         count = min(size or capacity, len(out) - first)
         rows = slice(first, first + count)
         given = map_per_fit(functools.partial(_pad, capacity), arguments(rows))
-        arrays = jax.tree.leaves(program(count, given))
-        if hold:
-            hold(rows, arrays.pop())
-        out[rows] = finish(*[(fetched(a) if isinstance(a, Array) else a)[:count] for a in arrays])
+        if store:
+            store(rows, program(count, given))
+        else:
+            arrays = jax.tree.leaves(program(count, given))
+            out[rows] = finish(*[fetched(a)[:count] for a in arrays])
         if report:
             counts.append(count)
             report(sum(counts), len(out))
@@ -137,7 +138,7 @@ def padded(array: np.ndarray, rows: int, dtype: Any = np.float64) -> np.ndarray:
 
 def by_column(write: Callable[..., Any], out: np.ndarray, *tables: np.ndarray) -> np.ndarray:
     """Call `write(out, *tables)`. Large ones take a core for each column: new memory is slow."""
-    if len(out) < _LEAST_THREADED:
+    if len(out) < LEAST_THREADED:
         write(out, *tables)
     else:
         each = zip(

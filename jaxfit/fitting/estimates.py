@@ -1,5 +1,8 @@
 """What solves found. Only this file knows how the numbers are packed."""
 
+import functools
+import itertools
+from collections.abc import Iterable, Mapping
 from enum import IntEnum
 from typing import Any, NamedTuple, Self
 
@@ -41,15 +44,12 @@ class _Field:
             self.column = _LAST.index(name) - len(_LAST)
 
     def __get__(self, estimates: Estimates, owner: type | None = None) -> Any:
+        if self.name in estimates.waiting:
+            estimates.fetch([self.name])
         if self.column is not None:
             return estimates.buffer[:, self.column]
-        size = estimates.size
-        if self.name == "column_norms":
-            return estimates.bulk[:, :size]
-        if self.name == "correlation":
-            return estimates.bulk[:, size:].reshape(len(estimates), size, size)
-        first = len(_SCALARS) + _VECTORS.index(self.name) * size
-        return estimates.buffer[:, first : first + size]
+        values = estimates.buffer[:, packed_columns(size := estimates.size)[self.name]]
+        return values.reshape(len(values), size, size) if self.name == "correlation" else values
 
     def __set__(self, estimates: Estimates, values: Any) -> None:
         self.__get__(estimates)[...] = values
@@ -82,8 +82,13 @@ class Estimates:
     points = _Field()  # how many were fitted
     constant = _Field()  # the part of the log-likelihood that no parameter changes
 
+    waiting: Mapping[str, slice] = {}  # the fields that are not yet in `buffer`
+
     def __init__(self, buffer: Any, size: int) -> None:
         self.buffer, self.size = buffer, size
+
+    def fetch(self, names: Iterable[str] | None = None) -> None:
+        """Bring these fields, or all, into `buffer`, if they are `waiting` elsewhere."""
 
     @classmethod
     def zeros(cls, count: int, size: int) -> Self:
@@ -100,20 +105,13 @@ class Estimates:
     @property
     def packed(self) -> np.ndarray:
         """The columns that compiled code writes."""
+        self.fetch()
         return self.buffer[:, : -len(_FROM_HOST)]
-
-    @property
-    def bulk(self) -> np.ndarray:
-        """The `column_norms`, and then the `correlation`."""
-        return self.buffer[:, bulk_columns(self.size)]
-
-    def whole(self) -> Estimates:
-        """With every column in its `buffer`."""
-        return self
 
     @property
     def scores(self) -> np.ndarray:
         """(fits, 4): the fields of `Scores`."""
+        self.fetch(Scores._fields)
         return self.buffer[:, -len(_LAST) : -len(_FROM_HOST)]
 
     @property
@@ -142,16 +140,15 @@ class Estimates:
         return type(self)(self.buffer[rows], self.size)
 
     def __setitem__(self, rows: Any, other: Estimates) -> None:
-        self._write(rows, other.whole().buffer)
-
-    def _write(self, rows: Any, values: np.ndarray) -> None:
+        other.fetch()
         if isinstance(rows, slice):
-            by_column(np.copyto, self.buffer[rows], values)
+            by_column(np.copyto, self.buffer[rows], other.buffer)
         else:
-            self.buffer[rows] = values
+            self.buffer[rows] = other.buffer
 
     def glance(self) -> Glance:
         """The fields that say whether a fit needs a second look."""
+        self.fetch((*Glance._fields, *Scores._fields))
         each, first, size = columns(self.buffer), len(_SCALARS), self.size
         return Glance(
             status=each[0],
@@ -178,12 +175,13 @@ class Estimates:
 
     def blank(self, rows: np.ndarray) -> None:
         """Put NaN for all that was found for `rows`."""
-        self.packed[rows, _NORM:] = np.nan
+        self.buffer[rows, _NORM : -len(_FROM_HOST)] = np.nan
 
     def replace(self, rows: np.ndarray, retried: Estimates, wanted: Any = slice(None)) -> None:
         """Take the `wanted` ones of the `retried` fits of `rows`, counting the steps of both."""
-        retried.steps += np.nan_to_num(self.steps[rows])
-        self[rows[wanted]] = retried[wanted]
+        if len(rows):
+            retried.steps += np.nan_to_num(self.steps[rows])
+            self[rows[wanted]] = retried[wanted]
 
     def keep_better(
         self, rows: np.ndarray, retried: Estimates, margin: float | None = 1e-6, also: Any = False
@@ -216,9 +214,13 @@ def columns(rows: np.ndarray) -> Any:
     return rows[0].tolist() if len(rows) == 1 else rows.T
 
 
-def bulk_columns(size: int) -> slice:
-    """Where a buffer has the `bulk` of fits of `size` free parameters."""
-    return slice(packed_width(size) - size * (size + 1), packed_width(size))
+@functools.cache
+def packed_columns(size: int) -> dict[str, slice]:
+    """Where a buffer has each field that compiled code writes, for `size` free parameters."""
+    widths = dict.fromkeys(_SCALARS, 1) | dict.fromkeys(_VECTORS, size)
+    widths |= {"correlation": size**2} | dict.fromkeys(Scores._fields, 1)
+    ends = itertools.accumulate(widths.values())
+    return {name: slice(end - widths[name], end) for name, end in zip(widths, ends, strict=True)}
 
 
 def packed_width(size: int) -> int:

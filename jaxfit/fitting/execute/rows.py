@@ -11,12 +11,12 @@ import numpy as np
 from jax import Array
 
 from jaxfit.backend.compile import Work, cached, compiled, is_hot
-from jaxfit.backend.devices import core_count, fetched, free_memory, on_cpu, put, worker_count
+from jaxfit.backend.devices import core_count, free_memory, on_cpu, put, worker_count
 from jaxfit.drivers.tiles import map_tiled, run_tiled
 from jaxfit.fitting.checks import Scores
 from jaxfit.fitting.chunks import PerFit, at_row, for_each_row, map_chunks, power_of_two
 from jaxfit.fitting.data.dataset import Points
-from jaxfit.fitting.estimates import Estimates, bulk_columns, packed_width
+from jaxfit.fitting.estimates import Estimates, packed_columns, packed_width
 from jaxfit.fitting.execute.kernel import (
     Kernel,
     pack_controls,
@@ -83,10 +83,10 @@ class RowExecutor(ABC):
         """`run`, with the program that `build(kernel, tiling)` gives."""
         kind: Any = Estimates if on_cpu() else Resident
         found = kind.zeros(len(rows), len(self.problem.parameters.free))
-        hold = None if on_cpu() else found.hold
-        if not (good := self.map(build, options, rows, starts, found.packed, hold=hold)).all():
+        out, store = (found.packed, None) if on_cpu() else (found.buffer, found.store)
+        if not (good := self.map(build, options, rows, starts, out, store=store)).all():
             found.blank(np.flatnonzero(~good))
-            found.status[~good] = Status.BAD_DATA
+            found.status[~good], found.steps[~good] = Status.BAD_DATA, np.nan
         return found
 
     def map(
@@ -97,7 +97,7 @@ class RowExecutor(ABC):
         starts: np.ndarray,
         out: np.ndarray,
         finish: Callable[..., np.ndarray] = np.asarray,
-        hold: Any = None,
+        store: Any = None,
     ) -> np.ndarray:
         """Fill `out` from a program of `Arguments`, with NaN for bad data. Say which were good."""
         problem, good = self.problem, np.ones(len(rows), bool)
@@ -114,23 +114,27 @@ class RowExecutor(ABC):
 
         program = build(kernel, tiling)
         size = _chunk_size(len(rows), tiling, options.careful, is_hot(program))
-        map_chunks(program, arguments, out, tiling.capacity, size=size, finish=finish, hold=hold)
-        out[np.flatnonzero(~good)] = np.nan
+        map_chunks(program, arguments, out, tiling.capacity, size=size, finish=finish, store=store)
+        if not store:
+            out[np.flatnonzero(~good)] = np.nan
         return good
 
     def _tiling(self, fits: int, careful: bool) -> Tiling:
         length, free = self.length, len(self.problem.parameters.free)
         if not on_cpu():
-            # Every thread may have a chunk on the device.
-            each = 16 * (length * (free + 3) + 8 * free**2) * core_count() * (1 + 3 * careful)
-            most = min(_GPU_ROWS, power_of_two(free_memory() / each))
-            capacity = min(most, 1 << max(9, -(-(fits // worker_count()).bit_length() // 3) * 3))
-            return Tiling(length, capacity, capacity, self.work)
+            return self.wide_tiling(fits, (length * (free + 3) + 8 * free**2) * (1 + 3 * careful))
         lanes = min(4 if careful else 128, power_of_two(_TILE_POINTS / length))
         capacity = max(lanes, min(4096, power_of_two(_CHUNK_POINTS / length)))
         if (opaque := self.problem.curve.opaque) and opaque.seconds_per_call > _SLOW_CALL:
             lanes, capacity = min(lanes, 8), 16  # short chunks let progress show
         return Tiling(length, lanes, capacity, self.work)
+
+    def wide_tiling(self, fits: int, values_each: int) -> Tiling:
+        """For an accelerator, where all rows of a chunk step together, each with so many values."""
+        # Every thread may have a chunk on the device.
+        most = min(_GPU_ROWS, power_of_two(free_memory() / (16 * values_each * core_count())))
+        capacity = min(most, 1 << max(9, -(-(fits // worker_count()).bit_length() // 3) * 3))
+        return Tiling(self.length, capacity, capacity, self.work)
 
 
 def _chunk_size(count: int, tiling: Tiling, careful: bool, hot: bool) -> int:
@@ -164,23 +168,15 @@ def solve_chunk(kernel: Kernel, tiling: Tiling, count: Array, arguments: Argumen
 
 
 def compiled_by_column(solve: Callable[..., Array], kernel: Kernel, tiling: Tiling) -> Any:
-    """Compile `solve`. An accelerator returns the bulk apart, and both by column, which is how
-    they are stored: it transposes faster than its host.
+    """Compile `solve`. An accelerator returns each field apart and by column, which is how it is
+    stored: it transposes faster than its host.
     """
-    if kernel.cpu:
-        return compiled(solve, tiling.work)
-    bulk = bulk_columns(len(kernel.free))
 
-    def in_two(*arguments: Any) -> tuple[Array, Array]:
+    def by_field(*arguments: Any) -> dict[str, Array]:
         columns = solve(*arguments).T
-        return jnp.vstack([columns[: bulk.start], columns[bulk.stop :]]), columns[bulk]
+        return {name: columns[at] for name, at in packed_columns(len(kernel.free)).items()}
 
-    def run(*arguments: Any) -> tuple[np.ndarray, Array]:
-        wanted, held = program(*arguments)
-        return fetched(wanted).T, held
-
-    program = compiled(in_two, tiling.work)
-    return run
+    return compiled(solve if kernel.cpu else by_field, tiling.work)
 
 
 @cached

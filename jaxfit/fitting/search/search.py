@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxfit.backend.devices import on_all_cores
+from jaxfit.backend.devices import on_all_cores, on_cpu
 from jaxfit.fitting.chunks import PerFit, take
 from jaxfit.fitting.estimates import Estimates
 from jaxfit.fitting.noise import LEAST_SQUARES
@@ -20,6 +20,7 @@ from jaxfit.status import Status
 _PER_JOB, _SHARED = 64, 1024
 _LEAST_JOBS = 1, 1, 2, 16  # for a row, by the number of parameters to draw
 _MOST_JOBS, _JOBS_FOR_ALL = 128, 1024  # in one round: for a row, and for a small batch
+_GPU_JOBS = 4095  # in one call, which fill an accelerator
 FEW_ROWS, _MANY_ROWS = 16, 256
 _MOST_ROUNDS = 24
 _ARRIVALS = 4  # finalists that reach one minimum, after which a lower one is unlikely
@@ -131,7 +132,8 @@ class Search:
             drawn = self._drawn(draws, scales.rows(block), self.values[rows[block]], number > 0)
             return table.screen(np.repeat(rows[block], jobs), self.solved, PerFit(drawn))
 
-        blocks = np.array_split(np.arange(len(rows)), -(-len(rows) * jobs // _JOBS_FOR_ALL))
+        most = _JOBS_FOR_ALL if on_cpu() else _GPU_JOBS
+        blocks = np.array_split(np.arange(len(rows)), -(-len(rows) * jobs // most))
         # Drawing takes a third of the time, so many blocks share the cores whole.
         found = on_all_cores(screened, blocks) if blocks[2:] else [*map(screened, blocks)]
         # Neighbouring jobs redraw the same parameters, so the finalists stay diverse.

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxfit.backend.devices import on_cpu
 from jaxfit.backend.tracing.reuse import padded_length
 from jaxfit.fitting.chunks import (
     PerFit,
@@ -29,7 +30,7 @@ from jaxfit.fitting.search.bins import adaptive_means
 from jaxfit.fitting.search.screening import Linear, evaluator, screener
 
 _MOST_POINTS, _EXTREMES = 1 << 11, 32
-_CHUNK_POINTS = 1 << 20
+_CPU_POINTS, _GPU_POINTS = 1 << 20, 1 << 23  # in a table
 
 
 class SearchTable(RowExecutor):
@@ -60,7 +61,8 @@ class SearchTable(RowExecutor):
         length = problem.data.y.values.size // problem.fit_count
         long = problem.curve.any_length and length > 4 * _MOST_POINTS
         alone = long if problem.data.batch else problem.curve.pointwise
-        count = len(rows) if alone else -(-len(rows) // max(1, _CHUNK_POINTS // length))
+        most = max(1, (_CPU_POINTS if on_cpu() else _GPU_POINTS) // length)
+        count = len(rows) if alone else -(-len(rows) // most)
         for chunk in np.array_split(np.arange(len(rows)), count):
             points, valid = executor.read(rows[chunk])
             own = problem._replace(parameters=problem.parameters.rows(rows[chunk]))
@@ -201,8 +203,10 @@ class SearchTable(RowExecutor):
         """The weighted residuals of each row, at its `values` of the independent parameters."""
         capacity = power_of_two((1 << 16) / self.length)
         tiling = Tiling(self.length, min(capacity, 32), capacity, self.work)
+        if not on_cpu():
+            tiling = self.wide_tiling(len(rows), 4 * self.length)
         program = evaluator(self.problem.curve.program, tiling)
-        return self._map(program, rows, capacity, self.length, PerFit(values))
+        return self._map(program, rows, tiling.capacity, self.length, PerFit(values))
 
     def centred(self, values: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """Values at each point of `rows`, less their weighted mean, and then weighted."""
@@ -226,6 +230,9 @@ class SearchTable(RowExecutor):
         *_, count, size = with_fit_axis(candidates).shape
         lanes = 256 if shared else power_of_two((1 << 14) / (count * self.length))
         tiling = Tiling(self.length, lanes, lanes * (4 if shared else 32), self.work)
+        if not on_cpu():
+            columns = count * (len(linear.places) + 2)
+            tiling = self.wide_tiling(len(rows), columns * (4 if shared else self.length))
         bounds: Any = None
         if (
             parameters.bounds is not None

@@ -59,8 +59,9 @@ def _needing_search(executor: Executor, options: SolveOptions, found: Estimates)
 
     def judge(first: int) -> np.ndarray:
         block = slice(first, first + _BLOCK)
-        spare, scores = points[block] - len(problem.parameters.free), found.scores[block].T
-        return _is_suspect(Scores(*scores), spare, options)
+        spare = points[block] - len(problem.parameters.free)
+        scores = Scores(found.structure[block], None, found.scatter[block], found.explained[block])
+        return _is_suspect(scores, spare, options)
 
     suspect = np.concatenate(on_all_cores(judge, range(0, len(found) or 1, _BLOCK)))
     if (some := np.flatnonzero(suspect)).size:
