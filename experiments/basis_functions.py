@@ -58,9 +58,11 @@ def run(figure, rng, *, points=200, noise=0.2, rate=0.002, epochs=40, penalty=0.
     penalties.legend(loc="upper right", ncols=2)
 
     zeros = {q: int(np.sum(w == 0)) for q, w in weights.items()}
+    end = f"ends {distance[-1]:.3f} from the batch weights"
+    end = end if np.isfinite(distance[-1]) else "diverges, because its rate is too high"
     finding = (
-        f"Residuals are orthogonal to every basis to {max(overlap.values()):.0e}, and LMS ends "
-        f"{distance[-1]:.3f} from the batch weights. Penalties with q = 0.5, 1, 2 and 4 zero "
+        f"Residuals are orthogonal to every basis to {max(overlap.values()):.0e}, and LMS {end}. "
+        f"Penalties with q = 0.5, 1, 2 and 4 zero "
         f"{zeros[0.5]}, {zeros[1]}, {zeros[2]} and {zeros[4]} of nine weights."
     )
     numbers = {"noise_precision": precision, "overlap": overlap, "zeros": zeros}

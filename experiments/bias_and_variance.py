@@ -53,9 +53,9 @@ def run(figure, rng, *, datasets=100, points=25, noise=0.3, bumps=24, width=0.1)
 
     best = np.argmin(bias2 + variance)
     finding = (
-        f"Bias² + variance is least at ln λ = {LOG_LAMS[best]:.2f}, and is {bias2[best]:.3f} + "
-        f"{variance[best]:.3f}. The test error there is {measured[best]:.3f}, which exceeds that "
-        f"sum by {(measured - bias2 - variance)[best]:.3f}; noise variance is {split.noise:.2f}."
+        f"Bias² + variance is least at ln λ = {LOG_LAMS[best]:.2f}, and is {bias2[best]:.2g} + "
+        f"{variance[best]:.2g}. The test error there is {measured[best]:.3g}, which exceeds that "
+        f"sum by {(measured - bias2 - variance)[best]:.2g}; noise variance is {split.noise:.2g}."
     )
     numbers = {"log_lams": LOG_LAMS, "bias2": bias2, "variance": variance, "test_error": measured}
     return finding, {"best_log_lam": LOG_LAMS[best], **numbers}

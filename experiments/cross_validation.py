@@ -19,14 +19,13 @@ from jaxfit import linear
 
 COUNTS, FAR = (2, 10, 100), np.linspace(4.02, 8, 200)
 WAYS = {"fresh draws": "C0", "folds of one draw": "C1"}
-CASES = [(way, k) for way in WAYS for k in COUNTS]
 
 
-def measurements(rng, truth, y, train, noise):
+def measurements(rng, truth, y, train, noise, counts):
     """For each case, k rows of measurements, and the points of each that are to be fitted."""
-    for k in COUNTS:
+    for k in counts:
         yield rng.normal(truth, noise, (k, len(y))), np.tile(train, (k, 1))
-    for k in COUNTS:
+    for k in counts:
         folds = np.zeros((k, len(y)), bool)
         folds[:, train] = jf.selection.kfold(train.sum(), k).train
         yield np.tile(y, (k, 1)), folds
@@ -43,17 +42,17 @@ def extrapolation_error(coef):
     return np.linalg.norm(np.polyval(coef[::-1], FAR) - FAR**2) / np.linalg.norm(FAR**2)
 
 
-def draw(panels, name, models, degree):
+def draw(panels, name, models, degree, counts):
     inside, terms, beyond = panels
     for way, colour in WAYS.items():
-        group = [models[f"{name}, {k} {way}"] for k in COUNTS]
+        group = [models[f"{name}, {k} {way}"] for k in counts]
         style = {"color": colour, "markersize": 4}
-        inside.loglog(COUNTS, [m["inside"] for m in group], "o-", label=way, **style)
-        for k, model in zip(COUNTS, group, strict=True):
+        inside.loglog(counts, [m["inside"] for m in group], "o-", label=way, **style)
+        for k, model in zip(counts, group, strict=True):
             terms.plot(model["powers"], [f"{k} {way}"] * len(model["powers"]), "s", **style)
-        beyond.loglog(COUNTS, [m["before"] for m in group], "o-", label="averaged", **style)
+        beyond.loglog(counts, [m["before"] for m in group], "o-", label="averaged", **style)
         beyond.loglog(
-            COUNTS, [m["after"] for m in group], "x:", label="then cut off and refitted", **style
+            counts, [m["after"] for m in group], "x:", label="then cut off and refitted", **style
         )
     inside.set(xlabel="fits averaged, k", ylabel="RMS error on [0, 4]", title=name)
     terms.set(xlabel="powers of x above the cutoff", xlim=(-1, degree + 1))
@@ -70,7 +69,9 @@ def run(figure, rng, *, points=200, noise=0.2, degree=20, penalty=0.1, cutoff=0.
         "pivoted QR": lambda y, w: linear.lstsq(A, y, weights=w, solution="basic"),
         "lasso": lambda y, w: linear.lasso(A, y, penalty, weights=w, **centred),
     }
-    cases = dict(zip(CASES, measurements(rng, x**2, y, train, noise), strict=True))
+    counts = sorted({min(k, int(train.sum())) for k in COUNTS})  # a fold needs a point
+    ways = [(way, k) for way in WAYS for k in counts]
+    cases = dict(zip(ways, measurements(rng, x**2, y, train, noise, counts), strict=True))
 
     figure.set_size_inches(9.4, 7)
     columns, models = figure.subplots(3, 3, sharey="row").T, {}
@@ -85,7 +86,7 @@ def run(figure, rng, *, points=200, noise=0.2, degree=20, penalty=0.1, cutoff=0.
                 "before": extrapolation_error(mean),
                 "after": extrapolation_error(kept),
             }
-        draw(panels, name, models, degree)
+        draw(panels, name, models, degree, counts)
     top, _, bottom = columns[-1]
     top.legend(loc="upper right")
     bottom.legend(handles=bottom.lines[:2], loc="upper right")
@@ -95,14 +96,14 @@ def run(figure, rng, *, points=200, noise=0.2, degree=20, penalty=0.1, cutoff=0.
     good = [name for name in models if scores[name] <= 1.1 * min(scores.values())]
     name = min(good, key=lambda name: len(models[name]["powers"]))
     best, score = models[name], np.sqrt(np.mean(misfits[name][test] ** 2))
-    draws, folds = (models[f"pseudo-inverse, 100 {way}"]["inside"] for way in WAYS)
+    draws, folds = (models[f"pseudo-inverse, {counts[-1]} {way}"]["inside"] for way in WAYS)
     finding = (
-        f"Averaging 100 pseudo-inverse fits leaves an RMS error of {draws:.3f} if each has fresh "
-        f"noise, and {folds:.3f} if they are folds of one measurement. The simplest model that "
-        f"validates within 10% of the best is from the {name.split(',')[0]}: it keeps the powers "
-        f"{best['powers'].tolist()}, with an RMS test error of {score:.2f}, and refitting takes "
-        f"its extrapolation error from {best['before']:.1g} to {best['after']:.1g}. The worst "
-        f"method is left at {max(model['after'] for model in models.values()):.0e}."
+        f"Averaging {counts[-1]} pseudo-inverse fits leaves an RMS error of {draws:.3f} if each "
+        f"has fresh noise, and {folds:.3f} if they are folds of one measurement. The simplest "
+        f"model that validates within 10% of the best is from the {name.split(',')[0]}: it keeps "
+        f"the powers {best['powers'].tolist()}, with an RMS test error of {score:.2f}, and "
+        f"refitting takes its extrapolation error from {best['before']:.1g} to {best['after']:.1g}."
+        f" The worst method is left at {max(model['after'] for model in models.values()):.0e}."
     )
     return finding, {"chosen": name, "test_error": score, "models": models}
 

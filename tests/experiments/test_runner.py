@@ -102,3 +102,9 @@ def test_bad_arguments_are_named(main, capsys, monkeypatch, arguments, message):
     with pytest.raises(SystemExit, match="2"):
         main(*arguments)
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.thorough
+def test_few_points_and_a_wild_rate_still_give_a_finding(tmp_path):
+    assert "Averaging 35 " in runner.perform("cross_validation", tmp_path, points=50, degree=6)
+    assert "LMS diverges" in runner.perform("basis_functions", tmp_path, rate=1.0)
