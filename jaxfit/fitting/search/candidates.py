@@ -107,6 +107,10 @@ class Draws:
                 known = scales.hints.tones if role.is_frequency else scales.hints.places
                 axis, near = scales.axes[v], None if (a := known[v]) is None else a[:, self.hint]
                 if role.is_frequency:
+                    if len(scales.axes) > 1:
+                        # Scattered points are far closer along one axis than they are in space.
+                        spacing = np.sqrt(axis.gap * axis.span)
+                        axis = axis._replace(gap=np.where(side < 0.5, spacing, axis.gap))
                     sized = _frequency(axis, near, position, kind, noise, sized, role.power)
                 elif role.is_location:
                     sized = _location(axis, near, position, kind, noise, sized)

@@ -9,7 +9,7 @@ from jaxfit.fitting.chunks import PerFit, take
 from jaxfit.fitting.estimates import Estimates
 from jaxfit.fitting.noise import LEAST_SQUARES
 from jaxfit.fitting.options import SolveOptions
-from jaxfit.fitting.search.candidates import Axis, Draws, Hints, Scales, hints
+from jaxfit.fitting.search.candidates import Axis, Draws, Hints, Scales, hints, tones
 from jaxfit.fitting.search.conventions import Conventions
 from jaxfit.fitting.search.emptiness import is_empty
 from jaxfit.fitting.search.screening import Linear
@@ -92,10 +92,27 @@ class Search:
                     going[left] = ~self._is_empty(rows[left], signal[left])
                 rows, signal = rows[going], signal[going]
         found = np.flatnonzero(self.score < np.inf)
+        self._try_next_fringes(found)
         conventions = Conventions(self.table, found, self.values[found])
         self.values[found] = conventions.apply(self.scales.rows(found).axes)
         self.exchangeable = conventions.exchangeable
         self.reached.steps = self.steps
+
+    def _try_next_fringes(self, rows: np.ndarray) -> None:
+        """A wave packet that is half a period out of place fits nearly as well, upside down."""
+        for i in self.drawn if rows.size else ():
+            role = self.roles[i]
+            x = None if role.variable is None else self.x[role.variable]
+            if x is None or not (role.periodic and role.is_location):
+                continue
+            curve = self.table.centred(self.table.curve(rows, self.values[rows]), rows)
+            rates, powers = tones(np.broadcast_to(take(x, rows), curve.shape), curve)
+            half = role.factor * np.pi / np.take_along_axis(rates, powers.argmax(1)[:, None], 1)
+            moved = np.repeat(self.values[rows, None], 2, 1)
+            moved[..., i] += half * [-1, 1]
+            moved[..., list(self.linear)] = 0
+            low, high = self.table.problem.parameters.limits(rows)
+            self._descend(rows, moved.clip(low[:, None], high[:, None]))
 
     def _is_lucky(self, rows: np.ndarray, idle: np.ndarray) -> np.ndarray:
         """Whether few finalists have reached a best minimum, so that a lower one may be unseen.

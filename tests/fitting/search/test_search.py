@@ -176,4 +176,14 @@ def test_a_batch_finds_plane_waves_on_scattered_points():
     noise = rng.normal(size=(100, 100))
     y = 4 * np.sin(k * u + q * v + p) + noise
     result = jf.fit_batch("a*sin(k*u + q*v + p) + c", {"u": u, "v": v}, y)
-    assert np.mean(result.rss < np.sum(noise**2, 1)) > 0.95
+    assert (result.rss < np.sum(noise**2, 1)).all()
+
+
+@pytest.mark.thorough
+def test_a_batch_puts_no_wave_packet_half_a_period_out():
+    rng, x = np.random.default_rng(1), np.linspace(0, 10, 72)
+    a, m, s, w = rng.uniform([8, 2, 0.4, 6], [15, 8, 1, 18], (300, 4)).T[..., None]
+    noise = rng.normal(size=(300, 72))
+    y = a * np.exp(-((x - m) ** 2) / (2 * s**2)) * np.cos(w * (x - m)) + noise
+    result = jf.fit_batch("a*exp(-(x-m)^2/(2*s^2))*cos(w*(x-m))", x, y)
+    assert (result.rss < np.sum(noise**2, 1)).all()
