@@ -18,7 +18,7 @@ def call_host(
     """Like `jax.pure_callback`, on NumPy's arrays, which `function` may write to."""
     shapes, structure = jax.tree.flatten(outputs)
     if jax.default_backend() == "cpu":
-        # Without JAX's arrays in between, a call takes 5 µs in place of 200.
+        # Without JAX's arrays in between, a call costs a small part of a `pure_callback`.
         in_place = InPlace(function, is_float64_on())
         results = buffer_callback(in_place, shapes, vmap_method=vmap_method)(*arrays)
         return jax.tree.unflatten(structure, results)

@@ -61,6 +61,11 @@ def is_hot(program: Callable[..., Any]) -> bool:
     return not isinstance(program, Tiered) or program.is_hot()
 
 
+def interpreted(program: Callable[..., Any]) -> Callable[..., Any]:
+    """A function from `compiled`, in a form whose callbacks all run on the caller's thread."""
+    return program.interpret if isinstance(program, Tiered) else program
+
+
 def _is_tested() -> bool:
     return jax.__version_info__ < _FIRST_UNTESTED
 

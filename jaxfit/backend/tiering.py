@@ -154,7 +154,7 @@ class Tiered:
     def __call__(self, *args: Any, **named: Any) -> Any:
         key = self._static and tuple([args[i] for i in self._static if i < len(args)])
         if self._hot.get(key) is _era or not core.trace_state_clean():
-            return self.jitted(*args, **named)
+            return self._compiled(args, named)
         if forced() is not False:
             turns.wait(lambda: self._hot.get(key) is _era)
         if forced() is not False and self._hot.get(key) is not _era:
@@ -165,7 +165,14 @@ class Tiered:
         if host_will_do():
             self._hot[key] = _era
             turns.wake()
-        return self.jitted(*args, **named)
+        return self._compiled(args, named)
+
+    def interpret(self, *args: Any) -> Any:
+        """A call that is interpreted however hot the program is, unless it cannot be."""
+        try:
+            return self._interpreted(args, {}, limited=False)
+        except Unsupported:
+            return self(*args)
 
     def is_hot(self) -> bool:
         """Whether a call with no static arguments would now run compiled code."""
@@ -174,7 +181,18 @@ class Tiered:
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("jitted"), name)  # `lower`, `trace` and `eval_shape`
 
-    def _interpreted(self, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
+    def _compiled(self, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        try:
+            return self.jitted(*args, **named)
+        except (ValueError, jax.errors.JaxRuntimeError) as error:
+            # XLA turns Ctrl-C in a callback into an error, which a user's loop of fits may catch.
+            if "\nKeyboardInterrupt:" in str(error):
+                raise KeyboardInterrupt from None
+            raise
+
+    def _interpreted(
+        self, args: tuple[Any, ...], named: dict[str, Any], limited: bool = True
+    ) -> Any:
         with collector_paused():
             traced, leaves = self._traced(args, named)
         jaxpr = plain_jaxpr(traced)
@@ -185,7 +203,7 @@ class Tiered:
         require(all(dtype_of(v) == v.aval.dtype for v in jaxpr.outvars), "keys as results")
         if (account := _accounts.get(jaxpr)) is None:
             account = _accounts[jaxpr] = _Account(jaxpr)
-        meter = Meter(account.limit())
+        meter = Meter(account.limit() if limited else math.inf)
         meter.foresee(account.block.cost)  # before a large argument is converted
         with np.errstate(all="ignore"):
             results = account.block.run(meter, *map(to_host, leaves, jaxpr.invars, strict=False))

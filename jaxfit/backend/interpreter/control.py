@@ -9,7 +9,7 @@ from jax.dtypes import canonicalize_dtype
 from jaxfit.backend.callbacks import InPlace
 from jaxfit.backend.interpreter.rules import dtype_of, require
 
-# A call back into Python is no faster from compiled code, and the hand-off makes it slower.
+# A `pure_callback` is no faster from compiled code, and the hand-off makes it slower.
 _CALLBACK_CREDIT = 1_000_000
 
 

@@ -25,6 +25,7 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxfit.backend.callbacks import call_host
+from jaxfit.backend.compile import interpreted
 from jaxfit.backend.tracing.differences import (
     PLAUSIBLE_NOISE,
     Line,
@@ -45,7 +46,10 @@ _REMEMBERED_VALUES, _MOST_REMEMBERED = 1 << 22, 1 << 13
 _WILD, _TIMED_CALLS = 100, 32
 # A wild call is cut short after so many seconds, and so many times the usual duration.
 _TOO_LONG, _TOO_LONG_IN_A_SEARCH = (1, 100), (0.03, 10)
-_TOO_QUICK_FOR_A_SOLVER = CALL_OVERHEAD = 1e-4  # seconds
+_TOO_QUICK_FOR_A_SOLVER = 1e-4  # seconds
+CALL_OVERHEAD = 1e-4  # the seconds that a call is taken to cost beyond the function's own
+# Compiling cannot help a function whose call takes this many seconds, and so many for each value.
+_SLOW, _SLOW_PER_VALUE = 0.01, 1e-7
 _living: weakref.WeakValueDictionary[int, Opaque] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
@@ -106,6 +110,7 @@ class Opaque:
         self._durations = deque([time.perf_counter() - began], _TIMED_CALLS)
         self._ration: Ration | None = None
         self._searched, self.seconds = False, 0.0
+        self._thread, self._failed_elsewhere = threading.get_ident(), False
         self._tame = _WILD * np.where(first.parameters == 0, 1, abs(first.parameters))
         self._number, self._lock, self._latest = next(_numbers), threading.RLock(), first
         capacity = _REMEMBERED_VALUES // (output.size * bounds.shape[1] + 1)
@@ -119,6 +124,20 @@ class Opaque:
         program = _program(parameters, arrays, self.shape)
         output = jax.ShapeDtypeStruct(self.shape, float)
         return Traced(program, np.array([self._number], float), [], [output])
+
+    def run(self, program: Callable[..., Any], *args: Any) -> np.ndarray:
+        """Run a `program` that calls the function, which is interpreted if it needs this thread.
+
+        Compiled code may call from one of XLA's threads. Ctrl-C cannot reach a slow function
+        there, and one that is bound to its thread, as by a database connection, raises.
+        """
+        slow = self.seconds_per_call > _SLOW + _SLOW_PER_VALUE * math.prod(self.shape)
+        if not (slow or self._failed_elsewhere):
+            results = np.asarray(program(*args))
+            if not self._failed_elsewhere:
+                return results
+            self._known.clear()
+        return interpreted(program)(*args)
 
     @functools.cached_property
     def noise(self) -> Roughness:
@@ -231,6 +250,7 @@ class Opaque:
                 self._durations.append(time.perf_counter() - began)
             except Exception, _Overdue:  # the function has no value here, whatever it raises
                 output[...] = np.nan
+                self._failed_elsewhere |= threading.get_ident() != self._thread
             finally:
                 _guessing.now = before
                 self.seconds += time.perf_counter() - began + CALL_OVERHEAD

@@ -104,12 +104,17 @@ class SingleExecutor:
             self.small = y.size + sum(a.size for a in self.data.inputs) <= _SMALL_IN_ALL
 
     def _solve(self, kernel: Kernel, vector: np.ndarray) -> Any:
-        return _solver(kernel, self.length, self.small)(vector, self.data)
+        return self._call(_solver(kernel, self.length, self.small), vector)
 
     def _measure(self, kernel: Kernel, vector: np.ndarray) -> tuple[Any, Any]:
-        both = np.asarray(_measurer(kernel, self.small)(vector, self.data))
+        both = np.asarray(self._call(_measurer(kernel, self.small), vector))
         edge = len(both) - 2 - kernel.noise.residual_sum_count
         return both[:edge], both[edge:]
+
+    def _call(self, program: Callable[..., Array], vector: np.ndarray) -> Any:
+        if opaque := self.problem.curve.opaque:
+            return opaque.run(program, vector, self.data)
+        return program(vector, self.data)
 
 
 def flat(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
