@@ -174,14 +174,17 @@ def _largest(values: np.ndarray) -> np.ndarray:
     return np.argpartition(values, -count)[:, np.arange(_HINTS) % count - count]
 
 
-def tones(x: np.ndarray, signal: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The angular rates of the highest peaks in each row's spectrum, and their powers."""
+def tones(x: np.ndarray, signal: np.ndarray, fineness: int = 1) -> tuple[np.ndarray, np.ndarray]:
+    """The angular rates of the highest peaks in each row's spectrum, and their powers.
+
+    The spectrum ends at `fineness` times the Nyquist frequency of the mean spacing.
+    """
     used = np.isfinite(x)
-    points = np.maximum(used.sum(1, keepdims=True) - 1, 1)
+    points = fineness * np.maximum(used.sum(1, keepdims=True) - 1, 1)
     first = np.fmin.reduce(x, 1, keepdims=True)
     step = (np.fmax.reduce(x, 1, keepdims=True) - first) / points
     # Each point goes to its nearest place on an even grid.
-    size = 2 << (x.shape[1] - 1).bit_length()
+    size = 2 * fineness << (x.shape[1] - 1).bit_length()
     bins = np.nan_to_num((x - first) / step + 0.5).astype(int) + size * np.arange(len(x))[:, None]
     grid = np.bincount(bins[used], signal[used], len(x) * size).reshape(-1, size)
     power = abs(np.fft.rfft(grid))

@@ -7,12 +7,18 @@ import numpy as np
 
 from jaxfit.fitting.search.candidates import Axis, tones
 
+_FINEST = 4
+
 
 def plain_tones(x: np.ndarray, signal: np.ndarray, least_cycles: float) -> np.ndarray:
     """The angular rates in each row of `signal`, from the strongest down, and NaN for weak ones."""
-    rates, powers = tones(np.broadcast_to(x, signal.shape), signal)
+    axis = Axis.of(x)
+    # Uneven points can tell apart tones that an even grid of as many would confuse.
+    crowding = np.median(axis.span / axis.gap / np.isfinite(x).sum(1, keepdims=True))
+    fineness = int(np.clip(np.round(crowding), 1, _FINEST))
+    rates, powers = tones(np.broadcast_to(x, signal.shape), signal, fineness)
     weak = ~(powers > (np.log(signal.shape[1]) + 3) * np.sum(signal**2, 1, keepdims=True))
-    slow = rates * (np.fmax.reduce(x, 1) - np.fmin.reduce(x, 1))[:, None] < least_cycles * math.tau
+    slow = rates * axis.span < least_cycles * math.tau
     return np.take_along_axis(np.where(weak | slow, np.nan, rates), np.argsort(-powers), 1)
 
 
@@ -26,15 +32,15 @@ class Naming(NamedTuple):
         return (rate / self.unit) ** self.power
 
     def lowest_alias(self, value: np.ndarray, axis: Axis, seen: np.ndarray) -> np.ndarray:
-        """Each `value` folded below the Nyquist frequency, if that gives one of the rates `seen`.
+        """The size of each `value`, folded below the Nyquist frequency.
 
-        It is NaN otherwise, and where there is nothing to fold.
+        It is NaN unless that gives one of the rates `seen`.
         """
         rate, nyquist = self.unit * abs(value) ** self.power, np.pi / axis.gap[:, 0]
         folded = abs((rate + nyquist) % (2 * nyquist) - nyquist)
         is_seen = (abs(seen - folded[:, None]) * axis.span < math.tau).any(1)
-        return np.where((rate > nyquist) & is_seen, np.copysign(self.value(folded), value), np.nan)
+        return np.where(is_seen, np.where(rate > nyquist, self.value(folded), abs(value)), np.nan)
 
 
-# An angular rate, a frequency, a period, and the length of one radian.
-NAMINGS = Naming(1, 1), Naming(math.tau, 1), Naming(math.tau, -1), Naming(1, -1)
+# An angular rate, a frequency, a period, the length of one radian, and the rate in sin²(ωx).
+NAMINGS = Naming(1, 1), Naming(math.tau, 1), Naming(math.tau, -1), Naming(1, -1), Naming(2, 1)

@@ -124,16 +124,21 @@ class OpaqueSearch(Search):
         return candidates
 
     def _leave_aliases(self, rows: np.ndarray) -> None:
-        """On an even grid, take the lowest of the frequencies that give the same curve."""
+        """Of the frequencies that give the same curve, take the lowest with the start's sign."""
+        parameters = self.table.problem.parameters
+        signs = np.where(self.start[rows] < 0, -1, 1)
         for x, axis in zip(self.x, self.scales.rows(rows).axes, strict=True):
             if x is None or not rows.size:
                 continue
             curve = self.table.centred(self.table.curve(rows, self.values[rows]), rows)
             seen = plain_tones(take(x, rows), curve, least_cycles=0)
-            for i, naming in itertools.product(self._shapes, NAMINGS):
-                value = naming.lowest_alias(self.values[rows, i], axis, seen)
-                low, high = (side[:, i] for side in self.table.problem.parameters.limits(rows))
-                if (chosen := (low <= value) & (value <= high)).any():
+            # A complex tone, or one with no phase, may need the other sign.
+            for i, naming, flip in itertools.product(self._shapes, NAMINGS, (1, -1)):
+                old = self.values[rows, i]
+                value = flip * signs[:, i] * naming.lowest_alias(old, axis, seen)
+                gains = value != old if flip == 1 else abs(value) != abs(old)
+                low, high = (side[:, i] for side in parameters.limits(rows))
+                if (chosen := gains & (low <= value) & (value <= high)).any():
                     self._take_if_level(rows[chosen], i, value[chosen])
 
     def _take_if_level(self, rows: np.ndarray, i: int, value: np.ndarray) -> None:

@@ -20,7 +20,7 @@ from jaxfit.status import Status
 _PER_JOB, _SHARED = 64, 1024
 _LEAST_JOBS = 1, 1, 2, 16  # for a row, by the number of parameters to draw
 _MOST_JOBS, _JOBS_FOR_ALL = 128, 1024  # in one round: for a row, and for a small batch
-_GPU_JOBS = 4095  # in one call, which fill an accelerator
+_GPU_JOBS = 4095  # in one call: just under a size to which an accelerator's chunks are padded
 FEW_ROWS, _MANY_ROWS = 16, 256
 _MOST_ROUNDS = 24
 _ARRIVALS = 4  # finalists that reach one minimum, after which a lower one is unlikely

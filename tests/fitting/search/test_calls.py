@@ -103,3 +103,22 @@ def test_tones_are_found_from_a_wrong_start_and_are_no_aliases(form, clock):
     y = sizes * np.sin(rates * x + phases) + rng.normal(size=(20, 72))
     result = jf.fit_batch(model, x, y, [1, start, 0, 0])
     np.testing.assert_allclose(abs(result.params["w"]), named(rates[:, 0]), rtol=0.1)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    ("model", "rates", "even"),
+    [
+        (lambda x, a, w, p: a * np.sin(float(w) * x + p), (2, 20), True),
+        (lambda x, a, w, p: a * np.sin(float(w) * x + p), (25, 60), False),
+        (lambda x, a, w, p: a * np.sin(float(w) * x + p) ** 2, (2, 10), True),
+        (lambda x, a, w, p: a * np.exp(1j * (float(w) * x + p)), (-20, -2), True),
+    ],
+    ids=["positive", "beyond the mean Nyquist frequency", "squared", "complex"],
+)
+def test_a_tone_without_a_start_is_the_one_that_people_write(model, rates, even, seed, clock):
+    rng = np.random.default_rng(seed)
+    x = np.linspace(0, 10, 72) if even else np.sort(rng.uniform(0, 10, 72))
+    y = model(x, 2, rate := rng.uniform(*rates), 1) + rng.normal(0, 0.1, 72)
+    assert jf.fit(model, x, y).params["w"] == pytest.approx(rate, abs=0.05)
