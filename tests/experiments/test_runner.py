@@ -40,6 +40,7 @@ def test_every_script_is_listed_and_in_the_gallery(main, capsys):
         assert (ROOT / f"docs/images/{name}.png").stat().st_size < 50_000
 
 
+@pytest.mark.mode("auto")  # as in the other process, since the last digits depend on it
 def test_the_seed_alone_fixes_the_numbers_in_a_file_or_the_package(main, tmp_path, capsys):
     def numbers(folder):
         return json.loads((folder / "kl_divergence.json").read_text(encoding="utf-8"))
