@@ -137,7 +137,8 @@ def hides_a_slope(value: Array, rounding: Array) -> Array:
     Where the Hessian is singular, only values can show that. An exact fit has nothing to gain.
     """
     size, eps = jnp.abs(value), epsilon(value)
-    return (rounding < eps**0.15 * size) & (rounding > eps**0.55 * size)
+    inexact, coarse = rounding < eps**0.15 * size, rounding > eps**0.55 * size
+    return inexact & coarse
 
 
 def with_hessian(problem: Objective, x: Array, size: Array) -> tuple[Any, Callable[..., Array]]:
@@ -188,6 +189,8 @@ def _probe(problem: Objective, state: SearchState) -> tuple[Array, Array, Array]
     lowest = points[1:].reshape(-1, x.size)[values[1:].argmin()]
     # A lower value that did not survive being evaluated again was rounding error.
     refuted = (state.rejections >= 2) & ~state.gradient.any() | (state.idle >= _STALLED // 2)
-    noise = epsilon(x) ** 0.5 * jnp.abs(value) + curvature.rounding(x)
+    size, rounding = jnp.abs(value), curvature.rounding(x)
+    # A sum of squares also errs by the product of its residuals and their rounding.
+    noise = epsilon(x) ** 0.5 * size + rounding + jnp.sqrt(size) * jnp.sqrt(rounding) / 4
     margin = jnp.where(refuted, noise, slack(value))
     return lowest, values[1:].min() < value - margin, flat

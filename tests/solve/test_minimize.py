@@ -190,8 +190,10 @@ def test_a_valley_too_narrow_for_float32_succeeds_only_at_its_end(weight, option
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("dtype", ["f4", "f8"])
-@pytest.mark.parametrize("noise", [0, 1e-2])
+@pytest.mark.parametrize(
+    ("dtype", "noise"),
+    [("f4", 0), ("f4", 1e-2), *(("f8", noise) for noise in (0, 1e-9, 1e-8, 1e-2))],
+)
 def test_a_level_valley_is_a_minimum(dtype, noise):
     for seed in range(8):
         rng = np.random.default_rng(seed)
