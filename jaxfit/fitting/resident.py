@@ -53,6 +53,7 @@ class Resident(Estimates):
         self.addresses[rows] = np.arange(first, first + len(self.addresses[rows]))
 
     def fetch(self, names: Iterable[str] | None = None) -> None:
+        # A result may be read outside the float64 scope, where a transfer would round it.
         with self._lock, jax.enable_x64(True):
             wanted = {n: at for n, at in self.waiting.items() if names is None or n in names}
             if not wanted:
