@@ -113,10 +113,12 @@ class Newton(Minimiser):
         narrow &= jnp.abs(value) + curvature.hidden_gain > curvature.rounding(x)
         narrow &= problem.bounds is not None
         narrow |= curvature.singular & hides_a_slope(value, curvature.rounding(x))
+        # An idle parameter of an exact fit has a curvature of rounding, whose sign means nothing.
+        exact = (jnp.abs(value) < curvature.rounding(x)) & (problem.bounds is None)
         status = self.status(
             *(state.steps, x, value),
             (stalled, Status.STALLED),
-            (close & ~lower & curvature.indefinite, Status.SADDLE),
+            (close & ~lower & curvature.indefinite & ~exact, Status.SADDLE),
             (close & ~lower & narrow, Status.ILL_CONDITIONED),
             (close & ~lower & flat, Status.PLATEAU),
             (close & ~lower, Status.CONVERGED),

@@ -223,3 +223,14 @@ def test_a_parameter_without_curvature_hides_no_way_down_among_many():
         lambda w: 0.01 * (w[0] ** 2 - 1) ** 2 + w[1] ** 4 + jnp.sum((w[2:] - 1) ** 2), np.zeros(300)
     )
     assert end.success and abs(end.x[0]) == pytest.approx(1)
+
+
+@pytest.mark.thorough
+def test_an_exact_fit_with_idle_units_is_no_saddle():
+    def loss(w, x):
+        return jnp.mean((jnp.tanh(x[:, None] * w[:3] + w[3:6]) @ w[6:9] + w[9] - jnp.tanh(x)) ** 2)
+
+    for seed in range(10):
+        start = np.random.default_rng(seed).normal(size=50)[40:]
+        end = jf.minimize(loss, start, (np.linspace(-2, 2, 40),))
+        assert end.success or end.value > 1e-30, seed
