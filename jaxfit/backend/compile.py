@@ -16,7 +16,6 @@ from jax._src import core
 from jax.flatten_util import ravel_pytree
 
 from jaxfit.arrays import is_float64_on
-from jaxfit.backend import forks
 from jaxfit.backend.devices import on_cpu
 from jaxfit.backend.interpreter.translate import SUBROUTINE
 from jaxfit.backend.tiering import Tiered, cool
@@ -36,8 +35,7 @@ def compiled(function: Callable[..., Any], work: Work = "plain") -> Callable[...
     Its results are NumPy's arrays while it is interpreted, and JAX's once it is compiled.
 
     Tiny work takes microseconds, so it becomes one quickly compiled kernel, free of XLA's
-    thread hand-offs. It takes NumPy's arrays, returns one array, and uses no LAPACK, sort,
-    scatter or callback.
+    thread hand-offs. It returns one array, and uses no LAPACK, sort, scatter or callback.
     Bulk work repays a slower compilation, and the drivers spread it over the cores. Brief work
     has the same form, but is too short to repay that.
     """
@@ -89,25 +87,7 @@ def _tuned(function: Callable[..., Any], work: Work) -> Any:
     if work in ("tiny", "brief"):
         options["xla_backend_optimization_level"] = 1
     options["xla_disable_hlo_passes"] = ",".join(skipped)
-    jitted = functools.partial(jax.jit, function, compiler_options=options)
-    if work != "tiny":
-        return jitted()
-    placed = functools.cache(lambda: jitted(out_shardings=_inline_cpu()))  # which starts XLA
-    return lambda *args: placed()(*args)
-
-
-@functools.cache
-def _inline_cpu() -> jax.sharding.Sharding:
-    """A device of our own, whose calls spare the 60 µs of a hand-off to another thread.
-
-    JAX's own does so only for trivial programs, or by a setting that would change the user's too.
-    """
-    from jax._src.lib import xla_client
-
-    forks.refuse("this must be compiled")
-    jax.devices("cpu")  # so that a later fork knows that XLA has started
-    client: Any = xla_client.make_cpu_client(asynchronous=False, num_devices=1)
-    return jax.sharding.make_single_device_sharding(client.devices()[0])
+    return jax.jit(function, compiler_options=options)
 
 
 def subroutine[**P, T](function: Callable[P, T]) -> Callable[P, T]:
