@@ -67,8 +67,7 @@ def joined(sets: Sequence[Dataset], shares: Sequence[tuple[int, float]], batch: 
                 "none to show its noise: give its sigma"
             )
         if own_level and not data.auxiliary:  # so that a search weighs the sets about alike
-            sizes = abs(np.diff(y / sd))
-            unit = float(np.median(sizes[sizes > 0].tolist() or 1))
+            unit = _typical_step(y / sd)
         start = len(x) + len(auxiliary)
         places = [*range(first, first + count), *range(start, start + len(data.auxiliary))]
         parts.append(
@@ -81,6 +80,13 @@ def joined(sets: Sequence[Dataset], shares: Sequence[tuple[int, float]], batch: 
     )
     y, sd = (np.concatenate(arrays, -1) for arrays in zip(*rows, strict=True))
     return stacked_dataset(whole, y, sd, Stacked.joining(parts))
+
+
+def _typical_step(rows: np.ndarray) -> float:
+    """The middle one of the gaps between unlike neighbours, or one if there are none."""
+    gaps = abs(rows[..., 1:] - rows[..., :-1])
+    gaps = gaps[gaps > 0]
+    return np.partition(gaps, gaps.size // 2).item(gaps.size // 2) if gaps.size else 1.0
 
 
 def responses(data: Dataset) -> tuple[np.ndarray, np.ndarray]:
@@ -97,10 +103,14 @@ def responses(data: Dataset) -> tuple[np.ndarray, np.ndarray]:
         good[:] &= ~bad.any(1)
 
     _, y, sqrt_weights = rows.points(on_fault)
-    weights = np.broadcast_to(1.0 if sqrt_weights is None else sqrt_weights, y.shape)
-    with np.errstate(divide="ignore"):
-        y, sd = (a.reshape(*data.batch, -1) for a in (y.astype(float), 1 / weights))
-    return np.where(good.reshape(*data.batch, 1), np.where(sd < np.inf, y, 0), np.nan), sd
+    y, sd = np.array(y, float), np.ones(y.shape)
+    if sqrt_weights is not None:
+        with np.errstate(divide="ignore"):
+            sd /= sqrt_weights
+        y[~(sd < np.inf)] = 0
+    if data.batch:
+        y[~good] = np.nan
+    return y.reshape(*data.batch, -1), sd.reshape(*data.batch, -1)
 
 
 def stacked_dataset(data: Dataset, y: np.ndarray, sd: np.ndarray, noise: Noise) -> Dataset:

@@ -180,7 +180,7 @@ class Estimates:
     def replace(self, rows: np.ndarray, retried: Estimates, wanted: Any = slice(None)) -> None:
         """Take the `wanted` ones of the `retried` fits of `rows`, counting the steps of both."""
         if len(rows):
-            retried.steps += np.nan_to_num(self.steps[rows])
+            retried.steps += np.fmax(self.steps[rows], 0)  # a blank fit has NaN
             self[rows[wanted]] = retried[wanted]
 
     def keep_better(

@@ -43,12 +43,12 @@ def pack_controls(
 ) -> np.ndarray:
     """One vector for each fit: its start, any tuning of the loss, and any bounds."""
     tuning = options.tuning
-    parts = [starts] if tuning is None else [starts, tuning[rows * (len(tuning) > 1)]]
+    parts = [starts] if tuning is None else [starts, tuning.take(rows * (len(tuning) > 1), 0)]
     if problem.parameters.bounds is not None or options.held is not None:
         parts.extend(options.limits(problem.parameters, rows, starts))
     if not parts[1:]:
         return starts
-    if any(part.strides[0] for part in parts):
+    if len(rows) == 1 or any(part.strides[0] for part in parts):
         return np.concatenate(parts, 1)
     same = np.concatenate([part[:1] for part in parts], 1)  # which need be sent only once
     return np.broadcast_to(same, (len(rows), same.size))
@@ -221,9 +221,10 @@ def with_median(sizes: Any, sums: Any) -> Any:
     On a CPU this is called outside compiled code, since NumPy sorts ten times faster than XLA.
     """
     xp: Any = jnp if isinstance(sizes, jax.core.Tracer) else np
-    ordered, sums = xp.sort(sizes), xp.asarray(sums)
-    if not ordered.size:
+    sums = xp.asarray(sums)
+    if not sizes.size:
         return xp.concatenate([sums[..., :1] * np.nan, sums], -1)
+    ordered = xp.sort(sizes)
     # Points that are left out have zero residual, so they come first.
     count = xp.maximum(sums[..., 1:2], 1).astype(int)
     middle = ordered.shape[-1] - count + (count - np.array([1, 0])) // 2

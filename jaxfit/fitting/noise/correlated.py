@@ -15,6 +15,7 @@ from jaxfit.linalg import matmul
 
 _MOST_POINTS = 10_000  # of a covariance matrix, which then takes 800 MB
 _STRONGEST = 0.999
+_SMALLEST_HALF = 16  # rows
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ class Covariance(_Correlated):
                 )
             matrix = np.where(np.outer(kept, kept), matrix, np.diag(matrix.diagonal()))
         new = type(self)(matrix, first)
-        return new, [np.linalg.inv(new._factor).ravel()]
+        return new, [_inverse(new._factor).ravel()]
 
     def moved(self, places: Sequence[int]) -> Noise:
         return type(self)(self.matrix, places[self.slot])
@@ -98,7 +99,7 @@ class Covariance(_Correlated):
         return super().constant(y, sqrt_weights) - np.log(self._factor.diagonal()).sum()
 
     def dependence(self, jacobian: np.ndarray, mean: Any, used: Any, tuning: Any) -> Dependence:
-        return Dependence(jacobian @ np.linalg.inv(self._factor).T)
+        return Dependence(jacobian @ _inverse(self._factor).T)
 
     def simulate(self, rng: np.random.Generator, draw: Draw) -> Draw:
         return draw._replace(y=draw.mean + draw.sd * (rng.normal(size=draw.shape) @ self._factor.T))
@@ -128,6 +129,17 @@ class Covariance(_Correlated):
                 raise ValueError("the covariance matrix is not positive definite")
             vars(self)["factor"] = factor
         return vars(self)["factor"]
+
+
+def _inverse(lower: np.ndarray) -> np.ndarray:
+    """Of a lower triangle, by halves. NumPy's own would do four times the work."""
+    if (half := len(lower) // 2) <= _SMALLEST_HALF:
+        return np.linalg.inv(lower)
+    inverse = np.zeros(lower.shape)
+    inverse[:half, :half] = first = _inverse(lower[:half, :half])
+    inverse[half:, half:] = last = _inverse(lower[half:, half:])
+    inverse[half:, :half] = -last @ (lower[half:, :half] @ first)
+    return inverse
 
 
 @dataclass(frozen=True)
@@ -175,7 +187,9 @@ class AR1(_Correlated):
         rho = seen + (rank * (1 + seen) + 2 * seen) / np.maximum(links, rank + 3)
         # Past this, a series of so few points cannot be told from a random walk.
         most = np.minimum(_STRONGEST, 1 - 0.5 / (links + 1))
-        rho = np.where(steps > pairs, rho.clip(0, most) ** (pairs / steps), rho.clip(-most, most))
+        rho = rho.clip(-most, most)
+        if self._gaps:
+            rho = np.where(steps > pairs, rho.clip(0) ** (pairs / steps), rho)
         return np.arctanh(rho)[:, None]
 
     def tuned_constant(self, tuning: np.ndarray, sums: np.ndarray) -> Any:

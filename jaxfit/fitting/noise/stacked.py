@@ -60,6 +60,19 @@ class Totals(NamedTuple):
     own: Any  # the noise model's `residual_sums`, on a last axis
 
 
+class _Live(NamedTuple):
+    """The fits whose tuning has not settled."""
+
+    places: np.ndarray  # among those that are being solved
+    rows: np.ndarray  # of the problem
+    starts: np.ndarray  # of their next round
+
+    def where(self, wanted: np.ndarray) -> _Live:
+        if np.count_nonzero(wanted) == len(wanted):
+            return self
+        return _Live(self.places[wanted], self.rows[wanted], self.starts[wanted])
+
+
 @dataclass(frozen=True)
 class Stacked(Noise):
     """The loss is the sum of those of the `parts`, each over the square of its level.
@@ -137,16 +150,21 @@ class Stacked(Noise):
         """Each part, its points among so many, its noise's tuning, and the factor on its rows."""
         rest = length - sum(part.size or 0 for part in self.parts)
         sizes = [rest if part.size is None else part.size for part in self.parts]
-        xp, first = jnp if isinstance(tuning, Array) else np, 0
-        for part, end, size in zip(self.parts, itertools.accumulate(sizes), sizes, strict=True):
+        xp, ends = jnp if isinstance(tuning, Array) else np, itertools.accumulate(sizes)
+        for (part, own), end, size in zip(self._places(), ends, sizes, strict=True):
             if tuning is None:
                 yield part, slice(end - size, end), None, None
                 continue
-            level = tuning[..., first] if part.own_level else 0 * tuning[..., :1].sum(-1)
+            level = tuning[..., own.start - 1] if part.own_level else 0 * tuning[..., :1].sum(-1)
             anchor = tuning[..., 0] if self.anchored and self.parts[0].own_level else 0
-            first += part.own_level
-            own = tuning[..., first : (first := first + part.noise.tuning_size)]
-            yield part, slice(end - size, end), own, xp.exp(anchor - level)
+            yield part, slice(end - size, end), tuning[..., own], xp.exp(anchor - level)
+
+    def _places(self) -> Iterator[tuple[Part, slice]]:
+        """Each part, and where its noise's tuning is. Any level of its own comes just before."""
+        end = 0
+        for part in self.parts:
+            first = end + part.own_level
+            yield part, slice(first, end := first + part.noise.tuning_size)
 
     def variance(self, mean: Any) -> Any:
         return self._joined(lambda part, mean: part.noise.variance(mean) + 0 * mean, mean)
@@ -159,6 +177,8 @@ class Stacked(Noise):
             self.parts[0].noise.check(y, weighting, forbid)
 
     def constant(self, y: Any, sqrt_weights: Any) -> Any:
+        if len(self.parts) == 1:
+            return self.parts[0].noise.constant(y, sqrt_weights)
         weights = np.broadcast_to(1.0 if sqrt_weights is None else sqrt_weights, y.shape)
         parts = self.each(y.shape[-1])
         return sum(p.noise.constant(y[..., at], weights[..., at]) for p, at, _, _ in parts)
@@ -241,28 +261,27 @@ class Stacked(Noise):
     def solve(self, local: LocalSolver, rows: np.ndarray, starts: np.ndarray) -> Estimates:
         if not self.is_tuned:
             return self.solve_at(local, rows, starts)
-        tuning, starts = np.zeros((rows.max(initial=0) + 1, self.tuning_size)), starts.copy()
+        tuning = np.zeros((rows.max(initial=0) + 1, self.tuning_size))
         found = Estimates.zeros(len(rows), len(local.parameters.free))
-        live, sums = np.arange(len(rows)), np.zeros((len(rows), self.residual_sum_count))
+        sums = np.zeros((len(rows), self.residual_sum_count))
         if self.anchored and self.parts[0].own_level:  # of which nothing is known yet
             sums = self._sums(local, rows, starts, tuning)
             tuning[rows] = self._retuned(tuning[rows], sums, found.rank, only_levels=True)
-        changes: dict[str, float] = {}
+        live, changes = _Live(np.arange(len(rows)), rows, starts), dict[str, float]()
         for _ in range(_MOST_ROUNDS):
-            found.replace(
-                live, self.solve_at(local, rows[live], starts[live], tuning=tuning, **changes)
-            )
-            live, changes = live[found.converged[live]], {"damping": 1e-6}
-            starts[live] = local.parameters.with_free(starts[live], found.x[live])
-            if not live.size:
+            ends = self.solve_at(local, live.rows, live.starts, tuning=tuning, **changes)
+            found.replace(live.places, ends)
+            live = _Live(live.places, live.rows, local.parameters.with_free(live.starts, ends.x))
+            live, changes = live.where(ends.converged), {"damping": 1e-6}
+            if not live.rows.size:
                 break
-            sums[live] = self._sums(local, rows[live], starts[live], tuning)
-            new = self._retuned(tuning[rows[live]], sums[live], found.rank[live])
-            moved = abs(new - tuning[rows[live]]).max(1) > _TOLERANCE
-            live = live[moved]
-            tuning[rows[live]] = new[moved]
-            if not live.size:
+            sums[live.places] = latest = self._sums(local, live.rows, live.starts, tuning)
+            old = tuning.take(live.rows, 0)
+            new = self._retuned(old, latest, found.rank[live.places])
+            live = live.where(moved := abs(new - old).max(1) > _TOLERANCE)
+            if not live.rows.size:
                 break
+            tuning[live.rows] = new[moved]
         self._complete(found, tuning[rows], sums)
         return found
 
@@ -292,22 +311,21 @@ class Stacked(Noise):
         return local.measure(self, rows, values, tuning=tuning)[:, -self.residual_sum_count :]
 
     def _totals(self, sums: np.ndarray) -> list[Totals]:
-        ends = itertools.accumulate(4 + part.noise.residual_sum_count for part in self.parts)
-        return [
-            Totals._make([*own[:, :4].T, own[:, 4:]]) for own in np.split(sums, [*ends], 1)[:-1]
-        ]
+        totals, end = [], 0
+        for part in self.parts:
+            own = sums[:, end : (end := end + 4 + part.noise.residual_sum_count)]
+            totals.append(Totals(own[:, 0], own[:, 1], own[:, 2], own[:, 3], own[:, 4:]))
+        return totals
 
     @np.errstate(all="ignore")
     def _retuned(self, tuning: Any, sums: Any, rank: Any, only_levels: bool = False) -> np.ndarray:
-        new = []
-        for (part, _, own, _), totals in zip(self.each(0, tuning), self._totals(sums), strict=True):
+        new = tuning.copy()
+        for (part, own), totals in zip(self._places(), self._totals(sums), strict=True):
             if part.own_level:
-                new.append(np.log(_level(part, totals, rank))[:, None])
-            new.append(
-                own if only_levels else part.noise.retuned(own, totals.own, part.share * rank)
-            )
-        joined = np.hstack(new)
-        return np.where(np.isfinite(joined), joined, tuning) if joined.shape[1] else tuning
+                new[:, own.start - 1] = np.log(_level(part, totals, rank))
+            if part.noise.tuning_size and not only_levels:
+                new[:, own] = part.noise.retuned(tuning[:, own], totals.own, part.share * rank)
+        return np.where(np.isfinite(new), new, tuning)
 
     @np.errstate(all="ignore")
     def _complete(self, found: Estimates, tuning: np.ndarray, sums: np.ndarray) -> None:
@@ -338,8 +356,8 @@ class Stacked(Noise):
         return part.noise.at(own)
 
     def tuned_constant(self, tuning: np.ndarray, sums: np.ndarray) -> Any:
-        pairs = zip(self.each(0, tuning), self._totals(sums), strict=True)
-        return sum(part.noise.tuned_constant(own, total.own) for (part, _, own, _), total in pairs)
+        pairs = zip(self._places(), self._totals(sums), strict=True)
+        return sum(p.noise.tuned_constant(tuning[:, own], total.own) for (p, own), total in pairs)
 
     def estimates(self, tuning: np.ndarray) -> dict[str, np.ndarray]:
         found: dict[str, np.ndarray] = {}
