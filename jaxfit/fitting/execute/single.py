@@ -1,11 +1,12 @@
 """Running one fit in one compiled call."""
 
+import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxfit.backend.compile import cached, compiled
 from jaxfit.backend.tracing.jaxprs import equations
@@ -22,6 +23,7 @@ from jaxfit.fitting.execute.kernel import (
     with_median,
 )
 from jaxfit.fitting.execute.split import packed_estimates, solver_of
+from jaxfit.fitting.model import Shape
 from jaxfit.fitting.options import Executor, SolveOptions
 from jaxfit.fitting.problem import Problem
 from jaxfit.linalg import MOST_PAIRED_COLUMNS
@@ -30,6 +32,24 @@ BLOCK = 1 << 12  # points whose columns stay in cache
 # Up to these sizes, one kernel is quicker than many: in points, and in the values of all arrays.
 _SMALL_POINTWISE, _SMALL_IN_ALL = 256, 1 << 13
 _ONE = np.ones(())
+
+
+class _Form(NamedTuple):
+    """How a fit's inputs, y and weights reach its program."""
+
+    length: int | None  # to which they are padded, if the model is pointwise
+    small: bool
+    # Their shapes, if they travel with the settings as one array, since each costs a transfer.
+    joined: tuple[Shape | None, ...] = ()
+
+    def unpacked(self, vector: Array, columns: Any = None) -> tuple[Array, Points]:
+        """The vector of settings and controls, and the points, from a program's arguments."""
+        if self.joined:
+            sizes = [0 if shape is None else math.prod(shape) for shape in self.joined]
+            *parts, vector = lax.split(vector, [*sizes, len(vector) - sum(sizes)])
+            pairs = zip(parts, self.joined, strict=True)
+            columns = [None if shape is None else part.reshape(shape) for part, shape in pairs]
+        return vector, as_points(columns)
 
 
 class SingleExecutor:
@@ -96,25 +116,32 @@ class SingleExecutor:
         self.data: Any
         if curve.pointwise:
             self.data = _table(self._columns(), y.size)
-            self.length: int | None = self.data.shape[1]
-            self.small = self.data.shape[1] <= _SMALL_POINTWISE
-        else:
-            *inputs, y = (array.astype(float, copy=False) for array in (*inputs, y))
-            self.data, self.length = Points([*inputs, *curve.captured], y, sqrt_weights), None
-            self.small = y.size + sum(a.size for a in self.data.inputs) <= _SMALL_IN_ALL
+            count, length = self.data.shape
+            if length <= _SMALL_POINTWISE:
+                self.data, self.form = self.data.ravel(), _Form(length, True, ((length,),) * count)
+            else:
+                self.form = _Form(length, False)
+            return
+        *inputs, y = (array.astype(float, copy=False) for array in (*inputs, y))
+        self.data = [*inputs, *curve.captured, y, sqrt_weights]
+        self.form = _Form(None, small=sum(a.size for a in self.data[:-1]) <= _SMALL_IN_ALL)
+        if self.form.small and all(array.dtype == float for array in curve.captured):
+            self.form = _Form(None, True, tuple([a if a is None else a.shape for a in self.data]))
+            self.data = np.concatenate([a for a in self.data if a is not None], None)
 
     def _solve(self, kernel: Kernel, vector: np.ndarray) -> Any:
-        return self._call(_solver(kernel, self.length, self.small), vector)
+        return self._call(_solver(kernel, self.form), vector)
 
     def _measure(self, kernel: Kernel, vector: np.ndarray) -> tuple[Any, Any]:
-        both = np.asarray(self._call(_measurer(kernel, self.small), vector))
+        both = np.asarray(self._call(_measurer(kernel, self.form), vector))
         edge = len(both) - 2 - kernel.noise.residual_sum_count
         return both[:edge], both[edge:]
 
     def _call(self, program: Callable[..., Array], vector: np.ndarray) -> Any:
+        given = [np.concatenate([self.data, vector])] if self.form.joined else [vector, self.data]
         if opaque := self.problem.curve.opaque:
-            return opaque.run(program, vector, self.data)
-        return program(vector, self.data)
+            return opaque.run(program, *given)
+        return program(*given)
 
 
 def flat(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
@@ -136,27 +163,27 @@ def _table(columns: Sequence[np.ndarray], count: int) -> np.ndarray:
 
 
 @cached
-def _solver(kernel: Kernel, length: int | None, small: bool) -> Callable[..., Array]:
-    def solve(vector: Array, data: Any) -> Array:
+def _solver(kernel: Kernel, form: _Form) -> Callable[..., Array]:
+    def solve(*arguments: Any) -> Array:
+        vector, points = form.unpacked(*arguments)
         settings, controls = kernel.split(vector)
-        points = as_points(data) if length else data
         problem = kernel.residuals(settings, controls, points)
         state = run(solver_of(kernel, settings), problem, kernel.start(controls))
         packed = packed_estimates(problem, state)
         return jnp.concatenate([packed, kernel.scores(settings, controls, points, packed)])
 
-    if small and _suits_one_kernel(kernel):
+    if form.small and _suits_one_kernel(kernel):
         return compiled(solve, "tiny")
-    return compiled(solve, "bulk" if length and length >= BLOCK else "plain")
+    return compiled(solve, "bulk" if form.length and form.length >= BLOCK else "plain")
 
 
 @cached
-def _measurer(kernel: Kernel, small: bool) -> Callable[..., Array]:
-    def measure(vector: Array, data: Any) -> Array:
-        points = data if isinstance(data, Points) else as_points(data)
+def _measurer(kernel: Kernel, form: _Form) -> Callable[..., Array]:
+    def measure(*arguments: Any) -> Array:
+        vector, points = form.unpacked(*arguments)
         return jnp.concatenate(kernel.measure(*kernel.split(vector), points))
 
-    return compiled(measure, "tiny" if small and _suits_one_kernel(kernel) else "plain")
+    return compiled(measure, "tiny" if form.small and _suits_one_kernel(kernel) else "plain")
 
 
 def _suits_one_kernel(kernel: Kernel) -> bool:
