@@ -16,6 +16,8 @@ from jaxfit.fitting.columns import column
 from jaxfit.fitting.model import Curve, Layout, Model, Shape, broadcasts
 from jaxfit.fitting.ties import Substitution, Ties
 
+_NO_BOUNDS = np.array([[[-np.inf], [np.inf]]])
+
 
 class ParameterMap(NamedTuple):
     """How the free parameters, which a solver moves, give all the others.
@@ -51,15 +53,16 @@ class ParameterMap(NamedTuple):
         return start if len(start) == len(rows) else np.broadcast_to(start, (len(rows), start.size))
 
     def limits(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The lower and the upper bounds, with a row for each of `rows`."""
-        bounds = (
-            np.array([[[-np.inf], [np.inf]]]) if self.bounds is None else take(self.bounds, rows)
-        )
-        bounds = np.broadcast_to(bounds, (len(rows), 2, len(self.names)))
+        """The lower and upper bounds, with a row for each of `rows`. Neither may be written to."""
+        bounds = _NO_BOUNDS if self.bounds is None else take(self.bounds, rows)
+        if bounds.shape != (shape := (len(rows), 2, len(self.names))):
+            bounds = np.broadcast_to(bounds, shape)
         return bounds[:, 0], bounds[:, 1]
 
     def with_free(self, values: np.ndarray, free: np.ndarray) -> np.ndarray:
         """A copy of the independent `values`, with these for the free parameters."""
+        if len(self.free) == len(self.names):
+            return np.array(free, float, order="C")
         new = np.empty((len(free), len(self.names)))
         new[:], new[:, self.free] = values, free
         return new
@@ -101,6 +104,8 @@ def parameter_map(
     priors: Any = None,
 ) -> ParameterMap:
     """Check the arguments of a fit of a model whose parameters are `names`."""
+    if bounds is fixed is tied is priors is None and (usual := _usual(model, names, p0)):
+        return usual
     ties = None
     if tied := _by_name("tied", tied, names, '{"b": "2*a"}'):
         variables = layout if isinstance(layout, tuple) else ("x",)
@@ -139,6 +144,20 @@ def parameter_map(
     return found._replace(ties=ties, priors=priors or None)
 
 
+def _usual(model: Model, names: tuple[str, ...], p0: Any) -> ParameterMap | None:
+    """The map of the commonest call, which gives just a finite start for each parameter."""
+    if type(p0) is dict and len(p0) == len(names):
+        p0 = [*map(p0.get, names)]
+    if type(p0) not in (list, tuple) or not 0 < len(p0) == len(names):
+        return None
+    if "e" in names or model._form.bounds:
+        return None
+    for value in p0:
+        if not (isinstance(value, (float, int)) and math.isfinite(value)):
+            return None
+    return ParameterMap(names, (*range(len(names)),), np.array([p0], float))
+
+
 def _prior(name: str, pair: Any, fixed: Mapping[str, Any], batch: Shape) -> np.ndarray:
     if name in fixed:
         raise ValueError(f"{name} is fixed, so it can have no prior: choose one")
@@ -169,10 +188,8 @@ def _arranged(
     batch: Shape,
 ) -> ParameterMap:
     """A bad value that all fits share raises, and one of a single fit marks it as invalid."""
-    if names and not (bounds or fixed or model.bounds):  # the usual call
-        plain = [given.get(name) for name in names]
-        if all(isinstance(value, (float, int)) and math.isfinite(value) for value in plain):
-            return ParameterMap(names, (*range(len(names)),), np.array([plain], float))
+    if not (bounds or fixed) and (usual := _usual(model, names, [*map(given.get, names)])):
+        return usual
     bounds = {**{n: pair for n, pair in model.bounds.items() if n not in fixed}, **bounds}
     defaults = model.defaults
     free = tuple([i for i, name in enumerate(names) if name not in fixed])

@@ -119,7 +119,7 @@ def pose(
     lazy = lazy and priors is None
     layout, inputs = variables(model, x, declared, lazy)
     measured = column("y", y, lazy, complex=True)
-    shape, names = measured.values.shape, model.names(layout, p0)
+    shape, names = measured.values.shape, model._form.names(layout, p0)
     if batched and len(shape) < 2:
         raise ValueError(
             f"y has shape {shape}, but a batch needs (..., points): use fit for one curve"
@@ -150,7 +150,7 @@ def pose(
         _require_constant(curve, inputs, traced.shapes, own, batched)
     weighting = weighting_column(noise, sigma, weights, shape, lazy, curve.complex)
     data = Dataset(inputs, measured, weighting, noise, nan_policy == "omit", layout, batch)
-    if any(formula.takes_doses for formula in formulas_in(model._form)):
+    if model._form.takes_doses:
         _require_doses(data)
     if curve.complex or (batched and len(own) > 1):
         data = _flattened(data, Outputs(own, curve.complex))

@@ -85,7 +85,7 @@ class Program:
         steps = [(i.primitive, params(i), i.operands, i.results) for i in self.instructions]
         return tuple(steps), self.outputs
 
-    @property
+    @functools.cached_property
     def has_loops(self) -> bool:
         """Whether it has control flow, which JAX compiles even in a call on plain arrays."""
         return any(e.primitive.name in CONTROL_FLOW for e in equations(self.instructions))

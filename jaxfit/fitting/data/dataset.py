@@ -103,18 +103,10 @@ class Dataset(NamedTuple):
         value at such a point is no fault.
         """
         y, weighting = self.y, self.weighting
-        xp = namespace(*[source.values for source in self.columns])
         unclean = [c for c in self.columns if c.mask is not None or not _is_finite(c.values)]
         if unclean:
             unclean = [part for c in unclean for part in self._per_point(c, on_fault)]
         dropped: Any = np.False_
-        if weighting and weighting.name != "sigma":
-            dropped = weighting.values == 0
-        for source in unclean:
-            if source.mask is not None:
-                dropped = dropped | source.mask
-            if self.omit_nan:
-                dropped = dropped | xp.isnan(source.values)
 
         def forbid(source: Any, bad: np.ndarray, what: str, remedy: str) -> None:
             if isinstance(source, str):
@@ -122,6 +114,17 @@ class Dataset(NamedTuple):
             if bad.any() and (bad := bad & ~dropped).any():
                 on_fault(source, bad, what, remedy)
 
+        if weighting is None and not unclean:
+            self.noise.check(y.values, None, forbid)
+            return None
+        xp = namespace(*[source.values for source in self.columns])
+        if weighting and weighting.name != "sigma":
+            dropped = weighting.values == 0
+        for source in unclean:
+            if source.mask is not None:
+                dropped = dropped | source.mask
+            if self.omit_nan:
+                dropped = dropped | xp.isnan(source.values)
         for source in unclean:
             nan, infinite = xp.isnan(source.values), xp.isinf(source.values)
             forbid(source, nan, "NaN entries", 'drop them with nan_policy="omit"')
@@ -136,8 +139,6 @@ class Dataset(NamedTuple):
             with np.errstate(all="ignore"):
                 factors = 1 / values if weighting.name == "sigma" else xp.sqrt(values)
         self.noise.check(y.values, weighting and weighting.values, forbid)
-        if weighting is None and not unclean:
-            return None
         return xp.where(dropped, 0.0, factors) if dropped.any() else xp.asarray(factors)
 
     def used(self) -> np.ndarray:
@@ -168,7 +169,11 @@ class Dataset(NamedTuple):
 
 
 def _is_finite(values: Any) -> bool:
-    return values.dtype.kind in "biu" or namespace(values).isfinite(values).all()
+    if values.dtype.kind in "biu":
+        return True
+    if type(values) is np.ndarray:  # on a few values, `all` takes four times as long
+        return np.count_nonzero(np.isfinite(values)) == values.size
+    return namespace(values).isfinite(values).all()
 
 
 def unsorted_variable(inputs: Sequence[Any], length: Shape) -> int | None:

@@ -25,7 +25,7 @@ def variables(
     else:
         layout, columns = None, [column("x", x, lazy)]
     for source in columns:
-        if not is_elsewhere(source.values):  # which is checked a slice at a time
+        if not (lazy and is_elsewhere(source.values)):  # which is checked a slice at a time
             check_digits(source)
     return layout, columns
 

@@ -72,7 +72,8 @@ class SingleExecutor:
         _, y, sqrt_weights = points
         if sqrt_weights is not None and y.ndim != 1:
             sqrt_weights = np.broadcast_to(sqrt_weights, y.shape).ravel()
-        self.terms = problem.data.likelihood_terms(y.reshape(-1), sqrt_weights)
+        count, constant = problem.data.likelihood_terms(y.reshape(-1), sqrt_weights)
+        self.terms = int(count), constant  # NumPy's integers would slow each later test of the fit
         self._prepare()
 
     def run(self, options: SolveOptions, rows: np.ndarray, starts: np.ndarray) -> Estimates:

@@ -145,6 +145,7 @@ class Function:
     original: Callable[..., Any] | None = None  # the user's own, if `function` is a frozen copy
     identity: Any = None  # shared by the copies that have one frozen function
     variables = derived = ()
+    takes_doses = False
 
     def __post_init__(self) -> None:
         self.signature = _signature(self.function)
@@ -249,6 +250,10 @@ class Combination:
     @property
     def bounds(self) -> dict[str, tuple[float, float]]:
         return {name: pair for part in self.parts for name, pair in part.bounds.items()}
+
+    @property
+    def takes_doses(self) -> bool:
+        return any(part.takes_doses for part in self.parts)
 
     @property
     def derived(self) -> tuple[tuple[str, str], ...]:

@@ -305,9 +305,10 @@ def as_written[F: Callable[..., Any]](fit: F) -> F:
 
     @functools.wraps(fit)
     def call(model: Any, *args: Any, **options: Any) -> Any:
-        with contextlib.suppress(Unfaithful):
+        try:
             return fit(model, *args, **options)
-        model = copy.copy(as_model(model))
+        except Unfaithful:
+            model = copy.copy(as_model(model))
         model._is_unfaithful = True
         return fit(model, *args, **options)
 

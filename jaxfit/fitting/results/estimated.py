@@ -94,11 +94,15 @@ class Estimated(Criteria):
     @cached_property
     def params(self) -> dict[str, Any]:
         """The estimates by name."""
-        return self._by_name(self._all_values)
+        are_all_free = len(self._parameters.free) == len(self.names)
+        return self._by_name(self._estimates.x if are_all_free else self._all_values)
 
     @cached_property
     def stderr(self) -> dict[str, Any]:
         """Standard errors by name: infinite if undetermined, NaN on a bound, zero if fixed."""
+        if not (self._batch or self._errors_are_absolute):  # Python's numbers are far quicker
+            noise, units = self._estimates.noise.item(), self._unit_stderr[0].tolist()
+            return {n: unit and unit * noise for n, unit in zip(self.names, units, strict=True)}
         return self._by_name(self._stderr, is_new=not self._errors_are_absolute)
 
     @cached_property
