@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,12 +13,15 @@ import numpy as np
 from jax import Array, lax
 
 from jaxfit.arrays import as_pytree
+from jaxfit.backend.compile import jit
 from jaxfit.backend.devices import fetched, on_all_cores, on_cpu, put
 from jaxfit.drivers.progress import within
 from jaxfit.drivers.tiles import map_tiled
 
 LEAST_THREADED = 1 << 14  # rows
 _MOST_VALUES = 1 << 22  # in one temporary array on the host
+
+gather = jit()(operator.getitem)  # some rows of an array on a device
 
 
 @as_pytree
@@ -96,7 +100,7 @@ def map_chunks(
     def run(first: int) -> None:
         count = min(size or capacity, len(out) - first)
         rows = slice(first, first + count)
-        given = map_per_fit(functools.partial(_pad, capacity), arguments(rows))
+        given = pad_per_fit(arguments(rows), capacity)
         if store:
             store(rows, program(count, given))
         else:
@@ -108,6 +112,11 @@ def map_chunks(
 
     on_all_cores(run, range(0, len(out), size or capacity))
     return out
+
+
+def pad_per_fit(tree: Any, capacity: int) -> Any:
+    """`tree` with `capacity` rows in each `PerFit`, which are sent to any accelerator in use."""
+    return map_per_fit(functools.partial(_pad, capacity), tree)
 
 
 def _pad(capacity: int, array: PerFit) -> PerFit:

@@ -6,14 +6,15 @@ Writing every field to the host would take several times as long as the fits, an
 import itertools
 import threading
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
 
-from jaxfit.backend.devices import fetched, if_room, on_all_cores
+from jaxfit.backend.devices import fetched, if_room, on_all_cores, on_cpu
 from jaxfit.fitting.chunks import LEAST_THREADED
 from jaxfit.fitting.estimates import Estimates, packed_columns
+from jaxfit.status import Status
 
 # Every fit's review reads these, so they are fetched at once, while later chunks are being fitted.
 _ALWAYS_READ = frozenset({"status", "x", "structure", "scatter", "explained"})
@@ -39,6 +40,14 @@ class Resident(Estimates):
         self.chunks: dict[int, dict[str, Any]] = {}
         self.addresses = np.zeros(len(buffer), np.int64)
         self._lock = threading.Lock()
+
+    @classmethod
+    def failed(cls, count: int, size: int, status: Status) -> Self:
+        estimates = cls.zeros(count, size)
+        estimates.addresses[:] = _BLANK
+        for name in _ALWAYS_READ:
+            setattr(estimates, name, status if name == "status" else np.nan)
+        return estimates
 
     def store(self, rows: slice, fields: dict[str, Any]) -> None:
         """Take the fields of `rows` from the first columns of what a program returned."""
@@ -125,6 +134,11 @@ class Resident(Estimates):
             self.fetch(["steps"])  # which a failure keeps
             super().blank(rows)
             self.addresses[rows] = _BLANK
+
+
+def estimates_type() -> type[Estimates]:
+    """What holds the estimates of many fits on the device in use."""
+    return Estimates if on_cpu() else Resident
 
 
 def _by_chunk(addresses: np.ndarray) -> Iterator[tuple[int, Any, Any]]:

@@ -1,7 +1,6 @@
 """The rows of a batch, checked and converted a chunk at a time, as they are run."""
 
 import functools
-import operator
 from typing import Any
 
 import jax
@@ -10,9 +9,8 @@ import numpy as np
 from jax import Array
 
 from jaxfit.arrays import namespace
-from jaxfit.backend.compile import jit
 from jaxfit.backend.tracing.reuse import shared_length
-from jaxfit.fitting.chunks import PerFit, take
+from jaxfit.fitting.chunks import PerFit, gather, take
 from jaxfit.fitting.columns import Column, raise_fault
 from jaxfit.fitting.data.dataset import Points
 from jaxfit.fitting.execute.rows import RowExecutor
@@ -101,7 +99,4 @@ def _on_device(source: Column, rows: np.ndarray) -> Column:
         return part._replace(values=part.values.astype(float, copy=False))  # in native byte order
     chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
     device = chosen if isinstance(chosen, jax.Device) else None
-    return Column(source.name, jax.device_put(_gather(source.values, rows), device))
-
-
-_gather = jit()(operator.getitem)
+    return Column(source.name, jax.device_put(gather(source.values, rows), device))

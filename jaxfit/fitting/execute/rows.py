@@ -26,7 +26,7 @@ from jaxfit.fitting.execute.kernel import (
 from jaxfit.fitting.execute.split import packed_estimates, solver_of
 from jaxfit.fitting.options import Executor, SolveOptions
 from jaxfit.fitting.problem import Problem
-from jaxfit.fitting.resident import Resident
+from jaxfit.fitting.resident import estimates_type
 from jaxfit.solvers.residuals import Residuals, Tile
 from jaxfit.status import Status
 
@@ -81,8 +81,7 @@ class RowExecutor(ABC):
         self, build: Callable[..., Any], options: SolveOptions, rows: np.ndarray, starts: Any
     ) -> Estimates:
         """`run`, with the program that `build(kernel, tiling)` gives."""
-        kind: Any = Estimates if on_cpu() else Resident
-        found = kind.zeros(len(rows), len(self.problem.parameters.free))
+        found: Any = estimates_type().zeros(len(rows), len(self.problem.parameters.free))
         out, store = (found.packed, None) if on_cpu() else (found.buffer, found.store)
         if not (good := self.map(build, options, rows, starts, out, store=store)).all():
             found.blank(np.flatnonzero(~good))

@@ -11,7 +11,7 @@ from jaxfit.backend.tracing.primitives import CALLBACKS
 from jaxfit.drivers.progress import progress, stage
 from jaxfit.fitting.estimates import Estimates
 from jaxfit.fitting.problem import Problem
-from jaxfit.fitting.resident import Resident
+from jaxfit.fitting.resident import estimates_type
 
 _CPU_POINTS, _GPU_POINTS = 1 << 21, 1 << 27  # in a slice: for each core, and in all
 _LEAST_ROWS = 128  # for each core
@@ -27,7 +27,7 @@ def solve_slices(problem: Problem, solve: Callable[[Problem], Estimates]) -> Est
             return solve(problem.rows(slice(0, count)))
     edges = np.linspace(0, count, slices + 1).astype(int).tolist()
     parts = [slice(*ends) for ends in itertools.pairwise(edges)]
-    whole = (Estimates if on_cpu() else Resident).zeros(count, size)
+    whole = estimates_type().zeros(count, size)
     with progress(count // process_count()) as advance:
 
         def reported(part: slice) -> Estimates:

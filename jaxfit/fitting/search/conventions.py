@@ -13,6 +13,7 @@ from jaxfit.fitting.noise import LEAST_SQUARES
 from jaxfit.fitting.options import SolveOptions
 from jaxfit.fitting.search.anatomy import Exchange, Part
 from jaxfit.fitting.search.candidates import Axis
+from jaxfit.fitting.search.rows import Rows
 from jaxfit.fitting.search.table import SearchTable
 
 _MOST_FLIPPED, _MOST_TRIED = 3, 8
@@ -163,34 +164,46 @@ class Conventions:
         if not (chosen := np.flatnonzero(wanted)).size:
             return same
         table, rows, new = self.table, self.rows[chosen], changed[chosen]
-        old = table.residuals(rows, self.values[chosen])
-        size = np.linalg.norm(old, axis=1) + 1e-4 * table.magnitude(rows)
 
-        def is_same(values: np.ndarray, tolerance: float) -> np.ndarray:
-            inside = ((self.low[chosen] <= values) & (values <= self.high[chosen])).all(1)
-            gap = np.linalg.norm(table.residuals(rows, values) - old, axis=1)
-            return (inside | clip) & (gap <= tolerance * size)
+        def compared(new: np.ndarray, tolerance: float, linear: Part = ()) -> Any:
+            new, gap, size = table.reduce(_compared, rows, self.values[chosen], new, linear=linear)
+            inside = ((self.low[chosen] <= new) & (new <= self.high[chosen])).all(1)
+            return new, (inside | clip) & (gap <= tolerance * size)
 
-        if match and self.anatomy.linear:
-            new = self._matched(rows, old, new)
-        same[chosen] = is_same(new, 1e-5)
+        new, same[chosen] = compared(new, 1e-5, self.anatomy.linear if match else ())
         if polish and not same.any():
             i, j = polish
             ends = table.problem.parameters.with_free(new, table.run(_POLISH, rows, new).x)
             stayed = (ends[:, i] - ends[:, j]) * (new[:, i] - new[:, j]) > 0
-            new, same[chosen] = ends, is_same(ends, 1e-3) & stayed
+            new, same[chosen] = ends, compared(ends, 1e-3)[1] & stayed
         if keep:
             self.values[same] = new.clip(self.low[chosen], self.high[chosen])[same[chosen]]
         return same
 
-    def _matched(self, rows: np.ndarray, residuals: np.ndarray, values: np.ndarray) -> np.ndarray:
-        """`values`, with the linear parameters that come closest to leaving those `residuals`."""
-        linear = list(self.anatomy.linear)
-        steps = np.eye(values.shape[1])[linear, None] * abs(values[:, linear]).max(1)[:, None]
-        points = np.concatenate([values, *values + steps])
-        base, *moved = np.split(
-            self.table.residuals(np.tile(rows, len(linear) + 1), points), len(linear) + 1
-        )
-        columns = np.nan_to_num(np.stack(moved, 2) - base[..., None], posinf=0, neginf=0)
-        gap = np.nan_to_num(residuals - base, posinf=0, neginf=0)[..., None]
-        return values + np.einsum("rk,krp->rp", (np.linalg.pinv(columns) @ gap)[..., 0], steps)
+
+def _compared(table: Rows, rows: Any, old: Any, new: Any, linear: Part) -> Any:
+    """`new` with the best `linear` parameters, its curve's gap from the `old` one, and a scale."""
+    norm, residuals = table.xp.linalg.norm, table.residuals(rows, old)
+    if linear:
+        new = _matched(table, rows, residuals, new, np.array(linear))
+    gap = norm(table.residuals(rows, new) - residuals, axis=1)
+    return new, gap, norm(residuals, axis=1) + 1e-4 * table.magnitude(rows)
+
+
+def _matched(table: Rows, rows: Any, residuals: Any, values: Any, linear: np.ndarray) -> Any:
+    """`values`, with the linear parameters that come closest to leaving those `residuals`."""
+    xp, size = table.xp, values.shape[1]
+    steps = np.eye(size)[linear, None] * abs(values[:, linear]).max(1)[:, None]
+    points = xp.concatenate([values[None], values + steps]).reshape(-1, size)
+    curves = table.residuals(xp.tile(rows, len(linear) + 1), points).reshape(-1, *residuals.shape)
+    # The change in the curve that each step makes, and last the change that is wanted.
+    changes = xp.concatenate([curves[1:], residuals[None]]) - curves[0]
+    changes = xp.where(xp.isfinite(changes), changes, 0)
+    least = 1e-30 * xp.vecdot(changes[:-1], changes[:-1]).max(0)
+    # Gram–Schmidt, since a GPU would take the singular values of one row after another.
+    moves = xp.concatenate([steps, -values[None]])
+    for _ in linear:
+        square = xp.vecdot(changes[0], changes[0])
+        shares = xp.where(square > least, xp.vecdot(changes[1:], changes[0]) / square, 0)[..., None]
+        changes, moves = changes[1:] - shares * changes[0], moves[1:] - shares * moves[0]
+    return -moves[0]

@@ -11,6 +11,7 @@ from jax import Array, lax
 from jaxfit.backend.compile import cached, compiled
 from jaxfit.backend.tracing.program import Program
 from jaxfit.fitting.chunks import for_each_row
+from jaxfit.fitting.data.dataset import Points
 from jaxfit.fitting.execute.rows import Tiling
 from jaxfit.fitting.noise.base import weighted
 from jaxfit.fitting.search.anatomy import Anatomy
@@ -34,17 +35,23 @@ class Linear(NamedTuple):
         return cls(places, any(map(linear.isdisjoint, terms)), len(linear - shaped))
 
 
+def weighted_model(program: Program, scalars: Array, points: Points) -> tuple[Any, Array]:
+    """One row's model, as a function of the independent parameters, and its y, both weighted."""
+    inputs, y, sqrt_weights = points
+
+    def model(values: list[Array]) -> Array:
+        (output,) = program(scalars, [*values, *inputs], forward=True)
+        return weighted(sqrt_weights, y.shape, output.astype(y.dtype))
+
+    return model, weighted(sqrt_weights, y.shape, y)
+
+
 def _over_rows(program: Program, task: Callable[..., Array], tiling: Tiling) -> Any:
-    """Compile `task(model, y, *extras)` for each row, with the model and y weighted."""
+    """Compile `task(model, y, *extras)` for each row."""
 
     def one(arguments: Any) -> Array:
-        scalars, (inputs, y, sqrt_weights), extras = arguments
-
-        def model(values: list[Array]) -> Array:
-            (output,) = program(scalars, [*values, *inputs], forward=True)
-            return weighted(sqrt_weights, y.shape, output.astype(y.dtype))
-
-        return task(model, weighted(sqrt_weights, y.shape, y), *extras)
+        scalars, points, extras = arguments
+        return task(*weighted_model(program, scalars, points), *extras)
 
     return compiled(for_each_row(one, tiling.capacity, tiling.lanes), tiling.work)
 

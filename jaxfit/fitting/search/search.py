@@ -4,14 +4,24 @@ from typing import Any
 
 import numpy as np
 
-from jaxfit.backend.devices import on_all_cores, on_cpu
 from jaxfit.fitting.chunks import PerFit, take
-from jaxfit.fitting.estimates import Estimates
 from jaxfit.fitting.noise import LEAST_SQUARES
 from jaxfit.fitting.options import SolveOptions
-from jaxfit.fitting.search.candidates import Axis, Draws, Hints, Scales, hints, tones
+from jaxfit.fitting.resident import estimates_type
+from jaxfit.fitting.search.candidates import (
+    Axis,
+    Drawing,
+    Draws,
+    Form,
+    Hints,
+    Scales,
+    extremes,
+    hints,
+    tones,
+)
 from jaxfit.fitting.search.conventions import Conventions
 from jaxfit.fitting.search.emptiness import is_empty
+from jaxfit.fitting.search.rows import Rows
 from jaxfit.fitting.search.screening import Linear
 from jaxfit.fitting.search.table import SearchTable
 from jaxfit.status import Status
@@ -20,7 +30,7 @@ from jaxfit.status import Status
 _PER_JOB, _SHARED = 64, 1024
 _LEAST_JOBS = 1, 1, 2, 16  # for a row, by the number of parameters to draw
 _MOST_JOBS, _JOBS_FOR_ALL = 128, 1024  # in one round: for a row, and for a small batch
-_GPU_JOBS = 4095  # in one call: just under a size to which an accelerator's chunks are padded
+_MOST_ON_HOST = 2 * _JOBS_FOR_ALL  # compiled code draws more jobs, of which a row has the least
 FEW_ROWS, _MANY_ROWS = 16, 256
 _MOST_ROUNDS = 24
 _ARRIVALS = 4  # finalists that reach one minimum, after which a lower one is unlikely
@@ -37,7 +47,7 @@ class Search:
     """
 
     def __init__(self, table: SearchTable, missing: tuple[int, ...], triage: bool = False) -> None:
-        parameters, count = table.problem.parameters, len(table.y)
+        parameters, count = table.problem.parameters, table.count
         anatomy, free, bounds = table.anatomy, parameters.free, parameters.bounds
         self.table, self.rows, self.options = table, np.arange(count), _DESCENT
         self.linear, self.roles, self.parts = (
@@ -50,21 +60,16 @@ class Search:
         self.periodic = any(self.roles[i].is_frequency for i in self.drawn)
         self.start = parameters.starts(self.rows)
         self.values, self.score = self.start.copy(), np.full(count, np.inf)
-        self.reached = Estimates.failed(count, len(free), Status.NOT_FINITE)
+        self.reached = estimates_type().failed(count, len(free), Status.NOT_FINITE)
         self.steps, self.triage, self.confirming = np.zeros(count), triage, False
         self.arrivals = np.zeros(count)  # the finalists that have reached each best point
         self.effort = 1.0  # of the last round, as a part of that for a lone fit
-
-        self.x = [table.per_point(array) for array in table.inputs]
-        axes = [
-            Axis.of(raw.reshape(len(raw), -1) if x is None else x)
-            for raw, x in zip(table.inputs, self.x, strict=True)
-        ]
-        y = table.per_point(table.y)
-        low, high = np.fmin.reduce(y, 1), np.fmax.reduce(y, 1)
-        size = np.fmax(np.maximum(-low, high), 1e-100)
-        height = np.stack([np.where(high > low, high - low, size), size], 1)
+        axes, height = table.reduce(_extents, self.rows)
         self.scales = Scales(axes, height, Hints([None] * len(axes), [None] * len(axes)), bounds)
+
+    @property
+    def x(self) -> list[Any]:
+        return self.table.x
 
     def run(self, rows: np.ndarray) -> None:
         """Search in rounds, until a row has gone several without gain or looks like noise."""
@@ -81,7 +86,7 @@ class Search:
             lucky = self._is_lucky(rows, idle[rows])
             rows, lucky = (a[lucky | (idle[rows] < patience)] for a in (rows, lucky))
             if rows.size:
-                signal = np.nan_to_num(self.table.residuals(rows, self.values[rows]))
+                signal = self.table.signal(rows, self.values[rows])
                 enough = 0 if simple else 2 if is_thorough else len(self.parts) > 1
                 # Among many rows some show a weak pattern by chance. One idle round settles those.
                 limit = np.where(self.triage & (idle[rows] > 0), 3, 2)
@@ -102,12 +107,12 @@ class Search:
         """A wave packet that is half a period out of place fits nearly as well, upside down."""
         for i in self.drawn if rows.size else ():
             role = self.roles[i]
-            x = None if role.variable is None else self.x[role.variable]
-            if x is None or not (role.periodic and role.is_location):
+            if not (role.periodic and role.is_location):
                 continue
-            curve = self.table.centred(self.table.curve(rows, self.values[rows]), rows)
-            rates, powers = tones(np.broadcast_to(take(x, rows), curve.shape), curve)
-            half = role.factor * np.pi / np.take_along_axis(rates, powers.argmax(1)[:, None], 1)
+            rate = self.table.reduce(_strongest, rows, self.values[rows], variable=role.variable)
+            if rate is None:
+                continue
+            half = role.factor * np.pi / rate
             moved = np.repeat(self.values[rows, None], 2, 1)
             moved[..., i] += half * [-1, 1]
             moved[..., list(self.linear)] = 0
@@ -122,7 +127,7 @@ class Search:
         """
         return self.periodic & (self.arrivals[rows] < _ARRIVALS) & (idle * self.effort < 2)
 
-    def _screen(self, rows: np.ndarray, number: int, signal: np.ndarray | None) -> np.ndarray:
+    def _screen(self, rows: np.ndarray, number: int, signal: Any) -> np.ndarray:
         """The most promising candidates of each row: shape (rows, finalists, parameters)."""
         size, table = self.values.shape[1], self.table
         least = _LEAST_JOBS[min(3, len(self.drawn) + self.periodic)]
@@ -138,49 +143,33 @@ class Search:
         if shared and signal is None and len(rows) > _MANY_ROWS and not self.periodic:
             scales = self.scales._replace(height=np.median(self.scales.height, 0)[None])
             draws = Draws(number, max(1, least // 8), min(_SHARED, 128 * least**2), size)
-            candidates = self._drawn(draws, scales, self.start[:1], False)
+            candidates = self._drawing(draws, scales, self.start[:1], False).candidates()
             return np.stack([table.screen(rows, self.solved, c)[:, 1:] for c in candidates], 1)
 
         draws = Draws(number, jobs, each, size)
         scales = self.scales.rows(rows)._replace(hints=self._hints(rows, signal))
-
-        @np.errstate(all="ignore")
-        def screened(block: np.ndarray) -> np.ndarray:
-            drawn = self._drawn(draws, scales.rows(block), self.values[rows[block]], number > 0)
-            return table.screen(np.repeat(rows[block], jobs), self.solved, PerFit(drawn))
-
-        most = _JOBS_FOR_ALL if on_cpu() else _GPU_JOBS
-        blocks = np.array_split(np.arange(len(rows)), -(-len(rows) * jobs // most))
-        # Drawing takes a third of the time, so many blocks share the cores whole.
-        found = on_all_cores(screened, blocks) if blocks[2:] else [*map(screened, blocks)]
+        drawing = self._drawing(draws, scales, self.values[rows], number > 0)
+        is_many = len(rows) * jobs > _MOST_ON_HOST and bool(self.drawn)
+        drawn = drawing if is_many else PerFit(drawing.candidates())
+        found = table.screen(np.repeat(rows, jobs), self.solved, drawn)
         # Neighbouring jobs redraw the same parameters, so the finalists stay diverse.
         group = min(4, jobs) if len(self.drawn) < 3 or jobs <= 16 else 2
-        best: Any = np.concatenate(found).reshape(len(rows), jobs, -1)[:, : jobs - jobs % group]
+        best: Any = found.reshape(len(rows), jobs, -1)[:, : jobs - jobs % group]
         best = best.reshape(len(rows), -1, group, size + 1)
         return np.take_along_axis(best, best[..., :1].argmin(2, keepdims=True), 2)[:, :, 0, 1:]
 
-    def _drawn(self, draws: Draws, scales: Scales, base: np.ndarray, partly: bool) -> np.ndarray:
+    def _drawing(self, draws: Draws, scales: Scales, base: np.ndarray, partly: bool) -> Drawing:
         """For each row of `base` and each job: all drawn parameters new, or some parts."""
-        jobs = len(draws.luck)
-        candidates = np.empty((len(base), jobs, draws.hint.size // jobs, base.shape[1]))
-        candidates[:] = base[:, None, None]
-        for i in self.drawn:
-            new: Any = slice(None)
-            if partly and len(self.parts) > 1:
-                new = (draws.parts(len(self.parts)) & [i in part for part in self.parts]).any(1)
-            values = draws.values(i, self.roles[i], scales)
-            candidates[..., i][:, new] = values.reshape(-1, *candidates.shape[1:3])[:, new]
-        return candidates.reshape(-1, *candidates.shape[2:])
+        is_new = np.ones(draws.luck.shape, bool)
+        if partly and len(self.parts) > 1:
+            members = [[i in part for i in range(base.shape[1])] for part in self.parts]
+            is_new = draws.parts(len(self.parts)) @ np.array(members)
+        return Drawing({i: self.roles[i] for i in self.drawn}, draws, is_new, scales, base)
 
-    def _hints(self, rows: np.ndarray, signal: np.ndarray | None) -> Hints:
-        wanted = [self.roles[i] for i in self.drawn]
-        if signal is not None:
-            return hints(signal, [None if x is None else take(x, rows) for x in self.x], wanted)
-        whole = self.table.whole or self.table
-        x = [None if (a := whole.per_point(raw)) is None else take(a, rows) for raw in whole.inputs]
-        return hints(
-            whole.centred(np.nan_to_num(take(whole.per_point(whole.y), rows)), rows), x, wanted
-        )
+    def _hints(self, rows: np.ndarray, signal: Any) -> Hints:
+        table = self.table.whole or self.table if signal is None else self.table
+        forms = tuple(Form.of(self.roles[i]) for i in self.drawn)
+        return table.reduce(_hints, rows, signal, forms=forms)
 
     def _descend(self, rows: np.ndarray, finalists: np.ndarray) -> None:
         """Run the finalists, and any best point that is still on its way. Keep the lowest."""
@@ -208,23 +197,59 @@ class Search:
         self.reached[better] = ends[best]
         self.steps[better] += ends.steps[best]
 
-    def _explained(self, rows: np.ndarray, residuals: np.ndarray, limit: Any) -> np.ndarray:
+    def _explained(self, rows: np.ndarray, signal: Any, limit: np.ndarray) -> np.ndarray:
         """Whether each fit has converged, and left no pattern from one point to the next."""
-        exact = np.linalg.norm(residuals, axis=1) <= 1e-12 * self.table.magnitude(rows)
-        return exact | self._white(rows, residuals, limit) & self.reached.converged[rows]
+        white, exact = self._whiteness(rows, signal, limit)
+        return exact | white & self.reached.converged[rows]
 
-    def _is_empty(self, rows: np.ndarray, residuals: np.ndarray) -> np.ndarray:
+    def _is_empty(self, rows: np.ndarray, signal: Any) -> np.ndarray:
         # The candidates may all have missed the frequency of a tone.
-        white = self._white(rows, residuals, 3) if self.periodic else True
-        return white & is_empty(self.table, rows, residuals)
+        white = self._whiteness(rows, signal, np.full(len(rows), 3))[0] if self.periodic else True
+        return white & is_empty(self.table, rows, signal)
 
-    def _white(self, rows: np.ndarray, values: np.ndarray, limit: Any) -> np.ndarray:
-        """Whether the score for a pattern from one point to the next is within `limit`."""
-        squares, values = np.sum(values**2, 1), self.table.in_order(values, rows)
-        likeness = np.einsum("ij,ij->i", values[:, 1:], values[:, :-1])
-        points = np.count_nonzero(values, axis=1)
-        white = likeness * np.sqrt(points) <= limit * squares
-        if self.periodic or self.table.anatomy.opaque:  # a missed tone need not be smooth
-            strongest = abs(np.fft.rfft(values, 2 * values.shape[1])).max(1)
-            white &= strongest**2 <= (np.log(points + 1) + 2 * limit) * squares
-        return white
+    def _whiteness(self, rows: np.ndarray, signal: Any, limit: np.ndarray) -> Any:
+        tonal = self.periodic or self.table.anatomy.opaque
+        return self.table.reduce(_whiteness, rows, signal, limit, tonal=tonal)
+
+
+# These are reductions, which run where the points are.
+
+
+def _extents(table: Rows, rows: Any) -> tuple[list[Axis], Any]:
+    """The axes and the heights of `Scales`, for all of the rows."""
+    axes = [
+        Axis.of(raw.reshape(len(raw), -1) if x is None else x)
+        for raw, x in zip(table.inputs, table.x, strict=True)
+    ]
+    xp, (low, high) = table.xp, extremes(table.per_point(table.y))
+    size = xp.fmax(xp.maximum(-low, high), 1e-100)
+    return axes, xp.hstack([xp.where(high > low, high - low, size), size])
+
+
+def _hints(table: Rows, rows: Any, signal: Any, forms: tuple[Form, ...]) -> Hints:
+    """With no `signal`, all of y is still to be explained."""
+    if signal is None:
+        signal = table.centred(table.xp.nan_to_num(take(table.per_point(table.y), rows)), rows)
+    x = [None if a is None else take(a, rows) for a in table.x]
+    return hints(signal, x, [form.role() for form in forms])
+
+
+def _strongest(table: Rows, rows: Any, values: Any, variable: int) -> Any:
+    """The angular rate of each curve's strongest tone, if the `variable` lines up with it."""
+    if (x := table.x[variable]) is None:
+        return None
+    xp, curve = table.xp, table.centred(table.curve(rows, values), rows)
+    rates, powers = tones(xp.broadcast_to(take(x, rows), curve.shape), curve)
+    return xp.take_along_axis(rates, powers.argmax(1)[:, None], 1)
+
+
+def _whiteness(table: Rows, rows: Any, signal: Any, limit: Any, tonal: bool) -> tuple[Any, Any]:
+    """Whether each row's score for a pattern is within its `limit`, and whether it is exact."""
+    xp, values = table.xp, table.in_order(signal, rows)
+    squares, likeness = xp.vecdot(values, values), xp.vecdot(values[:, 1:], values[:, :-1])
+    points = xp.count_nonzero(values, axis=1)
+    white = likeness * xp.sqrt(points) <= limit * squares
+    if tonal:  # a missed tone need not be smooth
+        strongest = abs(xp.fft.rfft(values, 2 * table.length)).max(1)
+        white &= strongest**2 <= (xp.log(points + 1) + 2 * limit) * squares
+    return white, xp.sqrt(squares) <= 1e-12 * table.magnitude(rows)

@@ -4,6 +4,7 @@ import numpy as np
 
 from jaxfit.fitting.estimates import Estimates
 from jaxfit.fitting.options import Executor
+from jaxfit.fitting.resident import estimates_type
 from jaxfit.fitting.search.anatomy import Exchange
 from jaxfit.fitting.search.bins import folded_means
 from jaxfit.fitting.search.candidates import tones
@@ -29,7 +30,7 @@ def find_starts(
     """
     _, data, parameters = executor.problem
     values = np.empty((len(rows), len(parameters.names)))
-    reached = Estimates.zeros(len(rows), len(parameters.free))
+    reached = estimates_type().zeros(len(rows), len(parameters.free))
     for chunk, table, valid in SearchTable.over(executor, rows):
         if data.noise.resists_outliers and runs:
             table.remove_spikes(max(9, table.length // 8) | 1)

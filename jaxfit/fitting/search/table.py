@@ -1,56 +1,71 @@
 """Checked rows of data in memory, on which a search screens and runs its candidates."""
 
 import functools
-from collections.abc import Iterator
+import math
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxfit.backend.devices import on_cpu
+from jaxfit.backend.devices import fetched, on_all_cores, on_cpu
 from jaxfit.backend.tracing.reuse import padded_length
 from jaxfit.fitting.chunks import (
     PerFit,
     at_row,
     at_rows,
+    gather,
     map_chunks,
+    map_per_fit,
+    pad_per_fit,
+    padded,
     power_of_two,
-    take,
-    with_fit_axis,
 )
 from jaxfit.fitting.data.dataset import Points
 from jaxfit.fitting.execute.rows import RowExecutor, Tiling
 from jaxfit.fitting.execute.single import as_points, flat
 from jaxfit.fitting.execute.stream import stratified
-from jaxfit.fitting.model import broadcasts
 from jaxfit.fitting.options import Executor
 from jaxfit.fitting.problem import Problem
 from jaxfit.fitting.search.anatomy import Anatomy
 from jaxfit.fitting.search.bins import adaptive_means
+from jaxfit.fitting.search.candidates import Drawing
+from jaxfit.fitting.search.rows import Deferred, Rows, reducer
 from jaxfit.fitting.search.screening import Linear, evaluator, screener
 
 _MOST_POINTS, _EXTREMES = 1 << 11, 32
 _CPU_POINTS, _GPU_POINTS = 1 << 20, 1 << 23  # in a table
+_LEAST_RESIDENT = 512  # rows; the host reduces fewer in far less time than a compilation takes
+_REDUCED_POINTS = 1 << 20  # in one call
 
 
-class SearchTable(RowExecutor):
-    """Some fits of a problem, numbered from zero, whose `points` are in memory.
+class SearchTable(Rows, RowExecutor):
+    """The first `count` fits of some points, which are in memory.
 
     Attributes:
-        inputs, y, sqrt_weights: The points, each with a first axis that broadcasts over the fits.
+        resident: Whether the points are kept on an accelerator, which then does the reductions.
         whole: All of the points, if these are only a sample of one large fit.
         reduced: Whether these are a sample or means, from which any spikes have gone already.
     """
 
     reduced = False
 
-    def __init__(self, problem: Problem, points: Points, whole: SearchTable | None = None) -> None:
-        self.points, self.whole = jax.tree.map(lambda a: np.asarray(a, float), points), whole
-        inputs, y, sqrt_weights = self.points
-        self.inputs, self.y = [*map(with_fit_axis, inputs)], y.values
-        self.sqrt_weights = None if sqrt_weights is None else with_fit_axis(sqrt_weights)
-        super().__init__(problem, self.y[0].size)
+    def __init__(
+        self, problem: Problem, points: Points, whole: SearchTable | None = None, count: int = 1
+    ) -> None:
+        super().__init__(problem, math.prod(points.y.values.shape[1:]))
+        self.noise, self.several_outputs = problem.data.noise, bool(problem.data.outputs)
         self.work = "bulk" if problem.data.batch else "brief"
+        self._given, self.whole, self.count = points, whole, count
+        self.resident = _is_resident(problem, count)
+        self._copies: dict[Any, Points] = {}  # by device
+        self._lock = threading.Lock()
+
+    @functools.cached_property
+    def points(self) -> Points:  # type: ignore[override]
+        """On the host."""
+        return at_rows(jax.tree.map(lambda a: np.asarray(a, float), self._given), slice(self.count))
 
     @classmethod
     def over(
@@ -64,10 +79,15 @@ class SearchTable(RowExecutor):
         most = max(1, (_CPU_POINTS if on_cpu() else _GPU_POINTS) // length)
         count = len(rows) if alone else -(-len(rows) // most)
         for chunk in np.array_split(np.arange(len(rows)), count):
-            points, valid = executor.read(rows[chunk])
+            if isinstance(executor, RowExecutor) and _is_resident(problem, len(chunk)):
+                points, valid = executor.read(rows[chunk], _capacity(len(chunk)))
+            else:
+                points, valid = executor.read(rows[chunk])
             own = problem._replace(parameters=problem.parameters.rows(rows[chunk]))
-            table = cls._of_one_curve(own, points) if alone and valid[0] else cls(own, points)
-            yield chunk, table, valid
+            if alone and valid[0]:
+                yield chunk, cls._of_one_curve(own, points), valid
+            else:
+                yield chunk, cls(own, points, count=len(chunk)), valid
 
     @classmethod
     def _of_one_curve(cls, problem: Problem, points: Points) -> SearchTable:
@@ -121,40 +141,14 @@ class SearchTable(RowExecutor):
 
     @property
     def anatomy(self) -> Anatomy:
-        return Anatomy.of(self.problem, len(self.inputs))
+        return Anatomy.of(self.problem, len(self._given.inputs))
 
     @property
     def shares_all_but_y(self) -> bool:
         """Whether all fits have the same x, weights and bounds."""
-        arrays, bounds = (
-            [*self.points.inputs, self.points.sqrt_weights],
-            self.problem.parameters.bounds,
-        )
+        arrays = [*self._given.inputs, self._given.sqrt_weights]
+        bounds = self.problem.parameters.bounds
         return PerFit not in map(type, arrays) and (bounds is None or len(bounds) == 1)
-
-    def per_point(self, array: np.ndarray) -> Any:
-        """Shape (rows, length), with NaN at the points left out; None unless it lines up with y."""
-        data, size = self.problem.data, array[0].size
-        spare = data.noise.unmeasured
-        if (data.outputs or spare) and 1 < size < self.length and (self.length - spare) % size == 0:
-            array = np.tile(array.reshape(len(array), -1), (self.length - spare) // size)
-            array = np.pad(array, [(0, 0), (0, spare)])
-        if size == 1 < self.length or not broadcasts(array.shape[1:], self.y.shape[1:]):
-            return None
-        values = self._flat(array)
-        return values if self.sqrt_weights is None else np.where(self._weights > 0, values, np.nan)
-
-    def root_weights(self, rows: np.ndarray) -> np.ndarray:
-        """Shape (rows, length), and zero at the points left out."""
-        return np.broadcast_to(take(self._weights, rows), (len(rows), self.length))
-
-    def magnitude(self, rows: np.ndarray) -> np.ndarray:
-        """The norm of each row's weighted y."""
-        return self._magnitudes[rows]
-
-    def in_order(self, values: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """Values at each point, sorted by x, with those left out last."""
-        return np.take_along_axis(values, take(self._order, rows), 1)
 
     def remove_spikes(self, window: int = 7) -> None:
         """Replace the points that lie far from the median of a `window` around them by that."""
@@ -170,66 +164,72 @@ class SearchTable(RowExecutor):
         np.put_along_axis(
             cleaned, self._order, np.where(abs(y - smooth) > 8 * typical, smooth, y), 1
         )
-        self.y = cleaned.reshape(self.y.shape)
-        self.points = self.points._replace(y=PerFit(self.y))
-
-    def _flat(self, array: np.ndarray) -> np.ndarray:
-        array = array.reshape(len(array), *[1] * (self.y.ndim - array.ndim), *array.shape[1:])
-        return np.broadcast_to(array, (len(array), *self.y.shape[1:])).reshape(len(array), -1)
-
-    @functools.cached_property
-    def _weights(self) -> np.ndarray:
-        """The roots of the weights, flat, and zero for a prior."""
-        weights = self._flat(np.ones(1) if self.sqrt_weights is None else self.sqrt_weights)
-        return weights * (np.arange(self.length) < self.length - self.problem.data.noise.unmeasured)
+        self.points = self._given = self.points._replace(y=PerFit(cleaned.reshape(self.y.shape)))
+        self._copies.clear()
 
     @functools.cached_property
     def _magnitudes(self) -> np.ndarray:
-        y = self.per_point(self.y) * self._weights
-        return np.sqrt(np.nansum(y * y, 1))
-
-    @functools.cached_property
-    def _order(self) -> np.ndarray:
-        keys = [x for x in map(self.per_point, self.inputs) if x is not None]
-        # Several variables are likeliest a grid, which is in order already, as several outputs are.
-        if len(keys) != 1 or self.problem.data.outputs:
-            keys = [np.isnan(self.per_point(self.y))]
-        return np.argsort(keys[0], kind="stable")
+        if self.resident:
+            return self.reduce(Rows.magnitude, np.arange(self.count))
+        return super()._magnitudes
 
     def read(self, rows: np.ndarray, capacity: int = 0) -> tuple[Points, np.ndarray]:
-        return at_rows(self.points, rows), np.ones(len(rows), bool)
+        good = np.ones(len(rows), bool)
+        if not (self.resident and capacity):
+            return at_rows(self.points, rows), good
+        with self._lock:
+            device = jax.config.jax_default_device  # type: ignore[attr-defined]
+            if device not in self._copies:
+                self._copies[device] = pad_per_fit(self._given, _capacity(self.count))
+        index = np.pad(rows.astype(np.int32), (0, capacity - len(rows)), "edge")
+        copy = self._copies[device]
+        return map_per_fit(lambda a: PerFit(gather(a.values, index)), copy), good
 
     def residuals(self, rows: np.ndarray, values: np.ndarray) -> np.ndarray:
-        """The weighted residuals of each row, at its `values` of the independent parameters."""
         capacity = power_of_two((1 << 16) / self.length)
         tiling = Tiling(self.length, min(capacity, 32), capacity, self.work)
         if not on_cpu():
             tiling = self.wide_tiling(len(rows), 4 * self.length)
         program = evaluator(self.problem.curve.program, tiling)
-        return self._map(program, rows, tiling.capacity, self.length, PerFit(values))
+        return self._map(program, rows, tiling, self.length, PerFit(values))
 
-    def centred(self, values: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """Values at each point of `rows`, less their weighted mean, and then weighted."""
-        weights = take(self._weights, rows)
-        shares = (weights / weights.max(1, keepdims=True)) ** 2
-        mean = np.sum(shares * values, 1, keepdims=True) / shares.sum(1, keepdims=True)
-        return weights * (values - mean)
+    def signal(self, rows: np.ndarray, values: np.ndarray) -> Any:
+        """For `reduce` alone, since it may be `Deferred`."""
+        return Deferred(values) if self.resident else super().signal(rows, values)
 
-    def curve(self, rows: np.ndarray, values: np.ndarray) -> np.ndarray:
-        """The model of each row at its `values`, and zero at the points left out."""
-        residuals = self.residuals(rows, values) / take(self._weights, rows)
-        return np.nan_to_num(residuals + take(self.per_point(self.y), rows))
+    def reduce(
+        self, function: Callable[..., Any], rows: np.ndarray, *arrays: Any, **settings: Any
+    ) -> Any:
+        """Run a reduction where the points are. `arrays` have a row for each of `rows`."""
+        if not self.resident:
+            return function(self, rows, *arrays, **settings)
+        curve, capacity = self.problem.curve, max(2, power_of_two(_REDUCED_POINTS / self.length))
+        form = curve.program, self.noise.for_kernel(), self.several_outputs
+        program = reducer(function, *form, **settings)
+
+        def run(first: int) -> Any:
+            part, count = slice(first, first + capacity), min(capacity, len(rows) - first)
+            data = curve.scalars, curve.captured, self.read(rows[part], capacity)[0]
+            given = jax.tree.map(lambda a: padded(a[part], capacity), arrays)
+            return jax.tree.map(lambda a: fetched(a)[:count], program(count, data, given))
+
+        def joined(*parts: np.ndarray) -> np.ndarray:
+            is_shared = len(parts[0]) == 1
+            return np.concatenate(parts[:1] if is_shared else parts)
+
+        return jax.tree.map(joined, *on_all_cores(run, range(0, len(rows), capacity)))
 
     def screen(self, rows: np.ndarray, linear: Linear, candidates: Any) -> np.ndarray:
         """For each row, the least sum of squares among its candidates, and then that candidate.
 
-        `candidates` has shape (count, parameters), or is `PerFit`. Those that all rows share are
-        matched with them in one matrix product.
+        `candidates` has shape (count, parameters), or is `PerFit` or a `Drawing`. Those that all
+        rows share are matched with them in one matrix product.
         """
-        shared, parameters = type(candidates) is not PerFit, self.problem.parameters
-        *_, count, size = with_fit_axis(candidates).shape
+        shared, parameters = type(candidates) is np.ndarray, self.problem.parameters
+        *_, count, size = (candidates.values if type(candidates) is PerFit else candidates).shape
         lanes = 256 if shared else power_of_two((1 << 14) / (count * self.length))
-        tiling = Tiling(self.length, lanes, lanes * (4 if shared else 32), self.work)
+        tiles = 4 if shared else 256 if self.work == "bulk" else 32
+        tiling = Tiling(self.length, lanes, lanes * tiles, self.work)
         if not on_cpu():
             columns = count * (len(linear.places) + 2)
             tiling = self.wide_tiling(len(rows), columns * (4 if shared else self.length))
@@ -242,15 +242,30 @@ class SearchTable(RowExecutor):
                 parameters.bounds[0] if shared else PerFit(np.stack(parameters.limits(rows), 1))
             )
         program = screener(self.problem.curve.program, tiling, linear, shared)
-        return self._map(program, rows, tiling.capacity, 1 + size, candidates, bounds)
+        return self._map(program, rows, tiling, 1 + size, candidates, bounds)
 
-    def _map(self, program: Any, rows: np.ndarray, capacity: int, width: int, *extras: Any) -> Any:
+    def _map(self, program: Any, rows: np.ndarray, tiling: Tiling, width: int, *extras: Any) -> Any:
         """Run a program of `screening`. A `PerFit` in `extras` has a row for each of `rows`."""
-        curve = self.problem.curve
+        curve, capacity = self.problem.curve, tiling.capacity
+        # Smaller chunks share the cores better, until they are too many for Python to hand out.
+        size = capacity if type(extras[0]) is Drawing else min(capacity, 32 * tiling.lanes)
 
         def arguments(part: slice) -> Any:
-            points = at_rows(self.points, rows[part])
+            points, _ = self.read(rows[part], capacity)
             points = points._replace(inputs=points.inputs + curve.captured)
-            return curve.scalars, points, at_rows(extras, part)
+            given = [
+                PerFit(a.chunk(part.start, capacity)) if type(a) is Drawing else at_rows(a, part)
+                for a in extras
+            ]
+            return curve.scalars, points, given
 
-        return map_chunks(program, arguments, np.empty((len(rows), width)), capacity)
+        return map_chunks(program, arguments, np.empty((len(rows), width)), capacity, size=size)
+
+
+def _is_resident(problem: Problem, count: int) -> bool:
+    return count >= _LEAST_RESIDENT and not (on_cpu() or problem.curve.program.calls_host)
+
+
+def _capacity(count: int) -> int:
+    """The rows to which a resident table is padded, since each size is compiled."""
+    return 1 << (count - 1).bit_length()

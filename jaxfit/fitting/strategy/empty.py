@@ -45,5 +45,5 @@ def are_empty(executor: Executor, rows: np.ndarray, values: np.ndarray) -> np.nd
         if executor.problem.data.noise.resists_outliers:
             table.remove_spikes()
         each = np.arange(len(chunk))
-        empty[chunk] = is_empty(table, each, table.residuals(each, values[chunk]))
+        empty[chunk] = is_empty(table, each, table.signal(each, values[chunk]))
     return empty
