@@ -18,7 +18,7 @@ from jaxfit.backend.devices import fetched, on_all_cores, on_cpu, put
 from jaxfit.drivers.progress import within
 from jaxfit.drivers.tiles import map_tiled
 
-LEAST_THREADED = 1 << 14  # rows
+_LEAST_THREADED = 1 << 14  # rows
 _MOST_VALUES = 1 << 22  # in one temporary array on the host
 
 gather = jit()(operator.getitem)  # some rows of an array on a device
@@ -145,15 +145,24 @@ def padded(array: np.ndarray, rows: int, dtype: Any = np.float64) -> np.ndarray:
     return padded
 
 
-def by_column(write: Callable[..., Any], out: np.ndarray, *tables: np.ndarray) -> np.ndarray:
-    """Call `write(out, *tables)`. Large ones take a core for each column: new memory is slow."""
-    if len(out) < LEAST_THREADED:
-        write(out, *tables)
+def by_column(
+    write: Callable[..., Any], out: np.ndarray, *tables: np.ndarray, only: list[int] | None = None
+) -> np.ndarray:
+    """Call `write(out, *tables)`, on all of their columns or `only` some. A lone one is repeated.
+
+    Large tables take a core for each column, since new memory is slow.
+    """
+
+    def one(column: int) -> None:
+        write(*(table[..., column % table.shape[-1]] for table in (out, *tables)))
+
+    if min(map(len, (out, *tables))) >= _LEAST_THREADED:
+        on_all_cores(one, only or range(out.shape[-1]))
+    elif only:
+        for column in only:
+            one(column)
     else:
-        each = zip(
-            *(a.T for a in (out, *(np.broadcast_to(t, out.shape) for t in tables))), strict=True
-        )
-        on_all_cores(lambda columns: write(*columns), each)
+        write(out, *tables)
     return out
 
 

@@ -37,18 +37,15 @@ class _Field:
     """A view of some columns of the buffer."""
 
     def __set_name__(self, owner: type, name: str) -> None:
-        self.name, self.column = name, None
-        if name in _SCALARS:
-            self.column = _SCALARS.index(name)
-        elif name in _LAST:
-            self.column = _LAST.index(name) - len(_LAST)
+        self.name, self.is_scalar = name, name in (*_SCALARS, *_LAST)
 
     def __get__(self, estimates: Estimates, owner: type | None = None) -> Any:
         if self.name in estimates.waiting:
             estimates.fetch([self.name])
-        if self.column is not None:
-            return estimates.buffer[:, self.column]
-        values = estimates.buffer[:, packed_columns(size := estimates.size)[self.name]]
+        at = field_columns(size := estimates.size)[self.name]
+        if self.is_scalar:
+            return estimates.buffer[:, at.start]
+        values = estimates.buffer[:, at]
         return values.reshape(len(values), size, size) if self.name == "correlation" else values
 
     def __set__(self, estimates: Estimates, values: Any) -> None:
@@ -93,7 +90,7 @@ class Estimates:
     @classmethod
     def zeros(cls, count: int, size: int) -> Self:
         """Stored by column, which is how results are read."""
-        return cls(np.zeros((count, packed_width(size) + len(_LAST)), float, "F"), size)
+        return cls(np.zeros((count, field_columns(size)[_LAST[-1]].stop), float, "F"), size)
 
     @classmethod
     def failed(cls, count: int, size: int, status: Status) -> Self:
@@ -215,17 +212,17 @@ def columns(rows: np.ndarray) -> Any:
 
 
 @functools.cache
-def packed_columns(size: int) -> dict[str, slice]:
-    """Where a buffer has each field that compiled code writes, for `size` free parameters."""
+def field_columns(size: int) -> dict[str, slice]:
+    """Where a buffer has each field, for `size` free parameters."""
     widths = dict.fromkeys(_SCALARS, 1) | dict.fromkeys(_VECTORS, size)
-    widths |= {"correlation": size**2} | dict.fromkeys(Scores._fields, 1)
+    widths |= {"correlation": size**2} | dict.fromkeys(_LAST, 1)
     ends = itertools.accumulate(widths.values())
     return {name: slice(end - widths[name], end) for name, end in zip(widths, ends, strict=True)}
 
 
-def packed_width(size: int) -> int:
-    """The length of what `pack` returns for `size` free parameters."""
-    return len(_SCALARS) + size * (len(_VECTORS) + size)
+def packed_columns(size: int) -> dict[str, slice]:
+    """The `field_columns` that compiled code writes. Those before the scores come from `pack`."""
+    return {name: at for name, at in field_columns(size).items() if name not in _FROM_HOST}
 
 
 def pack(**fields: Array) -> Array:

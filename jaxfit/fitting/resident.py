@@ -12,8 +12,8 @@ import jax
 import numpy as np
 
 from jaxfit.backend.devices import fetched, if_room, on_all_cores, on_cpu
-from jaxfit.fitting.chunks import LEAST_THREADED
-from jaxfit.fitting.estimates import Estimates, packed_columns
+from jaxfit.fitting.chunks import by_column
+from jaxfit.fitting.estimates import Estimates, field_columns, packed_columns
 from jaxfit.status import Status
 
 # Every fit's review reads these, so they are fetched at once, while later chunks are being fitted.
@@ -53,7 +53,7 @@ class Resident(Estimates):
         """Take the fields of `rows` from the first columns of what a program returned."""
         count = len(self.addresses[rows])
         for name in _ALWAYS_READ:
-            self.buffer[rows, packed_columns(self.size)[name]] = fetched(fields[name]).T[:count]
+            self.buffer[rows, field_columns(self.size)[name]] = fetched(fields[name]).T[:count]
         self._hold(rows, {name: if_room(fields[name]) for name in self.waiting})
 
     def _hold(self, rows: Any, chunk: dict[str, Any]) -> None:
@@ -82,18 +82,14 @@ class Resident(Estimates):
             self.chunks = {k: {n: c[n] for n in self.waiting} for k, c in self.chunks.items()}
 
     def _copy(self, rows: Any, source: Estimates, source_rows: Any) -> None:
-        """Copy the columns that are not `waiting` here. Many rows take a core for each."""
+        """Copy the columns that are not `waiting` here."""
 
-        def copy(column: int) -> None:
-            self.buffer[rows, column] = source.buffer[source_rows, column]
+        def copy(column: np.ndarray, source_column: np.ndarray) -> None:
+            column[rows] = source_column[source_rows]
 
         absent = {k for at in self.waiting.values() for k in range(at.start, at.stop)}
         present = [k for k in range(self.buffer.shape[1]) if k not in absent]
-        if min(len(self), len(source)) >= LEAST_THREADED:
-            on_all_cores(copy, present)
-            return
-        for column in present:
-            copy(column)
+        by_column(copy, self.buffer, source.buffer, only=present)
 
     def __reduce__(self) -> Any:
         self.fetch()

@@ -16,7 +16,7 @@ from jaxfit.drivers.tiles import map_tiled, run_tiled
 from jaxfit.fitting.checks import Scores
 from jaxfit.fitting.chunks import PerFit, at_row, for_each_row, map_chunks, power_of_two
 from jaxfit.fitting.data.dataset import Points
-from jaxfit.fitting.estimates import Estimates, packed_columns, packed_width
+from jaxfit.fitting.estimates import Estimates, packed_columns
 from jaxfit.fitting.execute.kernel import (
     Kernel,
     pack_controls,
@@ -158,7 +158,8 @@ def solve_chunk(kernel: Kernel, tiling: Tiling, count: Array, arguments: Argumen
 
     solver, lanes = solver_of(kernel, arguments.settings), tiling.lanes
     starts = jax.vmap(kernel.start)(arguments.controls.values)
-    width, tile_of = packed_width(len(kernel.free)), None if kernel.careful else Tile.of
+    width = packed_columns(len(kernel.free))[Scores._fields[0]].start
+    tile_of = None if kernel.careful else Tile.of
     packed = run_tiled(solver, problem_at, starts, count, lanes, packed_estimates, width, tile_of)
     if tiling.work == "brief":  # the search of one fit, which checks nothing
         return jnp.pad(packed, ((0, 0), (0, len(Scores._fields))))

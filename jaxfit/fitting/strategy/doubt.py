@@ -43,29 +43,29 @@ def _is_suspect(scores: Scores, spare: Any, options: SolveOptions) -> Any:
     return suspect | (scores.scatter > LIMITS["scatter"]) if options.noise.known_scale else suspect
 
 
-def needs_search(executor: Executor, options: SolveOptions, glance: Glance) -> Any:
-    """Whether each fit is suspect, and no earlier search has excused so slight a misfit."""
-    problem = executor.problem
-    spare = executor.likelihood_terms()[0] - len(problem.parameters.free)
-    if (suspect := _is_suspect(glance.scores, spare, options)) is False or not np.any(suspect):
-        return False
-    return suspect & (_severity(problem, glance) > _experience_of(problem).excused)
+def needs_search(
+    executor: Executor, options: SolveOptions, found: Estimates, scores: Scores
+) -> Any:
+    """Whether each fit is suspect, and no earlier search has excused so slight a misfit.
 
-
-def _needing_search(executor: Executor, options: SolveOptions, found: Estimates) -> np.ndarray:
-    """`needs_search` for any number of fits, of which few are suspect."""
+    Only the `scores` of `found` are read for every fit. A plain False means that none is suspect.
+    """
     problem = executor.problem
-    points = np.broadcast_to(executor.likelihood_terms()[0], len(found))
+    points, free = executor.likelihood_terms()[0], len(problem.parameters.free)
 
     def judge(first: int) -> np.ndarray:
         block = slice(first, first + _BLOCK)
-        spare = points[block] - len(problem.parameters.free)
-        scores = Scores(found.structure[block], None, found.scatter[block], found.explained[block])
-        return _is_suspect(scores, spare, options)
+        part = Scores._make(None if score is None else score[block] for score in scores)
+        return _is_suspect(part, np.broadcast_to(points, len(found))[block] - free, options)
 
-    suspect = np.concatenate(on_all_cores(judge, range(0, len(found) or 1, _BLOCK)))
-    if (some := np.flatnonzero(suspect)).size:
-        suspect[some] = _severity(problem, found[some].glance()) > _experience_of(problem).excused
+    if len(found) > _BLOCK:
+        suspect = np.concatenate(on_all_cores(judge, range(0, len(found), _BLOCK)))
+    else:
+        suspect = _is_suspect(scores, points - free, options)
+    if suspect is False or not (some := np.flatnonzero(suspect)).size:
+        return False
+    suspect = np.atleast_1d(suspect)
+    suspect[some] = _severity(problem, found[some].glance()) > _experience_of(problem).excused
     return suspect
 
 
@@ -78,7 +78,8 @@ def reconsider(
     executor: Executor, options: SolveOptions, found: Estimates, findings: Findings, always: bool
 ) -> None:
     """Search where a converged fit is in doubt, or `always`, and take what is clearly better."""
-    suspect = _needing_search(executor, options, found)
+    scores = Scores(found.structure, None, found.scatter, found.explained)
+    suspect = needs_search(executor, options, found, scores)
     anatomy, parameters = Anatomy.of(executor.problem), executor.problem.parameters
     # A row of a large batch got a lighter search than it would have had alone.
     searched = (found.origin == Origin.RESCUE) | (parameters.missing == parameters.free)

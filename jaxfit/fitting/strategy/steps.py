@@ -68,7 +68,7 @@ def _needs_review(executor: Executor, options: SolveOptions, found: Estimates) -
     glance, problem = found.glance(), executor.problem
     needs = Anatomy.of(problem).moved_far(columns(problem.parameters.start), glance.x)
     needs = needs | (glance.status != 0) | (glance.origin != 0)
-    needs = needs | needs_search(executor, options, glance)
+    needs = needs | needs_search(executor, options, found, glance.scores)
     return needs if isinstance(needs, bool) else bool(needs.any())
 
 
