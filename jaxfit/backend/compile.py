@@ -83,6 +83,7 @@ def _tuned(function: Callable[..., Any], work: Work) -> Any:
     if work == "tiny":
         skipped += ["simplify-while-loops", "while-loop-constant-sinking"]
         skipped.append("while-loop-invariant-code-motion")
+        options["xla_cpu_multi_thread_eigen"] = False  # or its matrix products are not vectorised
         function = _one_kernel(function)
     if work in ("tiny", "brief"):
         options["xla_backend_optimization_level"] = 1

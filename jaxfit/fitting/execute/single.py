@@ -31,6 +31,7 @@ from jaxfit.linalg import MOST_PAIRED_COLUMNS
 BLOCK = 1 << 12  # points whose columns stay in cache
 # Up to these sizes, one kernel is quicker than many: in points, and in the values of all arrays.
 _SMALL_POINTWISE, _SMALL_IN_ALL = 256, 1 << 13
+_SMALL_CONVOLVED = 256  # values of an array: XLA writes out the products of such a convolution
 _ONE = np.ones(())
 
 
@@ -173,7 +174,7 @@ def _solver(kernel: Kernel, form: _Form) -> Callable[..., Array]:
         packed = packed_estimates(problem, state)
         return jnp.concatenate([packed, kernel.scores(settings, controls, points, packed)])
 
-    if form.small and _suits_one_kernel(kernel):
+    if _suits_one_kernel(kernel, form):
         return compiled(solve, "tiny")
     return compiled(solve, "bulk" if form.length and form.length >= BLOCK else "plain")
 
@@ -184,10 +185,14 @@ def _measurer(kernel: Kernel, form: _Form) -> Callable[..., Array]:
         vector, points = form.unpacked(*arguments)
         return jnp.concatenate(kernel.measure(*kernel.split(vector), points))
 
-    return compiled(measure, "tiny" if form.small and _suits_one_kernel(kernel) else "plain")
+    return compiled(measure, "tiny" if _suits_one_kernel(kernel, form) else "plain")
 
 
-def _suits_one_kernel(kernel: Kernel) -> bool:
-    """Whether nothing would call a library, which such a kernel cannot do."""
+def _suits_one_kernel(kernel: Kernel, form: _Form) -> bool:
+    """Whether the fit is small, and nothing would call a library, which such a kernel cannot do."""
+    if not form.small or kernel.careful or len(kernel.free) >= MOST_PAIRED_COLUMNS:
+        return False
     names = {equation.primitive.name for equation in equations(kernel.program.instructions)}
-    return not kernel.careful and len(kernel.free) < MOST_PAIRED_COLUMNS and names <= INLINE
+    if form.joined and all(math.prod(shape or ()) <= _SMALL_CONVOLVED for shape in form.joined):
+        names.discard("conv_general_dilated")
+    return names <= INLINE

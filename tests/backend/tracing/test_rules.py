@@ -2,7 +2,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from agreement import assert_agrees
 from jax import lax
+from scipy import optimize
 
 import jaxfit as jf
 from jaxfit.backend.tracing.affine import affine_inputs
@@ -60,6 +62,17 @@ def test_a_convolution_keeps_the_digits_of_a_faint_tail(mode, points, taps):
         spoilt[3] = np.nan
         np.testing.assert_allclose(replaced(signal, kernel), np.convolve(signal, kernel, mode))
         spoilt[3] = 1
+
+
+@pytest.mark.mode("compile")
+def test_a_small_convolved_fit_agrees_with_scipy_once_it_is_compiled():
+    def model(x, a, k):
+        return np.convolve(a * np.exp(-k * x), np.hanning(9), "same")
+
+    x = np.linspace(0, 5, 100)
+    y = np.random.default_rng(0).normal(model(x, 2, 1), 0.05)
+    values, covariance = optimize.curve_fit(model, x, y, [1, 2])
+    assert_agrees(jf.fit(model, x, y, [1, 2]), values, np.sqrt(covariance.diagonal()))
 
 
 @pytest.mark.parametrize("swapped", [False, True])
