@@ -26,6 +26,7 @@ from jaxfit.status import Status
 
 _FEWEST_NODES, _MANY_NODES, _MOST_NODES = 1 << 8, 1 << 12, 1 << 16
 _NARROW = 1e-14  # the width of an event's bin, over the mean gap between events
+_NEAR_ONE = np.linspace(0.1, 2, 7)
 _UNSEEN = 0.02  # of the integral: more than the error of the midpoint rule on the bins
 _SHIFT = 0.005  # standard errors: what a finer quadrature may change
 _FINE, _ROUGH = 1e-6, 1e-3  # the relative error of the integral that is sought, and that is allowed
@@ -115,14 +116,18 @@ def _overall_factor(model: Model, posed: Posed) -> dict[str, float]:
     if traced.untraced or len(free) < 2:
         return {}
     # At a placeholder for a start, a peak may be zero everywhere but near one.
-    x = np.r_[data.x[0].values[::8], np.linspace(0.1, 2, 7)]
+    x = np.concatenate([data.x[0].values[::8], _NEAR_ONE])
     curve = model.curve(traced.names, None, (x.shape,))
     curve = parameters.substituted(curve, len(traced.names), [x.shape])
     start, size = parameters.start[0], len(parameters.names)
-    trials = (1.07 * start + 1e-3) * np.r_[np.ones((1, size)), 1 + np.eye(size)[free]]
-    plain, *doubled = np.nan_to_num(curve.evaluate(trials, [x]), posinf=0, neginf=0)
-    for i, each in zip(free, doubled, strict=True):
-        scales = np.count_nonzero(plain) > 2 and np.allclose(each, 2 * plain, 1e-12, 1e-300)
+    # The first trial doubles nothing, and each of the others one free parameter.
+    trials = (1.07 * start + 1e-3) * (1 + np.eye(size + 1, size)[[size, *free]])
+    curves = curve.evaluate(trials, [x])
+    curves[~np.isfinite(curves)] = 0
+    if np.count_nonzero(plain := curves[0]) <= 2:
+        return {}
+    doubled = (abs(curves[1:] - 2 * plain) <= 2e-12 * abs(plain) + 1e-300).all(1)
+    for i, scales in zip(free, doubled, strict=True):
         if scales and start[i] and parameters.names[i] not in (parameters.priors or ()):
             return {parameters.names[i]: start[i]}
     return {}
@@ -171,8 +176,8 @@ class _Job:
         (nodes, weights), widths = grid.cells(), np.diff(edges)
         if np.diff(np.searchsorted(nodes, edges)).all():
             return False
-        x = [Column("x", np.r_[edges[1:] - widths / 2, nodes])]
-        x += [] if self.extended else [Column("widths", np.r_[widths, 0 * weights])]
+        x = [Column("x", np.append(edges[1:] - widths / 2, nodes))]
+        x += [] if self.extended else [Column("widths", np.append(widths, 0 * weights))]
         curve, inputs = binned._curve_for(binned._traced.layout, x)
         rows = np.flatnonzero(binned._estimates.converged)
         for part in pieces(rows, len(nodes)):
@@ -186,24 +191,26 @@ class _Job:
     def unbinned(self, grid: Grid) -> Posed:
         """The events are padded, so that a new number of them seldom needs a new program."""
         nodes, widths = grid.cells()
-        length = self.events.shape[-1]
-        ends = [(0, 0)] * len(self.batch) + [(0, padded_length(length) - length)]
-        events, seen = np.pad(self.events, ends), np.pad(self.seen, ends)
+        seen, length, some = self.seen, self.events.shape[-1], self.events[self.seen][0]
 
-        def row(first: Any, last: Any) -> np.ndarray:
-            return np.concatenate([np.broadcast_to(first, (*self.batch, grid.size)), last], -1)
+        def row(at_nodes: Any, at_events: Any, padding: float = 0) -> np.ndarray:
+            values = np.full((*self.batch, grid.size + padded_length(length)), padding, float)
+            values[..., : grid.size] = at_nodes
+            values[..., grid.size : grid.size + length] = at_events
+            return values
 
-        x = row(nodes, np.where(seen, events, self.events[self.seen][0]))
+        x = row(nodes, np.where(seen, self.events, some), some)
         return self._posed(grid, x, row(0, seen), row(widths, seen * self.narrow), Events())
 
     def refinement(self, result: FitResult, grid: Grid, finer: Grid) -> tuple[Any, Any]:
         """What a `finer` grid adds to each expected count, and how many errors it moves a fit."""
         (old, less), (new, more), found = grid.cells(), finer.cells(), result._estimates
-        curve, x = result._curve_for(None, [Column("x", np.r_[old, new])])
-        weights, changes = np.r_[-less, more], np.empty((len(found), found.size + 1))
+        curve, x = result._curve_for(None, [Column("x", np.append(old, new))])
+        weights, changes = np.append(-less, more), np.empty((len(found), found.size + 1))
         for rows in pieces(np.arange(len(found)), len(weights) * (found.size + 1)):
             density, slopes = curve.linearise(result._values[rows], x)
-            changes[rows] = np.c_[(slopes @ weights)[:, result._parameters.free], density @ weights]
+            changes[rows, :-1] = (slopes @ weights)[:, result._parameters.free]
+            changes[rows, -1] = density @ weights
         changes *= 1 if self.extended else self.counts[:, None]
         pulls = np.where(np.isfinite(found.unit_stderr), changes[:, :-1] * found.unit_stderr, 0)
         return changes[:, -1], abs(np.nan_to_num(found.correlation) @ pulls[..., None]).max((1, 2))

@@ -49,8 +49,9 @@ def _hessian(problem: Problem, values: np.ndarray, units: np.ndarray) -> np.ndar
     own, high = values[:, free], parameters.limits(np.arange(fits))[1][:, free]
     steps = units * (_OPAQUE_STEP if curve.opaque else _STEP)
     steps = np.where(own + steps < high, own + steps, own - steps) - own
-    moves = np.pad(steps[..., None] * np.eye(values.shape[1])[free], [(0, 0), (1, 0), (0, 0)])
-    trials = (values[:, None] + moves).reshape(-1, values.shape[1])
+    trials = values[:, None].repeat(len(free) + 1, 1)  # the first of which stays where it is
+    trials[:, 1 + np.arange(len(free)), free] += steps
+    trials = trials.reshape(-1, values.shape[1])
     x, gradients = data.inputs(), np.empty(trials.shape)
     for part in pieces(np.arange(len(trials)), 8 * y[0].size * values.shape[1]):
         rows = part // (len(free) + 1)

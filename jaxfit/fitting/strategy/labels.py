@@ -41,7 +41,7 @@ def follow_the_start(
     lasting = _lasting_changes(
         curve.program, parameters.free, parameters.bounds is None or parameters.bounds[0].tobytes()
     )
-    local = found.converged & np.isin(found.origin, [Origin.GIVEN, Origin.MOVED])
+    local = found.converged & ((found.origin == Origin.GIVEN) | (found.origin == Origin.MOVED))
     changes = {
         kind: rows & local for kind, rows in changes.items() if kind not in lasting and rows.any()
     }
