@@ -59,9 +59,11 @@ def using(devices: Any, data: Any = None) -> contextlib.AbstractContextManager[A
 
 def _may_choose() -> bool:
     """Whether there is a choice, and the user has not made it. Each choice compiles anew."""
+    if not _has_accelerator_plugin():
+        return False
     config: Any = jax.config
     chosen = config.jax_default_device is not None or "cpu" not in (config.jax_platforms or "cpu")
-    return not chosen and _has_accelerator_plugin()
+    return not chosen
 
 
 @functools.cache

@@ -226,10 +226,12 @@ class Model:
         self, curve: Curve, names: tuple[str, ...], layout: Layout, point: Point
     ) -> None:
         """Raise `Unfaithful` if `curve` differs from a plain call. One unchanged passes once."""
-        check = functools.partial(PlainCall(self._form, names, layout).agrees_with, curve, point)
-        state = self._form.state()
-        if curve.program.has_loops:  # a plain call compiles them, so the same code passes once
-            state = curve.codes
+
+        def check() -> bool:
+            return PlainCall(self._form, names, layout).agrees_with(curve, point)
+
+        # A plain call compiles any loops, so then the same code passes once.
+        state = curve.codes if curve.program.has_loops else self._form.state()
         if not recall(state, (curve.program, curve.shape, "checked"), check):
             raise Unfaithful(f"{self} gives other values for plain arrays than when it is traced")
 

@@ -115,8 +115,8 @@ class Covariance(_Correlated):
 
     @property
     def _correlation(self) -> np.ndarray:
-        sd = self.weighting()[1]
-        return self.matrix / sd / sd[:, None]
+        scale = 1 / self.weighting()[1]
+        return self.matrix * scale * scale[:, None]
 
     @property
     def _factor(self) -> np.ndarray:

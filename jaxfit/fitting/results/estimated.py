@@ -311,7 +311,8 @@ class Estimated(Criteria):
     @cached_property
     def _strongest(self) -> int:
         """The fit with the most signal, in which a change of the model would show best."""
-        return int(np.argmax(np.where(self._estimates.converged, self._estimates.rounding, -1)))
+        found = self._estimates
+        return int(np.where(found.converged, found.rounding, -1).argmax()) if self._batch else 0
 
     def _pooled(self, each: np.ndarray, join: np.ufunc = np.add) -> Any:
         """The rows' values, which for a global fit are joined over those that succeeded."""

@@ -25,6 +25,15 @@ def test_a_covariance_gives_generalised_least_squares(each_mode):
     assert result.log_likelihood == pytest.approx(exact)
 
 
+@pytest.mark.parametrize("count", [34, 101])
+def test_a_larger_covariance_is_inverted_by_halves(count):
+    x, y, matrix = series(count, 0.99)
+    result = jf.fit("a + b*x", x, y, [0, 0], noise=Covariance(matrix))
+    peer = sm.GLS(y, sm.add_constant(x), matrix).fit()
+    assert [*result.params.values()] == pytest.approx(peer.params)
+    np.testing.assert_allclose(result.covariance, peer.normalized_cov_params, 1e-6)
+
+
 def test_drift_agrees_with_an_autoregressive_regression():
     x, y, _ = series(1000)
     result = jf.fit("a + b*x", x, y, noise=AR1())
