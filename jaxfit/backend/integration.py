@@ -5,6 +5,7 @@ out to one program, of one size, which gives the solution and its derivatives to
 explicit method, and the implicit one is compiled only once a trial turns out to be stiff.
 """
 
+import enum
 import functools
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -26,8 +27,20 @@ _FAINT, _RUNAWAY = 1e-5, 1e30
 _SLOPE_SHARE = 1e-2  # slopes are solved for in these parts of a parameter, so to fewer digits
 _STIFF = 2000  # lifetimes of the fastest decay that are still to go
 _STALLED = 1e4  # tolerances: a stage that gets no closer than this has met rounding
-_FORCED_STEP = 2e-3  # of the span: a longer step could pass over a pulse
+_FORCED_STEP = 2e-3  # of the span: the longest step where the rates change with time
+_FIRST_STEP, _INSTANT = 1e-15, 1e-13  # of the span
 _MOST_STEPS = 10_000
+
+
+class Landmark(enum.Enum):
+    """How the rates depend on some quantity within them, which limits the steps."""
+
+    SHARP = enum.auto()  # they may change over any distance from its zero, however small
+    SMOOTH = enum.auto()  # they may change within about one of its zero
+    PERIODIC = enum.auto()  # they may change over any distance of one
+
+
+Landmarks = Callable[[Array, Array, Array], list[tuple[Any, Landmark]]]
 
 
 @dataclass(frozen=True)
@@ -38,6 +51,7 @@ class System:
     size: int
     rates: Callable[[Array, Array, Array], Array] = field(compare=False)
     initial: Callable[[Array], Array] = field(compare=False)
+    landmarks: Landmarks = field(compare=False)  # their values at (t, y, p)
     jumps: tuple[float, ...] = ()  # the times at which the rates do
     forced: bool = False  # whether they also change with time in between
 
@@ -133,7 +147,7 @@ def _in_lanes(program: Callable[..., Any], *arrays: np.ndarray) -> list[np.ndarr
 @cached
 def _program(system: System, order: int, implicit: bool) -> Callable[..., Any]:
     """For each lane, the derivatives up to `order`, and then whether it gave up as stiff."""
-    diffrax, controller = import_diffrax(), _controller(order, system.forced)
+    diffrax = import_diffrax()
 
     def solve(times: Array, p: Array) -> tuple[Array, ...]:
         # Time, states and parameters are scaled to about one, so nothing depends on their units.
@@ -157,6 +171,10 @@ def _program(system: System, order: int, implicit: bool) -> Callable[..., Any]:
             decays = -jnp.diag(jax.jacfwd(state_rates, 1)(t, y[:, *[0] * order], args))
             return decays.max() * (1 - t) > _STIFF
 
+        def landmarks(t: Array, y: Array, p: Array) -> list[tuple[Any, Landmark]]:
+            return system.landmarks(t * span, y * scale, p)
+
+        controller = _controller(order, system.forced, landmarks)
         jumps = np.array(system.jumps) / span if system.jumps else None
         # The implicit method interpolates too roughly for a fit, so it steps to each time.
         times = (times / span).clip(max=1)
@@ -166,7 +184,7 @@ def _program(system: System, order: int, implicit: bool) -> Callable[..., Any]:
             diffrax.Kvaerno5(root_finder=_stage_solver()) if implicit else diffrax.Tsit5(),
             t0=0.0,
             t1=1.0,
-            dt0=1e-4,
+            dt0=_FIRST_STEP if landmarks(span, start, p) else 1e-4,
             y0=initial(p),
             args=p,
             saveat=diffrax.SaveAt(ts=times),
@@ -201,18 +219,58 @@ def _stage_solver() -> Any:
     return Chord(rtol=_TOLERANCE, atol=_TOLERANCE)
 
 
-def _controller(order: int, forced: bool) -> Any:
-    """A slope that is next to zero is judged by its state, whose rounding it shares."""
+def _controller(order: int, forced: bool, landmarks: Landmarks) -> Any:
+    """Steps are limited by their error, and by the `landmarks`."""
 
     class Controller(import_diffrax().PIDController):  # type: ignore[misc]
-        def adapt_step_size(self, t0: Any, t1: Any, y0: Array, *others: Any) -> Any:
-            least = _SLOPE_SHARE * abs(y0[:, *[slice(1)] * order])
-            return super().adapt_step_size(t0, t1, jnp.maximum(abs(y0), least), *others)
+        def adapt_step_size(
+            self, t0: Any, t1: Any, y0: Array, y1: Array, p: Array, error: Array, *others: Any
+        ) -> Any:
+            states = y0[:, *[0] * order], y1[:, *[0] * order]
+            leapt, at_kink, longest = _pace(landmarks, t0, t1, *states, p)
+            # The slopes jump at a kink, where no step is short enough to meet the tolerance.
+            error = jnp.where(leapt, jnp.inf, jnp.where(at_kink, 0 * error, error))
+            # A slope that is next to zero is judged by its state, whose rounding it shares.
+            size = jnp.maximum(abs(y0), _SLOPE_SHARE * abs(y0[:, *[slice(1)] * order]))
+            kept, begin, end, *rest = super().adapt_step_size(t0, t1, size, y1, p, error, *others)
+            return kept, begin, jnp.where(kept, jnp.minimum(end, begin + longest), end), *rest
 
     longest = _FORCED_STEP if forced else None
     return Controller(
         _TOLERANCE, _TOLERANCE * _FAINT, dtmin=1e-20, dtmax=longest, force_dtmin=False
     )
+
+
+def _pace(
+    landmarks: Landmarks, t0: Array, t1: Array, y0: Array, y1: Array, p: Array
+) -> tuple[Array, Array, Array]:
+    """The limits that the landmarks set on the steps.
+
+    A step may cover only most of the way to a zero, so the steps shrink until any pulse shows.
+
+    Returns:
+        Whether this step leapt over a zero, whether it crossed a sharp one in an instant, and the
+        longest that the next step may be.
+    """
+    # The solver's own error blurs a sharp landmark. No two states are moved alike, or a
+    # difference of them would seem exact.
+    blurred = y1 + 100 * _TOLERANCE * (abs(y1) + _FAINT) * np.geomspace(1, 3, len(y1))
+    places = (t0, y0), (t1, y1), (t1, blurred)
+    is_instant = t1 - t0 < jnp.minimum(4 * _INSTANT, t0)
+    leapt, at_kink, longest = jnp.array(False), jnp.array(False), jnp.array(np.inf)
+    for (old, kind), (new, _), (near, _) in zip(*(landmarks(*at, p) for at in places), strict=True):
+        change = abs(jnp.subtract(new, old))
+        # No sharp landmark can be placed more closely than it moves in an instant.
+        blur = jnp.maximum(abs(near - new), change * _INSTANT / (t1 - t0))
+        room = width = blur if kind is Landmark.SHARP else 1.0
+        known = jnp.isfinite(change + width) & (change > 0)
+        if kind is not Landmark.PERIODIC:
+            turn = jnp.real(old * jnp.conj(new))
+            leapt |= known & (turn < 0) & (change > 4 * width)
+            at_kink |= known & (turn <= 0) & is_instant & (kind is Landmark.SHARP)
+            room = jnp.where(abs(new) < abs(old), jnp.maximum(0.9 * abs(new), width), jnp.inf)
+        longest = jnp.where(known, jnp.minimum(longest, (t1 - t0) * room / change), longest)
+    return leapt, at_kink, longest
 
 
 def _with_slopes(

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import integrate, optimize
+from scipy import integrate, optimize, special
 
 import jaxfit as jf
 from jaxfit.models import ode
@@ -105,11 +105,41 @@ def test_refusals(arguments, message):
         ode(*arguments)
 
 
+PULSES = {  # each has an area of one, and is of about this width at this place
+    "normal": "exp(-0.5*((x - c)/w)^2)/(w*sqrt(2*pi))",
+    "product": "exp(-(x - c)*(x - c)/(w*w))/(w*sqrt(pi))",
+    "hollow": "2*((x - c)/w)^2*exp(-((x - c)/w)^2)/(w*sqrt(pi))",
+    "box": "(tanh((x - c)/w + 3) - tanh((x - c)/w - 3))/(12*w)",
+    "triangle": "maximum(0, w - abs(x - c))/w^2",
+    "algebraic": "sin(pi/8)*4/(pi*w*(1 + ((x - c)/w)^8))",
+    "base of two": "2^(-((x - c)/w)^2)*sqrt(log(2)/pi)/w",
+    "at the start": "x*exp(-x/w)/w^2 + 0*c",
+    "in a state": "exp(-((T - c)/w)^2)/(w*sqrt(pi))",
+    "triangle in a state": "maximum(0, w - abs(T - c))/w^2",
+}
+
+
 @pytest.mark.thorough
-def test_a_smooth_pulse_is_not_stepped_over():
-    model = jf.models.ode({"A": "R*exp(-((x - 55)/0.1)^2) - k*A"}, initial={"A": 0})
-    exact = 0.1 * np.sqrt(np.pi) * np.exp(-0.02 * 45 + (0.02 * 0.1 / 2) ** 2)
-    assert model(np.array([0, 100.0]), R=1.0, k=0.02)[1] == pytest.approx(exact, rel=1e-6)
+@pytest.mark.parametrize("shape", PULSES)
+def test_a_pulse_is_not_stepped_over(shape):
+    model = jf.models.ode({"A": PULSES[shape], "T": "1"}, {"A": 0, "T": 0}, observe="A")
+    rng = np.random.default_rng(0)
+    for w in np.geomspace(1e-3, 3, 12):
+        area = model(np.array([0, 1000.0]), c=rng.uniform(100, 900), w=w)[1]
+        assert area == pytest.approx(1, rel=1e-6)
+
+
+@pytest.mark.thorough
+def test_a_train_of_pulses_is_followed():
+    model = jf.models.ode({"A": "exp(s*(cos(2*pi*x/P) - 1))"}, initial={"A": 0})
+    exact = 20 * 50 * special.i0e(1e7)
+    assert model(np.array([0, 1000.0]), s=1e7, P=50.0)[1] == pytest.approx(exact, rel=1e-6)
+
+
+def test_a_brief_dose_is_followed():
+    model = jf.models.ode({"A": f"{PULSES['normal']} - k*A"}, initial={"A": 0})
+    found = model(np.array([0, 1000.0]), c=123.4, w=0.003, k=0.001)[1]
+    assert found == pytest.approx(np.exp(-0.001 * (1000 - 123.4)), rel=1e-6)
 
 
 @pytest.mark.thorough

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxfit.backend.integration import System, integrate
+from jaxfit.backend.integration import Landmark, System, integrate
 
 Evaluate = Callable[[Mapping[str, Any]], Any]
 
@@ -22,10 +22,13 @@ class Equations:
         parameters: Sequence[str],
         jumps: Sequence[float],
         forced: bool,
+        landmarks: Sequence[tuple[Evaluate, Landmark]],
     ) -> None:
         self.rates, self.initial, self.parameters = rates, initial, parameters
-        times = (*sorted({*jumps}),)
-        self.system = System(text, len(rates), self._rates, self._initial, times, forced)
+        self.landmarks, times = landmarks, (*sorted({*jumps}),)
+        self.system = System(
+            text, len(rates), self._rates, self._initial, self._landmarks, times, forced
+        )
 
     def solved(self, x: Any, values: Mapping[str, Any]) -> dict[str, Any]:
         """`values`, and each state at the times `x`."""
@@ -40,9 +43,16 @@ class Equations:
             _ = values[name] + x * rate({**values, "x": x}) + self.initial[name](values)
         return values
 
+    def _named(self, t: Array, y: Array, p: Array) -> dict[str, Array]:
+        return dict(zip([*self.rates, "x", *self.parameters], [*y, t, *p], strict=False))
+
     def _rates(self, t: Array, y: Array, p: Array) -> Array:
-        values = dict(zip([*self.rates, "x", *self.parameters], [*y, t, *p], strict=False))
+        values = self._named(t, y, p)
         return jnp.array([rate(values) for rate in self.rates.values()], y.dtype)
+
+    def _landmarks(self, t: Array, y: Array, p: Array) -> list[tuple[Any, Landmark]]:
+        values = self._named(t, y, p)
+        return [(evaluate(values), kind) for evaluate, kind in self.landmarks]
 
     def _initial(self, p: Array) -> Array:
         values = dict(zip(self.parameters, p, strict=False))

@@ -15,6 +15,7 @@ from jax import lax
 from jaxfit.backend.tracing.faddeeva import voigt
 from jaxfit.fitting.model import shapes
 from jaxfit.fitting.model.equations import Equations, Evaluate
+from jaxfit.fitting.model.landmarks import landmarks
 
 LONGEST = 10_000
 DEEPEST = 200
@@ -173,7 +174,9 @@ class Expression:
         jumps = [time for node in ast.walk(rates) if (time := self._jump(node)) is not None]
         reads = [self._spell(node) for node in ast.walk(rates) if isinstance(node, ast.Name)]
         forced, text = reads.count("x") > len(jumps), text + self._spell(initial)
-        equations = Equations(text, slopes, starts, parameters, jumps, forced)
+        build = functools.partial(self._build, depth=depth)
+        marks = [mark for node in ast.walk(rates) for mark in landmarks(node, build, self._spell)]
+        equations = Equations(text, slopes, starts, parameters, jumps, forced, marks)
         observed = [self._build(node, depth) for node in seen]
         self._read = outside | self._read - {*slopes}
 
