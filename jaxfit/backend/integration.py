@@ -255,10 +255,10 @@ def _pace(
     # The solver's own error blurs a sharp landmark. No two states are moved alike, or a
     # difference of them would seem exact.
     blurred = y1 + 100 * _TOLERANCE * (abs(y1) + _FAINT) * np.geomspace(1, 3, len(y1))
-    places = (t0, y0), (t1, y1), (t1, blurred)
+    before, after, nearby = landmarks(t0, y0, p), landmarks(t1, y1, p), landmarks(t1, blurred, p)
     is_instant = t1 - t0 < jnp.minimum(4 * _INSTANT, t0)
     leapt, at_kink, longest = jnp.array(False), jnp.array(False), jnp.array(np.inf)
-    for (old, kind), (new, _), (near, _) in zip(*(landmarks(*at, p) for at in places), strict=True):
+    for (old, kind), (new, _), (near, _) in zip(before, after, nearby, strict=True):
         change = abs(jnp.subtract(new, old))
         # No sharp landmark can be placed more closely than it moves in an instant.
         blur = jnp.maximum(abs(near - new), change * _INSTANT / (t1 - t0))

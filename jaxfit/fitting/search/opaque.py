@@ -11,7 +11,7 @@ from jaxfit.backend.tracing.roles import Role
 from jaxfit.drivers.progress import progress
 from jaxfit.fitting.chunks import power_of_two, take
 from jaxfit.fitting.search.candidates import Draws, hints
-from jaxfit.fitting.search.frequencies import NAMINGS, plain_tones
+from jaxfit.fitting.search.frequencies import NAMINGS, Naming, Tuning, model_tones, strongest_tone
 from jaxfit.fitting.search.search import Search
 from jaxfit.fitting.search.table import SearchTable
 
@@ -69,11 +69,14 @@ class OpaqueSearch(Search):
         # A power of two keeps a slightly different timing from changing the answer.
         count = power_of_two(max(self.calls, self.seconds / self._call_seconds) / len(rows) / 32)
         count = min(max(count, _LEAST_CANDIDATES), _MOST_CANDIDATES)
-        if not number:
-            with self._until((1 + spent) / 2):
-                trials = self._candidates(rows[:1], count, number, signal)
-                self.amplitudes = self._find_amplitudes(rows[0], trials[0])
+        if signal is None:
+            y = take(self.table.per_point(self.table.y), rows)
+            signal = np.nan_to_num(y - np.nanmean(y, 1, keepdims=True))
         candidates = self._candidates(rows, count, number, signal)
+        with self._until((1 + spent) / 2):
+            if not number:
+                self.amplitudes = self._find_amplitudes(rows[0], candidates[0])
+            self._add_tones(candidates[:, 1::2], rows, signal, measure=number > 0)
         # All rows take turns, so that each has had some candidates when the time is up.
         owners, flat = np.tile(rows, count), np.concatenate(candidates.swapaxes(0, 1))
         with self._until((1 + spent) / 2):
@@ -85,14 +88,11 @@ class OpaqueSearch(Search):
         return flat.reshape(count, len(rows), -1)[best, np.arange(len(rows))].swapaxes(0, 1)
 
     def _candidates(
-        self, rows: np.ndarray, count: int, number: int, signal: np.ndarray | None
+        self, rows: np.ndarray, count: int, number: int, signal: np.ndarray
     ) -> np.ndarray:
         """Shape (rows, count, parameters): new draws, mixed with values near the best so far."""
         rng, base = np.random.default_rng(number), self.values[rows]
         draws = Draws(number, 1, count, base.shape[1])
-        if signal is None:
-            y = take(self.table.per_point(self.table.y), rows)
-            signal = np.nan_to_num(y - np.nanmean(y, 1, keepdims=True))
         axes = [None if x is None else take(x, rows) for x in self.x]
         scales = self.scales.rows(rows)._replace(hints=hints(signal, axes, self.guesses))
         candidates = np.repeat(base[:, None], count, 1)
@@ -113,38 +113,71 @@ class OpaqueSearch(Search):
                 near = (base[:, i, None] * 10**spread).clip(low[:, i, None], high[:, i, None])
                 drawn = np.where(keeps[:, i], near, drawn)
             candidates[..., i] = drawn
-        # Each parameter has its turn as the strongest tone, in the candidates that are all new.
-        # Fewer than two cycles are as likely a peak or a trend.
-        rates = [plain_tones(x, signal, least_cycles=2)[:, 0] for x in axes if x is not None]
-        named = [naming.value(rate) for rate in rates for naming in NAMINGS]
-        turns = itertools.cycle(itertools.product(named, self._shapes))
-        for k, (value, i) in zip(range(1, count, 2), turns, strict=False):
+        return candidates
+
+    def _add_tones(
+        self, candidates: np.ndarray, rows: np.ndarray, signal: np.ndarray, measure: bool
+    ) -> None:
+        """Each parameter has its turn among the `candidates` as the signal's strongest tone."""
+        low, high = self.table.problem.parameters.limits(rows)
+        named = []
+        for v, axis in enumerate(self.scales.rows(rows).axes):
+            if (x := self.x[v]) is None:
+                continue
+            rate = strongest_tone(take(x, rows), axis, signal)
+            tonal = rows[np.isfinite(rate)]
+            for i in self._shapes:
+                measured = self._naming(tonal, i, v) if measure else None
+                named += [(i, naming.value(rate)) for naming in (measured, *NAMINGS) if naming]
+        for k, (i, value) in zip(range(candidates.shape[1]), itertools.cycle(named), strict=False):
             value = value.clip(low[:, i], high[:, i])
             np.copyto(candidates[:, k, i], value, where=np.isfinite(value))
-        return candidates
+
+    def _naming(self, rows: np.ndarray, i: int, v: int) -> Naming | None:
+        """How parameter `i` sets a tone in variable `v`, by calls near the best of some `rows`."""
+        for row in rows[:2, None]:
+            if naming := self._tuning(row, i, v).naming():
+                return naming
+        return None
+
+    def _tuning(self, row: np.ndarray, i: int, v: int) -> Tuning:
+        table, best = self.table, self.values[row]
+
+        def residuals(sizes: np.ndarray) -> np.ndarray:
+            owners, values = np.repeat(row, len(sizes)), np.repeat(best, len(sizes), 0)
+            values[:, i] = np.copysign(sizes, best[0, i])
+            return table.residuals(owners, values.clip(*table.problem.parameters.limits(owners)))
+
+        swing = np.linalg.norm(table.centred(table.curve(row, best), row))
+        axis = self.scales.rows(row).axes[v]
+        return Tuning(residuals, take(self.x[v], row), axis, abs(best[0, i]), float(swing))
 
     def _leave_aliases(self, rows: np.ndarray) -> None:
         """Of the frequencies that give the same curve, take the lowest with the start's sign."""
-        parameters = self.table.problem.parameters
         signs = np.where(self.start[rows] < 0, -1, 1)
-        for x, axis in zip(self.x, self.scales.rows(rows).axes, strict=True):
-            if x is None or not rows.size:
+        for (v, axis), i in itertools.product(enumerate(self.scales.rows(rows).axes), self._shapes):
+            if (x := self.x[v]) is None or not (naming := self._naming(rows, i, v)):
                 continue
             curve = self.table.centred(self.table.curve(rows, self.values[rows]), rows)
-            seen = plain_tones(take(x, rows), curve, least_cycles=0)
             # A complex tone, or one with no phase, may need the other sign.
-            for i, naming, flip in itertools.product(self._shapes, NAMINGS, (1, -1)):
-                old = self.values[rows, i]
-                value = flip * signs[:, i] * naming.lowest_alias(old, axis, seen)
-                gains = value != old if flip == 1 else abs(value) != abs(old)
-                low, high = (side[:, i] for side in parameters.limits(rows))
-                if (chosen := gains & (low <= value) & (value <= high)).any():
-                    self._take_if_level(rows[chosen], i, value[chosen])
+            for rate, flip in itertools.product(
+                model_tones(take(x, rows), axis, curve).T[:3], (1, -1)
+            ):
+                aliased = naming.rate(self.values[rows, i]) * axis.gap[:, 0] > np.pi
+                value = flip * signs[:, i] * naming.value(rate)
+                self._take_if_level(rows[aliased], i, value[aliased])
+            opposed = self.values[rows, i] * signs[:, i] < 0
+            self._take_if_level(rows[opposed], i, -self.values[rows[opposed], i])
 
     def _take_if_level(self, rows: np.ndarray, i: int, value: np.ndarray) -> None:
         """Solve again with parameter `i` at this `value`, and keep the ends that are no worse."""
-        starts, parameters = self.values[rows], self.table.problem.parameters
-        starts[:, i] = value
+        parameters = self.table.problem.parameters
+        low, high = (side[:, i] for side in parameters.limits(rows))
+        if not (allowed := (low <= value) & (value <= high)).any():
+            return
+        rows = rows[allowed]
+        starts = self.values[rows]
+        starts[:, i] = value[allowed]
         # It is held at first, or it would wander while the phase is wrong.
         holding = self.options._replace(held=np.arange(starts.shape[1])[None] == i)
         starts = parameters.with_free(starts, self.table.run(holding, rows, starts).x)

@@ -122,3 +122,29 @@ def test_a_tone_without_a_start_is_the_one_that_people_write(model, rates, even,
     x = np.linspace(0, 10, 72) if even else np.sort(rng.uniform(0, 10, 72))
     y = model(x, 2, rate := rng.uniform(*rates), 1) + rng.normal(0, 0.1, 72)
     assert jf.fit(model, x, y).params["w"] == pytest.approx(rate, abs=0.05)
+
+
+UNITS = {  # a wave, and the parameter that gives it each angular rate
+    "degrees": (lambda x, w, p: np.sin(np.radians(w * x + p)), np.degrees),
+    "kilohertz": (lambda x, w, p: np.sin(2e3 * np.pi * w * x + p), lambda r: r / (2e3 * np.pi)),
+    "milliseconds": (lambda x, w, p: np.sin(2e3 * np.pi * x / w + p), lambda r: 2e3 * np.pi / r),
+    "stiffness": (lambda x, w, p: np.sin(np.sqrt(abs(w) / 0.3) * x + p), lambda r: 0.3 * r**2),
+    "damped": (lambda x, w, p: np.exp(-x / 5) * np.sin(123 * w * x + p), lambda r: r / 123),
+    "square": (lambda x, w, p: np.tanh(4 * np.sin(w * x / 77 + p)), lambda r: 77 * r),
+}
+
+
+@pytest.mark.parametrize(
+    ("unit", "points"),
+    [
+        pytest.param(*case, marks=[] if case == ("kilohertz", 72) else pytest.mark.thorough)
+        for case in itertools.product(UNITS, (30, 72, 300))
+    ],
+)
+def test_a_rate_in_any_unit_is_no_alias(unit, points, clock):
+    (wave, named), rng = UNITS[unit], np.random.default_rng(points)
+    x = np.linspace(0, 10, points)
+    rate = rng.uniform(0.2, 0.9) * np.pi / x[1]
+    y = 3 * wave(x, named(rate), 1) + rng.normal(0, 0.2, points)
+    result = jf.fit(lambda x, a, w, p: a * wave(x, float(w), p), x, y)
+    assert abs(result.params["w"]) == pytest.approx(named(rate), rel=0.05)
