@@ -15,7 +15,7 @@ from jaxfit.fitting.search import conventions, search, table
 from jaxfit.fitting.search.candidates import Axis, Drawing, Draws, Form, Hints, Scales
 from jaxfit.fitting.search.emptiness import is_empty
 from jaxfit.fitting.search.starts import find_starts
-from jaxfit.fitting.strategy import steps
+from jaxfit.fitting.strategy import doubt, steps
 
 pytestmark = pytest.mark.filterwarnings("ignore::jaxfit.FitWarning")
 
@@ -104,6 +104,7 @@ def test_a_search_ends_where_it_does_on_the_cpu(monkeypatch, reduce_on_device, k
     reduce_on_device()
     monkeypatch.setattr(search, "_MOST_ON_HOST", 1)
     monkeypatch.setattr(search, "_JOBS_FOR_ALL", 1)
+    monkeypatch.setattr(doubt, "_BLOCK", 16)
     monkeypatch.setattr(columns, "_on_accelerator", lambda _: True)
     result = jf.fit_batch(PEAK, x, jax.device_put(y) if kind == "on the device" else y, **options)
     assert result.success[real].all()
