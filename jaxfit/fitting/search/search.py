@@ -193,7 +193,8 @@ class Search:
         better = owners[best]
         self.arrivals[better] *= score[best] > self.score[better] * (1 - 1e-4)
         self.values[better], self.score[better] = starts[best], score[best]
-        np.add.at(self.arrivals, owners, score < self.score[owners] * (1 + 1e-4))
+        arrived = owners[score < self.score[owners] * (1 + 1e-4)]
+        self.arrivals += np.bincount(arrived, minlength=len(self.arrivals))
         self.reached[better] = ends[best]
         self.steps[better] += ends.steps[best]
 

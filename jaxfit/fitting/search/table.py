@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxfit.backend.devices import fetched, on_all_cores, on_cpu
+from jaxfit.backend.devices import fetched, on_all_cores, on_cpu, put
 from jaxfit.backend.tracing.reuse import padded_length
 from jaxfit.fitting.chunks import (
     PerFit,
@@ -180,7 +180,8 @@ class SearchTable(Rows, RowExecutor):
         with self._lock:
             device = jax.config.jax_default_device  # type: ignore[attr-defined]
             if device not in self._copies:
-                self._copies[device] = pad_per_fit(self._given, _capacity(self.count))
+                whole = pad_per_fit(self._given, _capacity(self.count))
+                self._copies[device] = put(whole, device if type(device) is jax.Device else None)
         index = np.pad(rows.astype(np.int32), (0, capacity - len(rows)), "edge")
         copy = self._copies[device]
         return map_per_fit(lambda a: PerFit(gather(a.values, index)), copy), good
