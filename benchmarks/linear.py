@@ -157,6 +157,7 @@ def main():
     for names, shapes in [
         ("lstsq", [(30, 3), (1000, 12), (100_000, 50)]),
         ("ridge lasso", [(30, 3), (10_000, 30), (2000, 200)]),
+        ("lasso", [(500, 2000)]),
         ("logistic basis.gaussian", [(30, 3), (10_000, 30)]),
         ("elastic_net robust softmax nearest_neighbours", [(10_000, 30)]),
         ("polyfit", [(10_000, 5)]),

@@ -70,19 +70,24 @@ def condense(
     That is so for bad data too, and for any that are too ill-conditioned for Cholesky's method.
     """
     count, size = A.shape
-    if count < 4 * size or A.size * max(size, _PASS) < _LEAST_WORK or y.ndim > 1:
+    if count < 4 * size or A.size * max(size, _PASS) < _LEAST_WORK:
         return None
-    if not all(a is None or type(a) is np.ndarray for a in (A, y, weights)):
-        return None
-    if not (is_eager() and on_cpu() and host_will_do() and floating(A, y) == np.float64):
-        return None
-    if weights is not None and not (weights.min() >= 0 and weights.any()):
+    if not suits_host(A, y, weights):
         return None
     with one_blas_thread():
-        return _condensed(_Rows.of(A, y, weights, intercept), standardise, float(ridge), hashed)
+        return _condensed(Rows.of(A, y, weights, intercept), standardise, float(ridge), hashed)
 
 
-class _Rows(NamedTuple):
+def suits_host(A: Any, y: Any, weights: Any) -> bool:
+    """Whether NumPy may work on these: one output in float64 on a CPU, with usable weights."""
+    if y.ndim > 1 or not all(a is None or type(a) is np.ndarray for a in (A, y, weights)):
+        return False
+    if not (is_eager() and on_cpu() and host_will_do() and floating(A, y) == np.float64):
+        return False
+    return weights is None or bool(weights.min() >= 0 and weights.any())
+
+
+class Rows(NamedTuple):
     """With an intercept, they are shifted to near their mean, and a column of ones comes first."""
 
     A: np.ndarray
@@ -140,7 +145,7 @@ class _Rows(NamedTuple):
         return total(on_all_cores(work, range(0, count, share)))
 
 
-def _condensed(rows: _Rows, standardise: bool, ridge: float, hashed: bool) -> Condensed | None:
+def _condensed(rows: Rows, standardise: bool, ridge: float, hashed: bool) -> Condensed | None:
     from scipy.linalg import lapack  # slow to import
 
     def products(design: Any, target: Any, y: Any, weights: Any) -> tuple[Any, ...]:

@@ -21,6 +21,7 @@ from jaxfit.linear.data import (
 )
 from jaxfit.linear.factor import compress, least_squares, lengths
 from jaxfit.linear.homotopy import Path, follow
+from jaxfit.linear.working_set import regress_sparsely
 from jaxfit.losses import lp_norm
 from jaxfit.status import Status
 
@@ -84,7 +85,7 @@ def lasso(A: Values, y: Values, lam: Values, **options: Unpack[Options]) -> Spar
         >>> np.round(jf.linear.lasso(np.eye(2), [3.0, 0.5], 0.5).coef, 9).tolist()
         [2.0, 0.0]
     """
-    return regress(_lasso, A, y, as_array(lam, "lam", 0), **options)
+    return regress_sparsely(_lasso, A, y, as_array(lam, "lam", 0), **options)
 
 
 def lasso_path(A: Values, y: Values, lams: Values, **options: Unpack[Options]) -> Sparse:
@@ -151,7 +152,7 @@ def elastic_net(
         [1.0, 0.0]
     """
     numbers = as_array(lam, "lam", 0), as_array(l1_ratio, "l1_ratio", 0)
-    return regress(_elastic_net, A, y, *numbers, **options)
+    return regress_sparsely(_elastic_net, A, y, *numbers, **options)
 
 
 def elastic_net_path(

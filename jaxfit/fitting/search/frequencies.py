@@ -118,11 +118,7 @@ class Tuning(NamedTuple):
             factor = 0.03 * self.swing / change if change else 1e4
             if change > 1e-6 * self.swing:  # or the bend may be all noise
                 factor = min(factor, 0.2 * np.sqrt(change / bend))
-            if (
-                not np.isfinite(factor)
-                or 0.5 < factor < 2
-                or (step == _LONGEST_STEP and factor > 1)
-            ):
+            if not np.isfinite(factor) or 0.5 < min(factor, _LONGEST_STEP / step) < 2:
                 break
             step = min(step * factor, _LONGEST_STEP)
         return step

@@ -159,10 +159,9 @@ class OpaqueSearch(Search):
             if (x := self.x[v]) is None or not (naming := self._naming(rows, i, v)):
                 continue
             curve = self.table.centred(self.table.curve(rows, self.values[rows]), rows)
+            seen = model_tones(take(x, rows), axis, curve)[:, :3]
             # A complex tone, or one with no phase, may need the other sign.
-            for rate, flip in itertools.product(
-                model_tones(take(x, rows), axis, curve).T[:3], (1, -1)
-            ):
+            for rate, flip in itertools.product(seen.T, (1, -1)):
                 aliased = naming.rate(self.values[rows, i]) * axis.gap[:, 0] > np.pi
                 value = flip * signs[:, i] * naming.value(rate)
                 self._take_if_level(rows[aliased], i, value[aliased])
