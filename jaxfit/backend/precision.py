@@ -45,11 +45,8 @@ def in_float64[F: Callable[..., Any]](function: F) -> F:
             return function(*args, **named)
         _mend_conversion()
         _mend_callbacks()
-        before = jax.enable_x64.swap_local(True)  # its context manager costs five more calls
-        try:
+        with jax.enable_x64(True):
             return function(*args, **named)
-        finally:
-            jax.enable_x64.set_local(before)
 
     _scoped.add(call)
     return call  # type: ignore[return-value]
