@@ -24,8 +24,10 @@ def strongest_tone(x: np.ndarray, axis: Axis, signal: np.ndarray) -> np.ndarray:
 def model_tones(x: np.ndarray, axis: Axis, curves: np.ndarray) -> np.ndarray:
     """The angular rates in each curve that are no aliases: the strongest first, and NaN last."""
     rates, powers = _ranked_tones(x, axis, curves)
-    rates[(powers <= 0.01 * powers[:, :1]) | (rates * axis.gap > np.pi)] = np.nan
-    return np.take_along_axis(rates, np.argsort(np.isnan(rates), stable=True), 1)
+    # Where values of x repeat, as on a grid, the highest peaks may all be aliases.
+    sampling = math.tau / axis.gap
+    folded = abs(rates - sampling * np.round(rates / sampling))
+    return np.where(powers > 0.01 * powers[:, :1], folded, np.nan)
 
 
 def _ranked_tones(x: np.ndarray, axis: Axis, signal: np.ndarray) -> list[np.ndarray]:
@@ -135,7 +137,9 @@ class Tuning(NamedTuple):
         place = np.nan_to_num((self.x[0] - self.axis.quantiles[0, 0]) / span)
         if not np.isfinite([change, bend]).all():
             return Naming(np.nan, power)
-        square = np.linalg.lstsq(change[:, None] * np.vander(place, 3), bend)[0][0]
+        parabola = np.linalg.lstsq(change[:, None] * np.vander(place, 3), bend)[0]
+        # It follows 2 − 2·cos(h·(x − x₀)), which curves less where x is far from x₀.
+        square = parabola[0] / (1 - np.polyval(parabola, 0.5) / 2)
         # The bend that a phase gives is the same at every x.
         turn = np.sqrt(square) if square * abs(change).max() > 1e-6 * abs(bend).max() else np.nan
         return Naming(turn / (span * step * size ** (1 / power)), power)

@@ -2,7 +2,8 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -10,15 +11,27 @@ from jaxfit.backend.tracing.opaque import CALL_OVERHEAD, Ration
 from jaxfit.backend.tracing.roles import Role
 from jaxfit.drivers.progress import progress
 from jaxfit.fitting.chunks import power_of_two, take
-from jaxfit.fitting.search.candidates import Draws, hints
+from jaxfit.fitting.search.candidates import Axis, Draws, hints
 from jaxfit.fitting.search.frequencies import NAMINGS, Naming, Tuning, model_tones, strongest_tone
 from jaxfit.fitting.search.search import Search
 from jaxfit.fitting.search.table import SearchTable
+from jaxfit.status import Status
 
 # The budget is the longer of these seconds, and the time that this many fits of each row take.
 _SECONDS_WITHOUT_START, _SECONDS_WITH_START, _FITS, _STEPS_IN_A_FIT = 10, 2, 10, 10
 _LEAST_CANDIDATES, _MOST_CANDIDATES, _MOST_FINALISTS = 32, 512, 8
 _STRAIGHT = 1e-5  # the most that a linear parameter may bend the curve, as a part of its effect
+_MOST_STACKED = 4  # variables in one array; more are likelier a design matrix than coordinates
+
+
+class _Variable(NamedTuple):
+    """A variable that has a value at each point, with a row for each fit or one for all."""
+
+    x: np.ndarray
+    axis: Axis
+
+    def rows(self, rows: np.ndarray) -> Self:
+        return type(self)(take(self.x, rows), Axis(*(take(a, rows) for a in self.axis)))
 
 
 class OpaqueSearch(Search):
@@ -30,6 +43,7 @@ class OpaqueSearch(Search):
         assert curve.opaque
         self.opaque, self.guesses = curve.opaque, _guesses(variables)
         self.amplitudes: list[int] = []
+        self.variables = [_Variable(x, Axis.of(x)) for x in _unstacked(table)]
         self.seconds = _SECONDS_WITHOUT_START if parameters.missing else _SECONDS_WITH_START
         self.calls = _FITS * _STEPS_IN_A_FIT * (2 * len(parameters.free) + 1) * len(self.rows)
         self.began = self.opaque.seconds
@@ -121,10 +135,8 @@ class OpaqueSearch(Search):
         """Each parameter has its turn among the `candidates` as the signal's strongest tone."""
         low, high = self.table.problem.parameters.limits(rows)
         named = []
-        for v, axis in enumerate(self.scales.rows(rows).axes):
-            if (x := self.x[v]) is None:
-                continue
-            rate = strongest_tone(take(x, rows), axis, signal)
+        for v in self.variables:
+            rate = strongest_tone(*v.rows(rows), signal)
             tonal = rows[np.isfinite(rate)]
             for i in self._shapes:
                 measured = self._naming(tonal, i, v) if measure else None
@@ -133,33 +145,33 @@ class OpaqueSearch(Search):
             value = value.clip(low[:, i], high[:, i])
             np.copyto(candidates[:, k, i], value, where=np.isfinite(value))
 
-    def _naming(self, rows: np.ndarray, i: int, v: int) -> Naming | None:
+    def _naming(self, rows: np.ndarray, i: int, v: _Variable) -> Naming | None:
         """How parameter `i` sets a tone in variable `v`, by calls near the best of some `rows`."""
         for row in rows[:2, None]:
             if naming := self._tuning(row, i, v).naming():
                 return naming
         return None
 
-    def _tuning(self, row: np.ndarray, i: int, v: int) -> Tuning:
+    def _tuning(self, row: np.ndarray, i: int, v: _Variable) -> Tuning:
         table, best = self.table, self.values[row]
 
         def residuals(sizes: np.ndarray) -> np.ndarray:
-            owners, values = np.repeat(row, len(sizes)), np.repeat(best, len(sizes), 0)
-            values[:, i] = np.copysign(sizes, best[0, i])
-            return table.residuals(owners, values.clip(*table.problem.parameters.limits(owners)))
+            return self._resized(np.repeat(row, len(sizes)), i, sizes)
 
         swing = np.linalg.norm(table.centred(table.curve(row, best), row))
-        axis = self.scales.rows(row).axes[v]
-        return Tuning(residuals, take(self.x[v], row), axis, abs(best[0, i]), float(swing))
+        return Tuning(residuals, *v.rows(row), abs(best[0, i]), float(swing))
 
     def _leave_aliases(self, rows: np.ndarray) -> None:
         """Of the frequencies that give the same curve, take the lowest with the start's sign."""
         signs = np.where(self.start[rows] < 0, -1, 1)
-        for (v, axis), i in itertools.product(enumerate(self.scales.rows(rows).axes), self._shapes):
-            if (x := self.x[v]) is None or not (naming := self._naming(rows, i, v)):
+        curves = self.table.centred(self.table.curve(rows, self.values[rows]), rows)
+        # A flat row says nothing of a parameter's unit.
+        clearest = rows[np.argsort(-np.linalg.norm(curves, axis=1) / self.score[rows])]
+        for v, i in itertools.product(self.variables, self._shapes):
+            if not (naming := self._naming(clearest, i, v)):
                 continue
-            curve = self.table.centred(self.table.curve(rows, self.values[rows]), rows)
-            seen = model_tones(take(x, rows), axis, curve)[:, :3]
+            x, axis = variable = v.rows(rows)
+            seen = model_tones(x, axis, self._tone_of(rows, i, naming, variable))[:, :3]
             # A complex tone, or one with no phase, may need the other sign.
             for rate, flip in itertools.product(seen.T, (1, -1)):
                 aliased = naming.rate(self.values[rows, i]) * axis.gap[:, 0] > np.pi
@@ -167,6 +179,28 @@ class OpaqueSearch(Search):
                 self._take_if_level(rows[aliased], i, value[aliased])
             opposed = self.values[rows, i] * signs[:, i] < 0
             self._take_if_level(rows[opposed], i, -self.values[rows[opposed], i])
+
+    def _tone_of(self, rows: np.ndarray, i: int, naming: Naming, v: _Variable) -> np.ndarray:
+        """The tone that parameter `i` sets, with no trend and no stronger tone to hide it.
+
+        It is the sign of the curve's slope by the rate, times that sign at a rate near zero. The
+        product cancels any envelope, and any phase that another variable sets, as in a plane wave.
+        """
+        step = 0.1 / v.axis.reach[:, 0]
+
+        def slope(rate: np.ndarray) -> np.ndarray:
+            a, b = (self._resized(rows, i, naming.value(rate + k * step)) for k in (0, 1))
+            return b - a
+
+        slow = np.nan_to_num(slope(step))
+        slow = np.where(slow.any(1, keepdims=True), slow, v.x)  # a bound may keep the rate higher
+        return np.nan_to_num(np.sign(slope(naming.rate(self.values[rows, i]))) * np.sign(slow))
+
+    def _resized(self, rows: np.ndarray, i: int, sizes: np.ndarray) -> np.ndarray:
+        """The residuals of each row's best point, with parameter `i` at another size."""
+        values = self.values[rows]
+        values[:, i] = np.copysign(sizes, values[:, i])
+        return self.table.residuals(rows, values.clip(*self.table.problem.parameters.limits(rows)))
 
     def _take_if_level(self, rows: np.ndarray, i: int, value: np.ndarray) -> None:
         """Solve again with parameter `i` at this `value`, and keep the ends that are no worse."""
@@ -179,7 +213,11 @@ class OpaqueSearch(Search):
         starts[:, i] = value[allowed]
         # It is held at first, or it would wander while the phase is wrong.
         holding = self.options._replace(held=np.arange(starts.shape[1])[None] == i)
-        starts = parameters.with_free(starts, self.table.run(holding, rows, starts).x)
+        ends = self.table.run(holding, rows, starts)
+        # A function may have seemed noisy only because its rate was so high.
+        if (ends.status == Status.ILL_CONDITIONED).any() and self.opaque.remeasure(failed=True):
+            ends = self.table.run(holding, rows, starts)
+        starts = parameters.with_free(starts, ends.x)
         ends = self.table.run(self.options, rows, starts)
         level = ends.norm <= self.score[rows] * (1 + 0.01 / self.table.length)
         self.values[rows[level]] = parameters.with_free(starts, ends.x)[level]
@@ -223,6 +261,16 @@ class OpaqueSearch(Search):
             residuals = residuals + np.matvec(columns, (values[:, places] - base) / steps)
         candidates[block] = values
         return np.nan_to_num(np.linalg.norm(residuals, axis=1), nan=np.inf, posinf=np.inf)
+
+
+def _unstacked(table: SearchTable) -> Iterator[np.ndarray]:
+    """Each variable at each point. One array may hold several, along its first or last axis."""
+    for raw, x in zip(table.inputs, table.x, strict=True):
+        if x is not None:
+            yield x
+        elif raw.ndim > 2 and min(raw.shape[1], raw.shape[-1]) <= _MOST_STACKED:
+            parts = np.unstack(raw, axis=1 if raw.shape[1] <= _MOST_STACKED else -1)
+            yield from (x for x in map(table.per_point, parts) if x is not None)
 
 
 def _guesses(variables: int) -> list[Role]:

@@ -148,3 +148,50 @@ def test_a_rate_in_any_unit_is_no_alias(unit, points, clock):
     y = 3 * wave(x, named(rate), 1) + rng.normal(0, 0.2, points)
     result = jf.fit(lambda x, a, w, p: a * wave(x, float(w), p), x, y)
     assert abs(result.params["w"]) == pytest.approx(named(rate), rel=0.05)
+
+
+def kilohertz(x, a, f, p):
+    return a * np.sin(2e3 * np.pi * float(f) * x + p)
+
+
+@pytest.mark.parametrize(
+    ("first", "bounds"),
+    [
+        (0, None),
+        *[
+            pytest.param(*case, marks=pytest.mark.thorough)
+            for case in [(-5, None), (333.33, None), (0, {"f": (5e-4, 1e3)})]
+        ],
+    ],
+)
+def test_a_tone_on_a_steep_trend_is_no_alias(first, bounds, clock):
+    def model(x, a, f, p, m, c):
+        return kilohertz(x, a, f, p) + m * x + c
+
+    x = first + np.linspace(0, 10, 101)
+    y = model(x, 0.3, 0.0023, 0.3, 5, 1) + np.random.default_rng(0).normal(0, 0.02, 101)
+    assert jf.fit(model, x, y, bounds=bounds).params["f"] == pytest.approx(0.0023, rel=0.01)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("layout", ["tuple", "rows", "columns"])
+@pytest.mark.parametrize("first", [0, -7])
+def test_a_plane_wave_is_no_alias(layout, first, clock):
+    def model(x, a, k, m, p):
+        u, v = x.T if layout == "columns" else x
+        return a * np.cos(360 * (float(k) * u + m * v) + p)
+
+    grid = first + np.mgrid[:16, :14].reshape(2, -1)
+    x = {"tuple": tuple(grid), "rows": grid, "columns": grid.T}[layout]
+    y = model(x, 2, 0.006, 0.002, 0.3) + np.random.default_rng(0).normal(0, 0.05, 224)
+    found = jf.fit(model, x, y).params
+    assert np.abs([found["k"], found["m"]]) == pytest.approx([0.006, 0.002], rel=0.01)
+
+
+@pytest.mark.thorough
+@pytest.mark.filterwarnings("ignore::jaxfit.FitWarning")
+def test_flat_rows_at_the_head_of_a_batch_leave_no_aliases(clock):
+    x, rates = np.linspace(0, 10, 101), np.array([1, 1, 3, 1.5, 2.5, 3.5]) / 1000
+    y = np.random.default_rng(0).normal([kilohertz(x, 2, f, 0.4) for f in rates], 0.05)
+    y[:2] = 0
+    assert jf.fit_batch(kilohertz, x, y).params["f"][2:] == pytest.approx(rates[2:], rel=0.01)
