@@ -122,15 +122,24 @@ def _solved(system: System, order: int, rows: int, *flat: bytes) -> list[np.ndar
     # A long row of times is cut into pieces, each of which is solved from zero.
     times = np.pad(ordered, ((0, 0), (0, -t.shape[1] % _TIMES)), "edge").reshape(-1, _TIMES)
     p = np.repeat(p, len(times) // rows, 0)
-    *found, stiff = _in_lanes(_program(system, order, False), times, p)
-    if stiff.any():
-        again = _in_lanes(_program(system, order, True), times[stiff], p[stiff])
+    *found, rescale = _by_either_method(system, order, times, p, np.zeros((len(p), 1)))
+    if (coarse := rescale > 0).any():
+        again = _by_either_method(system, order, times[coarse], p[coarse], rescale[coarse, None])
         for every, some in zip(found, again[:-1], strict=True):
-            every[stiff] = some
+            every[coarse] = some
     places = np.arange(rows)[:, None], np.argsort(ranks)
     found = [array.reshape(rows, -1, *array.shape[2:])[places] for array in found]
     for array in found:
         array[~valid] = np.nan
+    return found
+
+
+def _by_either_method(system: System, order: int, *arrays: np.ndarray) -> list[np.ndarray]:
+    *found, stiff = _in_lanes(_program(system, order, False), *arrays)
+    if stiff.any():
+        again = _in_lanes(_program(system, order, True), *[array[stiff] for array in arrays])
+        for every, some in zip(found, again[:-1], strict=True):
+            every[stiff] = some
     return found
 
 
@@ -146,14 +155,20 @@ def _in_lanes(program: Callable[..., Any], *arrays: np.ndarray) -> list[np.ndarr
 
 @cached
 def _program(system: System, order: int, implicit: bool) -> Callable[..., Any]:
-    """For each lane, the derivatives up to `order`, and then whether it gave up as stiff."""
+    """For each lane: the derivatives up to `order`, any better scale, and whether it is stiff.
+
+    States that all start at zero have a scale that is only guessed, unless one is `given`. The
+    better scale is zero unless that guess was far too large.
+    """
     diffrax = import_diffrax()
 
-    def solve(times: Array, p: Array) -> tuple[Array, ...]:
+    def solve(times: Array, p: Array, given: Array) -> tuple[Array, ...]:
         # Time, states and parameters are scaled to about one, so nothing depends on their units.
         span, start = jnp.where(times[-1] > 0, times[-1], 1), system.initial(p)
         inflow = span * abs(jax.vmap(system.rates, (0, None, None))(times, start, p)).max()
-        scale = jnp.where(start.any(), abs(start).max(), jnp.where(inflow > 0, inflow, 1))
+        guess = jnp.where(inflow > 1 / _RUNAWAY, inflow, 1)  # the far tail of a pulse says nothing
+        guess = jnp.where(given[0] > 0, given[0], guess)
+        scale = jnp.where(start.any(), abs(start).max(), guess)
         units = jnp.where(p == 0, 1, abs(p)) * _SLOPE_SHARE
 
         def state_rates(t: Array, y: Array, p: Array) -> Array:
@@ -165,7 +180,7 @@ def _program(system: System, order: int, implicit: bool) -> Callable[..., Any]:
             rates, initial = _with_slopes(rates, initial, units)
 
         def runs_away(t: Array, y: Array, args: Array, **_: Any) -> Array:
-            return ~(abs(y).max() < _RUNAWAY)
+            return ~(abs(y).max() * jnp.where(start.any(), 1, scale.clip(max=1)) < _RUNAWAY)
 
         def is_stiff(t: Array, y: Array, args: Array, **_: Any) -> Array:
             decays = -jnp.diag(jax.jacfwd(state_rates, 1)(t, y[:, *[0] * order], args))
@@ -201,7 +216,9 @@ def _program(system: System, order: int, implicit: bool) -> Callable[..., Any]:
             found.append(
                 slopes / functools.reduce(jnp.multiply.outer, [units] * rank, jnp.ones(()))
             )
-        return *found, solution.event_mask[-1]
+        peak = abs(found[0]).max()
+        is_coarse = ~start.any() & (peak > 0) & (peak < _FAINT * scale)
+        return *found, jnp.where(is_coarse, peak.clip(1 / _RUNAWAY), 0), solution.event_mask[-1]
 
     return jax.jit(jax.vmap(solve))
 

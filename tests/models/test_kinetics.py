@@ -136,10 +136,13 @@ def test_a_train_of_pulses_is_followed():
     assert model(np.array([0, 1000.0]), s=1e7, P=50.0)[1] == pytest.approx(exact, rel=1e-6)
 
 
-def test_a_brief_dose_is_followed():
-    model = jf.models.ode({"A": f"{PULSES['normal']} - k*A"}, initial={"A": 0})
-    found = model(np.array([0, 1000.0]), c=123.4, w=0.003, k=0.001)[1]
-    assert found == pytest.approx(np.exp(-0.001 * (1000 - 123.4)), rel=1e-6)
+@pytest.mark.parametrize("dose", [1, 1e-15, 1e20])
+@pytest.mark.parametrize("widths", [0, 20, -35, 1e4])
+def test_a_brief_dose_is_followed_in_any_unit_wherever_it_is_sampled(dose, widths):
+    model = jf.models.ode({"A": f"D*{PULSES['normal']} - k*A"}, initial={"A": 0})
+    times = np.array([0, 123.4 + 0.003 * widths, 1000])
+    found = model(times, D=dose, c=123.4, w=0.003, k=0.001)[-1]
+    assert found / dose == pytest.approx(np.exp(-0.001 * (1000 - 123.4)), rel=1e-6)
 
 
 @pytest.mark.thorough
