@@ -29,7 +29,7 @@ _STIFF = 2000  # lifetimes of the fastest decay that are still to go
 _STALLED = 1e4  # tolerances: a stage that gets no closer than this has met rounding
 _FORCED_STEP = 2e-3  # of the span: the longest step where the rates change with time
 _FIRST_STEP, _INSTANT = 1e-15, 1e-13  # of the span
-_MOST_STEPS = 10_000
+_MOST_STEPS = 15_000
 
 
 class Landmark(enum.Enum):

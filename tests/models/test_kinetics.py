@@ -165,3 +165,15 @@ def test_a_table_in_another_order_than_the_states_is_refused():
         jf.fit(CHAIN, X, table)
     with pytest.raises(ValueError, match="rows B, A, but the model gives A, B"):
         jf.fit(CHAIN, X, table.T)
+
+
+@pytest.mark.thorough
+def test_a_pendulum_with_drag_is_followed_through_many_swings():
+    """The steps shrink at each turn, where the drag has a kink."""
+    model = ode({"u": "v", "v": "-g*v*abs(v) - sin(u)"}, {"u": 2, "v": 0}, observe="u")
+
+    def rates(_, y):
+        return y[1], -0.02 * y[1] * abs(y[1]) - np.sin(y[0])
+
+    peer = integrate.solve_ivp(rates, (0, 500), [2, 0], "DOP853", rtol=1e-11, atol=1e-12)
+    assert model(np.array([0, 500.0]), g=0.02)[1] == pytest.approx(peer.y[0, -1], abs=1e-6)
