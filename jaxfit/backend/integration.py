@@ -28,7 +28,7 @@ _SLOPE_SHARE = 1e-2  # slopes are solved for in these parts of a parameter, so t
 _STIFF = 2000  # lifetimes of the fastest decay that are still to go
 _STALLED = 1e4  # tolerances: a stage that gets no closer than this has met rounding
 _FORCED_STEP = 2e-3  # of the span: the longest step where the rates change with time
-_FIRST_STEP, _INSTANT = 1e-15, 1e-13  # of the span
+_FIRST_STEP, _INSTANT = 1e-24, 1e-13  # of the span: the first is an attosecond in ten days
 _MOST_STEPS = 15_000
 
 
@@ -254,7 +254,7 @@ def _controller(order: int, forced: bool, landmarks: Landmarks) -> Any:
 
     longest = _FORCED_STEP if forced else None
     return Controller(
-        _TOLERANCE, _TOLERANCE * _FAINT, dtmin=1e-20, dtmax=longest, force_dtmin=False
+        _TOLERANCE, _TOLERANCE * _FAINT, dtmin=_FIRST_STEP / 100, dtmax=longest, force_dtmin=False
     )
 
 

@@ -177,3 +177,9 @@ def test_a_pendulum_with_drag_is_followed_through_many_swings():
 
     peer = integrate.solve_ivp(rates, (0, 500), [2, 0], "DOP853", rtol=1e-11, atol=1e-12)
     assert model(np.array([0, 500.0]), g=0.02)[1] == pytest.approx(peer.y[0, -1], abs=1e-6)
+
+
+@pytest.mark.thorough
+def test_a_flash_at_the_start_of_a_long_record_is_followed():
+    model = jf.models.ode({"A": PULSES["normal"]}, initial={"A": 0})
+    assert model(np.array([0, 1000.0]), c=1e-13, w=1e-14)[1] == pytest.approx(1, rel=1e-6)
