@@ -145,7 +145,7 @@ def one_call(name, count, size):
             {"NumPy": lambda: np.exp(-((x[:, None] - A[0]) ** 2) / 2)},
         ),
     }[name]
-    compare(f"`{name}`, {count:,} × {size}", ours, peers, within(1e-6))
+    compare(f"`{name}`, {count:,} × {size:,}", ours, peers, within(1e-6))
 
 
 def main():
